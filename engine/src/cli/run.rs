@@ -1,0 +1,171 @@
+//! `plateau run`.
+
+use std::io::{self, IsTerminal, Write};
+
+use anyhow::{Result, ensure};
+use clap::Args;
+use plateau_models::{Message, Model, Specials, TokenId};
+
+use super::shared::{EngineArgs, ModelArg, positive};
+use crate::{Engine, Finish, Options, Request, Sampling};
+
+/// The pool of a conversation, unless the model's context is shorter.
+const CONVERSATION_TOKENS: usize = 8192;
+
+/// Answer a prompt, or hold a conversation on a terminal
+#[derive(Args)]
+pub struct Run {
+    #[command(flatten)]
+    model: ModelArg,
+    /// What to ask [default: standard input, turn by turn if it is a terminal]
+    #[arg(long, short, allow_hyphen_values = true)]
+    prompt: Option<String>,
+    /// A system message
+    #[arg(long, conflicts_with = "raw")]
+    system: Option<String>,
+    /// Continue the prompt as it is, without the model's chat template
+    #[arg(long)]
+    raw: bool,
+    /// The most tokens in an answer
+    #[arg(long, short = 'n', visible_alias = "max-tokens", value_name = "N", default_value_t = 512, value_parser = positive)]
+    gen_len: usize,
+    /// The KV pool in tokens [default: what the prompt needs, or 8192 for a conversation]
+    #[arg(long, short, value_name = "N", value_parser = positive)]
+    ctx_size: Option<usize>,
+    /// End an answer before this text; may be repeated
+    #[arg(long, value_name = "TEXT")]
+    stop: Vec<String>,
+    #[command(flatten)]
+    sampling: SamplingArgs,
+    #[command(flatten)]
+    engine: EngineArgs,
+}
+
+#[derive(Args)]
+#[command(next_help_heading = "Sampling", allow_negative_numbers = true)]
+struct SamplingArgs {
+    /// 0 always takes the likeliest token
+    #[arg(long, visible_alias = "temp", default_value_t = 0.0)]
+    temperature: f32,
+    /// Keep this many tokens; 0 keeps all
+    #[arg(long, default_value_t = 40)]
+    top_k: usize,
+    /// Keep the fewest tokens whose probabilities reach this sum
+    #[arg(long, default_value_t = 0.95)]
+    top_p: f32,
+    /// Keep tokens with at least this share of the likeliest one's probability
+    #[arg(long, default_value_t = 0.05)]
+    min_p: f32,
+    /// Discourage the last 64 tokens by this factor
+    #[arg(long, default_value_t = 1.0)]
+    repeat_penalty: f32,
+    /// Subtract this for each time a token has been generated
+    #[arg(long, default_value_t = 0.0)]
+    frequency_penalty: f32,
+    /// Subtract this if a token has been generated at all
+    #[arg(long, default_value_t = 0.0)]
+    presence_penalty: f32,
+    /// Seed for sampling [default: random]
+    #[arg(long)]
+    seed: Option<u64>,
+}
+
+impl SamplingArgs {
+    fn settings(&self) -> Sampling {
+        let Self {
+            temperature,
+            top_k,
+            top_p,
+            min_p,
+            repeat_penalty,
+            frequency_penalty,
+            presence_penalty,
+            seed,
+        } = *self;
+        let seed = seed.unwrap_or_else(|| fastrand::u64(..));
+        let rest = Sampling::default();
+        Sampling {
+            temperature,
+            top_k,
+            top_p,
+            min_p,
+            repeat_penalty,
+            frequency_penalty,
+            presence_penalty,
+            seed,
+            ..rest
+        }
+    }
+}
+
+impl Run {
+    pub fn run(self) -> Result<()> {
+        let prompt = match &self.prompt {
+            None if io::stdin().is_terminal() => None,
+            None => Some(io::read_to_string(io::stdin())?),
+            given => given.clone(),
+        };
+        ensure!(prompt.as_ref().is_none_or(|text| !text.is_empty()), "the prompt is empty");
+        let model = self.model.open()?;
+        let mut messages = Vec::from_iter(self.system.iter().map(|text| Message::new("system", text)));
+        let Some(prompt) = prompt else { return self.converse(&model, messages) };
+        messages.push(Message::new("user", &prompt));
+        let tokens = self.encode(&model, &messages)?;
+        self.answer(&mut self.start(&model, tokens.len() + self.gen_len)?, tokens).map(drop)
+    }
+
+    /// Each turn sends the whole conversation again; the prefix cache makes that cheap.
+    fn converse(&self, model: &Model, mut messages: Vec<Message>) -> Result<()> {
+        let mut engine = self.start(model, CONVERSATION_TOKENS)?;
+        eprint!("Ctrl-D ends the conversation.\n> ");
+        for line in io::stdin().lines() {
+            let line = line?;
+            if !line.trim().is_empty() {
+                messages.push(Message::new("user", &line));
+                let answer = self.answer(&mut engine, self.encode(model, &messages)?)?;
+                messages.push(Message::new("assistant", &answer));
+            }
+            eprint!("> ");
+        }
+        eprintln!();
+        Ok(())
+    }
+
+    fn start(&self, model: &Model, tokens: usize) -> Result<Engine> {
+        let pool_tokens = self.ctx_size.unwrap_or(tokens.min(model.config().context));
+        Ok(Engine::new(model, &Options { sequences: 1, pool_tokens, ..self.engine.options() })?)
+    }
+
+    fn encode(&self, model: &Model, messages: &[Message]) -> Result<Vec<TokenId>> {
+        match model.chat_template().filter(|_| !self.raw) {
+            Some(template) => Ok(template.encode(messages, model.tokenizer())?),
+            None => {
+                let text: String = messages.iter().map(|message| message.content.as_str()).collect();
+                Ok(model.tokenizer().encode(&text, true, Specials::Parse))
+            }
+        }
+    }
+
+    fn answer(&self, engine: &mut Engine, prompt: Vec<TokenId>) -> Result<String> {
+        let limit = self.gen_len.min(engine.max_request_tokens().saturating_sub(prompt.len())).max(1);
+        engine.submit(Request {
+            sampling: self.sampling.settings(),
+            stop: self.stop.clone(),
+            ..Request::new(prompt, limit)
+        })?;
+        let (mut out, mut answer, mut finish) = (io::stdout().lock(), String::new(), None);
+        while !engine.is_idle() {
+            for event in engine.step().events() {
+                out.write_all(event.text.as_bytes())?;
+                out.flush()?;
+                answer.push_str(event.text);
+                finish = event.finish;
+            }
+        }
+        writeln!(out)?;
+        if finish == Some(Finish::Length) {
+            eprintln!("[stopped at the limit of {limit} tokens]");
+        }
+        Ok(answer)
+    }
+}

@@ -1,0 +1,161 @@
+use std::sync::Arc;
+
+use plateau_models::{Model, Tokenizer};
+
+use crate::batch::Batch;
+use crate::blocks::BLOCK_TOKENS;
+use crate::footprint::Buffers;
+use crate::forward::Forward;
+use crate::kernels::Kernels;
+use crate::memory::Memory;
+use crate::options::Capacity;
+use crate::profile::{Op, Profiler};
+use crate::sampler::Sampler;
+use crate::scheduler::Scheduler;
+use crate::sequence::Sequence;
+use crate::step::Outputs;
+use crate::{Error, Footprint, Options, Region, Request, RequestId, Result, Stage, Step, check_context};
+
+/// The state of the queue and the KV pool.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+pub struct Counters {
+    pub running: usize,
+    pub waiting: usize,
+    pub total_blocks: usize,
+    /// Blocks that no request holds, whether or not the prefix cache still knows their contents.
+    pub free_blocks: usize,
+    /// How often a running request has had to give its blocks back and wait.
+    pub preemptions: u64,
+}
+
+/// A model, its KV pool and its threads. See the [crate documentation](crate) for an example.
+pub struct Engine {
+    scheduler: Scheduler,
+    batch: Batch,
+    forward: Forward,
+    sampler: Sampler,
+    outputs: Outputs,
+    profiler: Profiler,
+    tokenizer: Arc<Tokenizer>,
+    longest_piece: usize,
+    context: usize,
+    regions: Vec<Region>,
+    submitted: u64,
+}
+
+impl Engine {
+    /// Copies the weights and makes every buffer resident. The model can be dropped afterwards.
+    pub fn new(model: &Model, options: &Options) -> Result<Self> {
+        Self::observed(model, options, |_| {})
+    }
+
+    /// As [`Self::new`], with a call after each stage of start-up.
+    pub fn observed(model: &Model, options: &Options, reached: impl FnMut(Stage)) -> Result<Self> {
+        Footprint::predict(model.blueprint(), options)?.check_available()?;
+        let (config, tokenizer) = (model.config(), model.tokenizer().clone());
+        let capacity = Capacity::new(config, options)?;
+        let mut kernels = Kernels::new(options.isa, options.threads)?;
+        let mut memory = Memory::new(false);
+        let Buffers { weights, cache, scratch, sampler, pool } = Buffers::new(
+            &mut memory,
+            model.blueprint(),
+            options,
+            |weights| weights.load(model, &mut kernels),
+            reached,
+        )?;
+        let (rope_frequencies, longest_piece) = (model.rope_frequencies().into(), tokenizer.longest_piece());
+        Ok(Self {
+            scheduler: Scheduler::new(pool, capacity, options.prefill_first),
+            batch: Batch::with_capacity(
+                capacity.rows,
+                capacity.sequences * capacity.longest.div_ceil(BLOCK_TOKENS),
+            ),
+            forward: Forward { layers: config.layers, rope_frequencies, weights, cache, scratch, kernels },
+            sampler,
+            outputs: Outputs::with_capacity(capacity.outputs, longest_piece),
+            profiler: Profiler::new(options.profile, config.layers),
+            tokenizer,
+            longest_piece,
+            context: config.context,
+            regions: memory.regions,
+            submitted: 0,
+        })
+    }
+
+    /// Queues a request, or refuses one that could never run. What this allocates is freed when the
+    /// request ends.
+    pub fn submit(&mut self, request: Request) -> Result<RequestId> {
+        request.check(self.tokenizer.len())?;
+        let (prompt, output, pool) = (request.prompt.len(), request.max_tokens, self.pool_tokens());
+        check_context(prompt, output, self.context)?;
+        check_context(prompt, output, pool).map_err(|_| Error::BeyondPool { prompt, output, pool })?;
+        let id = RequestId(self.submitted);
+        self.submitted += 1;
+        self.scheduler.add(Sequence::new(id, request, self.longest_piece));
+        Ok(id)
+    }
+
+    /// Ends a request at once, with no further event, and frees its blocks. False if it had ended already.
+    pub fn cancel(&mut self, request: RequestId) -> bool {
+        self.scheduler.cancel(request)
+    }
+
+    /// Runs one batch: a token for every decoding request, and prompt chunks in the room that is left.
+    /// It allocates nothing, on any thread.
+    pub fn step(&mut self) -> Step<'_> {
+        self.profiler.start_step();
+        let decode_tokens = self.scheduler.schedule(&mut self.batch);
+        let prefill_tokens = self.batch.rows.len() - decode_tokens;
+        self.profiler.finish(Op::Schedule);
+
+        if !self.batch.rows.is_empty() {
+            self.forward.run(&mut self.batch, &mut self.profiler);
+        }
+
+        let logits = &self.forward.scratch.logits;
+        self.outputs.clear();
+        self.scheduler
+            .complete(|sequence| self.outputs.take(sequence, logits, &mut self.sampler, &self.tokenizer));
+        self.profiler.finish(Op::Sample);
+        Step { prefill_tokens, decode_tokens, spans: &self.profiler.spans, outputs: &self.outputs, logits }
+    }
+
+    /// Whether every request has ended.
+    pub fn is_idle(&self) -> bool {
+        self.scheduler.running() + self.scheduler.waiting() == 0
+    }
+
+    pub fn counters(&self) -> Counters {
+        Counters {
+            running: self.scheduler.running(),
+            waiting: self.scheduler.waiting(),
+            total_blocks: self.scheduler.pool.total(),
+            free_blocks: self.scheduler.pool.free(),
+            preemptions: self.scheduler.preemptions,
+        }
+    }
+
+    /// The most tokens, prompt and output together, that one request can have.
+    pub fn max_request_tokens(&self) -> usize {
+        self.context.min(self.pool_tokens())
+    }
+
+    /// Takes a free block out of the pool for the rest of the engine's life, to rehearse running short.
+    /// A request that needs more than is left waits until it is cancelled. False if no block is free.
+    pub fn withhold_block(&mut self) -> bool {
+        self.scheduler.pool.allocate().is_some()
+    }
+
+    /// Every weight tensor, KV buffer and scratch buffer.
+    pub fn regions(&self) -> &[Region] {
+        &self.regions
+    }
+
+    pub fn tokenizer(&self) -> &Arc<Tokenizer> {
+        &self.tokenizer
+    }
+
+    fn pool_tokens(&self) -> usize {
+        self.scheduler.pool.total() * BLOCK_TOKENS
+    }
+}

@@ -1,0 +1,328 @@
+//! Causal grouped-query attention over the block cache.
+//!
+//! A task is one KV head for a few consecutive rows of a sequence, so keys and values are read once for
+//! all the query heads that share them. When a decode step has too few of those to occupy the threads,
+//! a task is one segment of that history instead.
+
+mod cache;
+mod rope;
+mod segment;
+#[cfg(test)]
+mod tests;
+
+use std::f32::consts::LOG2_E;
+use std::ops::Range;
+
+pub(crate) use cache::KvCache;
+pub use cache::KvType;
+use cache::{Cell, step_by_length};
+use plateau_models::Config;
+pub(crate) use rope::Rotations;
+use segment::{Page, Queries, Query, RECORD_EXTRA, SEGMENT, SEGMENT_BLOCKS, Segment, Workspace, attend};
+
+use super::simd::{Kernel, LANES, Lanes, Simd};
+use super::{Kernels, Rows, TASKS_PER_THREAD, TILE, with_tile_rows};
+use crate::Result;
+use crate::batch::Batch;
+use crate::blocks::BlockId;
+use crate::memory::{Buffer, Memory};
+use crate::threads::Disjoint;
+
+/// Queries that share a pass over memory. Their records stay in the first-level cache.
+const QUERIES_PER_TASK: usize = 8 * TILE;
+const MAX_HEAD_VECTORS: usize = 256 / LANES;
+
+#[derive(Clone, Copy)]
+struct Shape {
+    kv_heads: usize,
+    group: usize,
+    head_dim: usize,
+    /// Vectors in a head, which is padded with zeros to fill them.
+    vectors: usize,
+}
+
+impl Shape {
+    fn of(config: &Config) -> Self {
+        let Config { kv_heads, head_dim, .. } = *config;
+        Self { kv_heads, group: config.group(), head_dim, vectors: head_dim.div_ceil(LANES) }
+    }
+
+    fn record(&self) -> usize {
+        self.vectors + RECORD_EXTRA
+    }
+
+    fn rows_per_task(&self) -> usize {
+        (QUERIES_PER_TASK / self.group).max(1)
+    }
+
+    fn queries_per_task(&self) -> usize {
+        (self.rows_per_task() * self.group).next_multiple_of(TILE)
+    }
+}
+
+/// Room on the stack for one padded head.
+#[repr(align(64))]
+struct Head([Lanes; MAX_HEAD_VECTORS], Shape);
+
+impl Head {
+    #[inline(always)]
+    fn new(shape: Shape) -> Self {
+        Self([[0.0; _]; _], shape)
+    }
+
+    #[inline(always)]
+    fn read(&mut self, row: &[f32], head: usize) -> &mut [Lanes] {
+        let Shape { head_dim, vectors, .. } = self.1;
+        self.0.as_flattened_mut()[..head_dim].copy_from_slice(&row[head * head_dim..][..head_dim]);
+        &mut self.0[..vectors]
+    }
+}
+
+pub(crate) struct AttentionScratch {
+    /// For each thread: the encoded queries of its task, and their records with a tile to spare.
+    pairs: Buffer<[i32; TILE]>,
+    records: Buffer<Lanes>,
+    /// The records of split tasks, by row, head, segment and query.
+    partials: Buffer<Lanes>,
+    /// The rows of each task.
+    runs: Vec<Range<usize>>,
+}
+
+impl AttentionScratch {
+    /// For batches of up to `rows` rows of up to `sequences` sequences of up to `longest` tokens.
+    pub fn new(
+        memory: &mut Memory,
+        config: &Config,
+        [rows, sequences, longest]: [usize; 3],
+        threads: usize,
+    ) -> Result<Self> {
+        let shape = Shape::of(config);
+        let queries = shape.queries_per_task();
+        let split_tasks = (sequences * shape.kv_heads).min(split_below(threads));
+        let partials = split_tasks * longest.div_ceil(SEGMENT) * shape.group * shape.record();
+        Ok(Self {
+            pairs: memory.scratch("encoded queries", threads * queries / TILE * shape.vectors * LANES / 2)?,
+            records: memory.scratch("attention sums", threads * (queries + TILE) * shape.record())?,
+            partials: memory.scratch("attention segments", partials)?,
+            runs: Vec::with_capacity(rows),
+        })
+    }
+}
+
+fn split_below(threads: usize) -> usize {
+    if threads == 1 { 0 } else { TASKS_PER_THREAD * threads }
+}
+
+/// What a layer's attention reads.
+#[derive(Clone, Copy)]
+pub(crate) struct Attention<'a> {
+    pub batch: &'a Batch,
+    pub layer: usize,
+    pub queries: &'a Rows,
+    pub rotations: &'a Rotations,
+    pub cache: &'a KvCache,
+}
+
+impl Kernels {
+    /// Rotates each row's queries and attends to its sequence up to and including itself.
+    pub fn attend(&mut self, inputs: Attention, scratch: &mut AttentionScratch, out: &mut Rows) {
+        let (cpu, threads, shape) = (self.cpu, self.pool.threads(), inputs.cache.geometry.shape);
+        let AttentionScratch { pairs, records, partials, runs } = scratch;
+        let rows = &inputs.batch.rows;
+        runs.clear();
+        for run in rows.chunk_by(|a, b| a.table == b.table).flat_map(|own| own.chunks(shape.rows_per_task()))
+        {
+            let first = runs.last().map_or(0, |last| last.end);
+            runs.push(first..first + run.len());
+        }
+        let tasks = runs.len() * shape.kv_heads;
+        let segments = rows.iter().map(|row| row.position / SEGMENT + 1).max().unwrap_or(0);
+        let split = runs.len() == rows.len() && tasks <= split_below(threads) && segments > 1;
+        let parts = if split { segments } else { 1 };
+
+        let (pairs_each, records_each) = (pairs.len() / threads, records.len() / threads);
+        let (pairs, records) = (Disjoint::new(pairs), Disjoint::new(records));
+        let destination = match split {
+            true => Destination::Partials(Disjoint::new(partials)),
+            false => Destination::Rows(out.stride * LANES, Disjoint::new(out.data.as_flattened_mut())),
+        };
+        self.pool.run(tasks * parts, |index, thread| {
+            let (task, part) = (index / parts, index % parts);
+            // SAFETY: no other task has this thread's share at the same time.
+            let (pairs, records) = unsafe {
+                (
+                    pairs.slice(thread * pairs_each..(thread + 1) * pairs_each),
+                    records.slice(thread * records_each..(thread + 1) * records_each),
+                )
+            };
+            let (head, rows) = (task / runs.len(), runs[task % runs.len()].clone());
+            let segments = if split { part..part + 1 } else { 0..segments };
+            cpu.run(Task { inputs, index, head, rows, segments, pairs, records, destination: &destination });
+        });
+        if split {
+            // SAFETY: the job is over, and nothing else uses the first thread's share.
+            let record = unsafe { records.slice(0..shape.record()) };
+            cpu.run(MergeSplit { shape, rows: rows.len(), segments, partials, record, out });
+        }
+    }
+}
+
+enum Destination<'a> {
+    /// The stride and the elements of the output.
+    Rows(usize, Disjoint<'a, f32>),
+    Partials(Disjoint<'a, Lanes>),
+}
+
+struct Task<'a> {
+    inputs: Attention<'a>,
+    index: usize,
+    head: usize,
+    rows: Range<usize>,
+    segments: Range<usize>,
+    pairs: &'a mut [[i32; TILE]],
+    records: &'a mut [Lanes],
+    destination: &'a Destination<'a>,
+}
+
+impl Kernel for Task<'_> {
+    #[inline(always)]
+    fn run<S: Simd>(self, s: S) {
+        match self.inputs.cache.kind {
+            KvType::I16 => self.attend::<S, i16>(s),
+            KvType::Q8 => self.attend::<S, i8>(s),
+        }
+    }
+}
+
+impl Task<'_> {
+    #[inline(always)]
+    fn attend<S: Simd, C: Cell>(self, s: S) {
+        let Attention { batch, cache, .. } = self.inputs;
+        let shape = cache.geometry.shape;
+        let (record, tile_pairs) = (shape.record(), shape.vectors * LANES / 2);
+        let table = batch.table(&batch.rows[self.rows.start]);
+        let mut heads = [Query::default(); QUERIES_PER_TASK];
+        let mut work = Workspace::new();
+
+        // One turn, unless a KV head serves more queries than a task holds.
+        let total = self.rows.len() * shape.group;
+        for first in (0..total).step_by(QUERIES_PER_TASK) {
+            let heads = &mut heads[..QUERIES_PER_TASK.min(total - first)];
+            let (latest, sums) = self.records.split_at_mut(TILE * record);
+            let sums = &mut sums[..heads.len() * record];
+            let mut buffer = Head::new(shape);
+            for (index, query) in heads.iter_mut().enumerate() {
+                let (row, member) =
+                    (self.rows.start + (first + index) / shape.group, (first + index) % shape.group);
+                let values = buffer.read(self.inputs.queries.row(row), self.head * shape.group + member);
+                self.inputs.rotations.apply(row, values);
+                let step = encode(s, values, index % TILE, &mut self.pairs[index / TILE * tile_pairs..]);
+                let scale = step * LOG2_E / (shape.head_dim as f32).sqrt();
+                *query = Query { scale, visible: batch.rows[row].position + 1 };
+                segment::clear(&mut sums[index * record..][..record]);
+            }
+
+            for number in self.segments.clone() {
+                let mut segment = self.inputs.segment::<C>(table, self.head, number);
+                for (tile, heads) in heads.chunks(TILE).enumerate() {
+                    if heads[heads.len() - 1].visible <= segment.start {
+                        continue;
+                    }
+                    let queries = Queries { heads, pairs: &self.pairs[tile * tile_pairs..][..tile_pairs] };
+                    with_tile_rows!(heads.len(), attend::<S, C>(s, &queries, &segment, &mut work, latest));
+                    segment.next_keys = None;
+                    for (index, query) in heads.iter().enumerate() {
+                        if query.visible > segment.start {
+                            let sum = &mut sums[(tile * TILE + index) * record..][..record];
+                            segment::merge(s, sum, &latest[index * record..][..record]);
+                        }
+                    }
+                }
+            }
+
+            for (index, sum) in sums.chunks_exact(record).enumerate() {
+                let (row, member) =
+                    (self.rows.start + (first + index) / shape.group, (first + index) % shape.group);
+                match self.destination {
+                    Destination::Rows(stride, out) => {
+                        let start = row * stride + (self.head * shape.group + member) * shape.head_dim;
+                        // SAFETY: this task alone has this head of this row.
+                        segment::finish(s, sum, unsafe { out.slice(start..start + shape.head_dim) });
+                    }
+                    Destination::Partials(partials) => {
+                        let start = (self.index * shape.group + member) * record;
+                        // SAFETY: the place is derived from this task's index.
+                        unsafe { partials.slice(start..start + record) }.copy_from_slice(sum);
+                    }
+                }
+            }
+        }
+    }
+}
+
+/// Rounds a query into place `index` of a tile, and returns its step.
+#[inline(always)]
+fn encode<S: Simd>(s: S, query: &[Lanes], index: usize, tile: &mut [[i32; TILE]]) -> f32 {
+    let step = step_by_length(s, query);
+    for (lanes, places) in query.iter().zip(tile.chunks_exact_mut(LANES / 2)) {
+        let pairs: [i32; LANES / 2] =
+            bytemuck::cast(s.round_i16(s.mul(s.load(lanes), s.splat(step.recip()))));
+        for (place, pair) in places.iter_mut().zip(pairs) {
+            place[index] = pair;
+        }
+    }
+    step
+}
+
+impl<'a> Attention<'a> {
+    #[inline(always)]
+    fn segment<C: Cell>(&self, table: &[BlockId], head: usize, number: usize) -> Segment<'a, C> {
+        let (keys, values, geometry) = (&*self.cache.keys, &*self.cache.values, self.cache.geometry);
+        let pages = |all: &'a [u8], number: usize| {
+            std::array::from_fn(|offset| {
+                // Past the end the last block stands in, and is not read.
+                let block = table[(number * SEGMENT_BLOCKS + offset).min(table.len() - 1)];
+                Page::new(&all[geometry.page_start(self.layer, head, block)..][..geometry.page_bytes])
+            })
+        };
+        Segment {
+            start: number * SEGMENT,
+            keys: pages(keys, number),
+            values: pages(values, number),
+            next_keys: Some(pages(keys, number + 1)),
+        }
+    }
+}
+
+/// Folds the segments of split tasks in order. Merging into a cleared record, or merging a cleared one
+/// in, changes no bit, so this equals what an unsplit task computes.
+struct MergeSplit<'a> {
+    shape: Shape,
+    rows: usize,
+    segments: usize,
+    partials: &'a [Lanes],
+    record: &'a mut [Lanes],
+    out: &'a mut Rows,
+}
+
+impl Kernel for MergeSplit<'_> {
+    #[inline(always)]
+    fn run<S: Simd>(self, s: S) {
+        let Self { shape, rows, segments, partials, record, out } = self;
+        for task in 0..shape.kv_heads * rows {
+            for member in 0..shape.group {
+                segment::clear(record);
+                for number in 0..segments {
+                    let start = ((task * segments + number) * shape.group + member) * record.len();
+                    segment::merge(s, record, &partials[start..][..shape.record()]);
+                }
+                let head = task / rows * shape.group + member;
+                segment::finish(
+                    s,
+                    record,
+                    &mut out.row_mut(task % rows)[head * shape.head_dim..][..shape.head_dim],
+                );
+            }
+        }
+    }
+}

@@ -1,0 +1,80 @@
+//! Element-wise functions and reductions, for use inside kernels.
+
+use std::f32::consts::{LN_2, LOG2_E};
+
+use super::simd::{Lanes, Simd};
+
+/// Floats from 2²³ to 2²⁴ are the integers, so adding this rounds a small number and leaves the result in
+/// the low bits; the other way round, an integer added to its bits needs no conversion.
+pub(super) const ROUNDER: f32 = 1.5 * (1 << 23) as f32;
+
+/// 2ˣ for x up to 127, within 4 parts in a million. Exactly 1 at 0, and exactly 0 from −127 down.
+#[inline(always)]
+pub(super) fn exp2<S: Simd>(s: S, x: S::F) -> S::F {
+    const SERIES: [f32; 5] =
+        [LN_2 * LN_2 * LN_2 * LN_2 / 24.0, LN_2 * LN_2 * LN_2 / 6.0, LN_2 * LN_2 / 2.0, LN_2, 1.0];
+    let x = s.max(x, s.splat(-127.0));
+    let biased = s.add(x, s.splat(ROUNDER + 127.0));
+    let fraction = s.sub(x, s.sub(biased, s.splat(ROUNDER + 127.0)));
+    let mut power = s.splat(SERIES[0] * LN_2 / 5.0);
+    for coefficient in SERIES {
+        power = s.mul_add(power, fraction, s.splat(coefficient));
+    }
+    s.mul(power, s.into_exponent(biased))
+}
+
+/// x / (1 + e⁻ˣ).
+#[inline(always)]
+pub(super) fn silu<S: Simd>(s: S, x: S::F) -> S::F {
+    let exponent = s.mul(s.max(x, s.splat(-80.0)), s.splat(-LOG2_E));
+    s.div(x, s.add(s.splat(1.0), exp2(s, exponent)))
+}
+
+#[inline(always)]
+pub(super) fn sum_of_squares<S: Simd>(s: S, values: &[Lanes]) -> f32 {
+    let mut sum = s.splat(0.0);
+    for lanes in values {
+        sum = s.mul_add(s.load(lanes), s.load(lanes), sum);
+    }
+    s.sum_lanes(sum)
+}
+
+#[inline(always)]
+pub(super) fn largest_magnitude<S: Simd>(s: S, values: &[Lanes]) -> f32 {
+    let mut largest = s.splat(0.0);
+    for lanes in values {
+        largest = s.max(largest, s.abs(s.load(lanes)));
+    }
+    s.max_lane(largest)
+}
+
+/// The step that maps `magnitude` to the integer `limit`. It is never so small that its inverse overflows.
+#[inline(always)]
+pub(super) fn step(magnitude: f32, limit: f32) -> f32 {
+    (magnitude * limit.recip()).max(1e-30)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::super::simd::{Cpu, Isa, Kernel};
+    use super::*;
+
+    struct Check;
+
+    impl Kernel for Check {
+        fn run<S: Simd>(self, s: S) {
+            let at = |function: fn(S, S::F) -> S::F, x: f32| f64::from(s.store(function(s, s.splat(x)))[0]);
+            for x in (-12_000..12_000).map(|step| step as f32 * 0.01003) {
+                assert!((at(exp2, x) / f64::from(x).exp2() - 1.0).abs() < 4e-6, "exp2({x})");
+                let exact = f64::from(x) / (1.0 + f64::from(-x).exp());
+                assert!((at(silu, x) - exact).abs() <= 1e-5 * exact.abs() + 1e-30, "silu({x})");
+            }
+            assert_eq!([0.0, -127.0, f32::NEG_INFINITY].map(|x| at(exp2, x)), [1.0, 0.0, 0.0]);
+        }
+    }
+
+    #[test]
+    fn exp2_and_silu_keep_their_stated_error() {
+        Isa::available().for_each(|isa| Cpu::new(isa).unwrap().run(Check));
+    }
+}

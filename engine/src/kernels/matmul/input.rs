@@ -1,0 +1,117 @@
+//! The right-hand side of a product: normalised and encoded once, however many matrices then read it.
+
+use super::format::{ByteBlock, Encoding, FloatBlock, WordBlock};
+use crate::Result;
+use crate::kernels::math::sum_of_squares;
+use crate::kernels::simd::{Kernel, LANES, Lanes, Simd};
+use crate::kernels::{BLOCK, Kernels, Rows, TILE};
+use crate::memory::{Buffer, Memory};
+use crate::threads::Disjoint;
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Form {
+    Bytes,
+    Words,
+    Floats,
+}
+
+/// The weights of an RMS norm, padded like a row, and its epsilon.
+#[derive(Clone, Copy)]
+pub(crate) struct Norm<'a> {
+    pub weights: &'a [Lanes],
+    pub epsilon: f32,
+}
+
+pub(crate) struct Input {
+    /// For each [`Form`], by tile, then block, then token; empty if no matrix of the model takes it.
+    forms: [Buffer<u8>; 3],
+    /// A row for each thread.
+    normalised: Buffer<Lanes>,
+    pub(super) rows: usize,
+    pub(super) blocks: usize,
+}
+
+impl Input {
+    pub fn new(
+        memory: &mut Memory,
+        forms: &[Form],
+        rows: usize,
+        width: usize,
+        threads: usize,
+    ) -> Result<Self> {
+        let blocks = width.div_ceil(BLOCK);
+        let mut buffer = |name: &str, form: Form, size: usize| {
+            memory.scratch(
+                name,
+                usize::from(forms.contains(&form)) * rows.next_multiple_of(TILE) * blocks * size,
+            )
+        };
+        let forms = [
+            buffer("8-bit inputs", Form::Bytes, size_of::<ByteBlock>())?,
+            buffer("16-bit inputs", Form::Words, size_of::<WordBlock>())?,
+            buffer("float inputs", Form::Floats, size_of::<FloatBlock>())?,
+        ];
+        let normalised = memory.scratch("normalised rows", threads * blocks * BLOCK / LANES)?;
+        Ok(Self { forms, normalised, rows: 0, blocks: 0 })
+    }
+
+    #[inline(always)]
+    pub(super) fn tile<E: Encoding>(&self, tile: usize) -> &[[E; TILE]] {
+        let size = self.blocks * size_of::<[E; TILE]>();
+        bytemuck::cast_slice(&self.forms[E::FORM as usize][tile * size..][..size])
+    }
+}
+
+impl Kernels {
+    /// Makes the first `rows` of `source` the input of the next products, after `norm` if there is one.
+    pub fn prepare(&mut self, source: &Rows, rows: usize, norm: Option<Norm>, input: &mut Input) {
+        (input.rows, input.blocks) = (rows, source.stride * LANES / BLOCK);
+        let forms = input.forms.each_mut().map(|form| (!form.is_empty()).then(|| Disjoint::new(form)));
+        let (cpu, normalised) = (self.cpu, Disjoint::new(&mut input.normalised));
+        self.pool.run(rows.div_ceil(TILE), |tile, thread| {
+            // SAFETY: no other task has this thread's row at the same time.
+            let normalised =
+                unsafe { normalised.slice(thread * source.stride..(thread + 1) * source.stride) };
+            cpu.run(PrepareTile { source, rows, tile, norm, normalised, forms: &forms });
+        });
+    }
+}
+
+struct PrepareTile<'a> {
+    source: &'a Rows,
+    rows: usize,
+    tile: usize,
+    norm: Option<Norm<'a>>,
+    normalised: &'a mut [Lanes],
+    forms: &'a [Option<Disjoint<'a, u8>>; 3],
+}
+
+impl Kernel for PrepareTile<'_> {
+    #[inline(always)]
+    fn run<S: Simd>(self, s: S) {
+        for index in self.tile * TILE..self.rows.min((self.tile + 1) * TILE) {
+            let mut row = self.source.padded(index);
+            if let Some(Norm { weights, epsilon }) = self.norm {
+                let mean = sum_of_squares(s, row) / self.source.width as f32;
+                let scale = s.splat((mean + epsilon).sqrt().recip());
+                for ((out, values), weights) in self.normalised.iter_mut().zip(row).zip(weights) {
+                    *out = s.store(s.mul(s.mul(s.load(values), scale), s.load(weights)));
+                }
+                row = self.normalised;
+            }
+            encode::<S, ByteBlock>(s, row, index, self.forms);
+            encode::<S, WordBlock>(s, row, index, self.forms);
+            encode::<S, FloatBlock>(s, row, index, self.forms);
+        }
+    }
+}
+
+#[inline(always)]
+fn encode<S: Simd, E: Encoding>(s: S, row: &[Lanes], index: usize, forms: &[Option<Disjoint<u8>>; 3]) {
+    if let Some(form) = &forms[E::FORM as usize] {
+        let (tile, size) = (index / TILE, row.len() * LANES / BLOCK * size_of::<[E; TILE]>());
+        // SAFETY: each task encodes the rows of its own tile.
+        let blocks = unsafe { form.slice(tile * size..(tile + 1) * size) };
+        E::encode(s, row, index % TILE, bytemuck::cast_slice_mut(blocks));
+    }
+}

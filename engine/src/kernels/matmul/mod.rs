@@ -1,0 +1,190 @@
+//! Products of weight matrices with a batch of activations.
+
+mod format;
+mod input;
+mod matrix;
+#[cfg(test)]
+mod tests;
+
+use std::marker::PhantomData;
+use std::ops::Range;
+
+use format::{Encoding, Format};
+pub(crate) use input::{Input, Norm};
+use matrix::with_format;
+pub(crate) use matrix::{Layout, Matrix};
+
+use super::math::silu;
+use super::simd::{Cpu, Kernel, Lanes, Simd, prefetch};
+use super::{Kernels, Rows, TASKS_PER_THREAD, TILE, with_tile_rows};
+use crate::threads::Disjoint;
+
+const CACHE_LINE: usize = 64;
+/// How far ahead a strip that is read only once is fetched.
+const STREAM_AHEAD: usize = 4096;
+
+/// What becomes of a product and the value already in its place.
+#[derive(Clone, Copy)]
+enum Finish {
+    Store,
+    Add,
+    /// The product, times the SiLU of that value.
+    Gate,
+}
+
+struct Output<'a> {
+    data: Disjoint<'a, Lanes>,
+    stride: usize,
+}
+
+impl<'a> Output<'a> {
+    fn new(rows: &'a mut Rows, matrix: &Matrix) -> Self {
+        assert_eq!(rows.stride, 2 * matrix.layout.strips());
+        Self { stride: rows.stride, data: Disjoint::new(&mut rows.data) }
+    }
+}
+
+impl Kernels {
+    /// `out = matrix · input` for each pair, as one job.
+    pub fn project<const N: usize>(&mut self, input: &Input, products: [(Matrix, &mut Rows); N]) {
+        let products = products.map(|(matrix, out)| (matrix, Output::new(out, &matrix)));
+        let strips = products.iter().map(|(matrix, _)| matrix.layout.strips()).sum();
+        self.for_each_strip(input, strips, |mut task| {
+            for (matrix, out) in &products {
+                match task.strip.checked_sub(matrix.layout.strips()) {
+                    Some(later) => task.strip = later,
+                    None => return task.multiply(matrix, out, Finish::Store),
+                }
+            }
+        });
+    }
+
+    /// `out += matrix · input`.
+    pub fn project_add(&mut self, input: &Input, matrix: Matrix, out: &mut Rows) {
+        let out = Output::new(out, &matrix);
+        self.for_each_strip(input, matrix.layout.strips(), |task| task.multiply(&matrix, &out, Finish::Add));
+    }
+
+    /// `out = silu(gate · input) * (up · input)`.
+    pub fn project_gated(&mut self, input: &Input, gate: Matrix, up: Matrix, out: &mut Rows) {
+        let out = Output::new(out, &gate);
+        self.for_each_strip(input, gate.layout.strips(), |task| {
+            task.multiply(&gate, &out, Finish::Store);
+            task.multiply(&up, &out, Finish::Gate);
+        });
+    }
+
+    /// A task is a strip by all tokens, or by a share of them if threads would otherwise stand idle.
+    fn for_each_strip(&mut self, input: &Input, strips: usize, job: impl Fn(Task) + Sync) {
+        let (cpu, tiles) = (self.cpu, input.rows.div_ceil(TILE));
+        let shares = (TASKS_PER_THREAD * self.pool.threads()).div_ceil(strips).min(tiles);
+        self.pool.run(strips * shares, |task, _| {
+            let (strip, share) = (task / shares, task % shares);
+            job(Task { cpu, input, strip, tiles: tiles * share / shares..tiles * (share + 1) / shares });
+        });
+    }
+}
+
+/// The right to write one strip's outputs for some tiles of tokens.
+struct Task<'a> {
+    cpu: Cpu,
+    input: &'a Input,
+    strip: usize,
+    tiles: Range<usize>,
+}
+
+impl Task<'_> {
+    fn multiply(&self, matrix: &Matrix, out: &Output, finish: Finish) {
+        with_format!(matrix.layout.kind, F => {
+            let weights = matrix.strip::<F>(self.strip);
+            assert_eq!(weights.len(), self.input.blocks);
+            self.cpu.run(StripProduct::<F> { task: self, weights, out, finish, format: PhantomData });
+        });
+    }
+}
+
+struct StripProduct<'a, F: Format> {
+    task: &'a Task<'a>,
+    weights: &'a [F::Weights],
+    out: &'a Output<'a>,
+    finish: Finish,
+    format: PhantomData<F>,
+}
+
+/// Weights to fetch from memory while the present ones are multiplied.
+struct Ahead {
+    next: *const u8,
+    end: *const u8,
+    lines_per_block: usize,
+}
+
+impl<F: Format> Kernel for StripProduct<'_, F> {
+    #[inline(always)]
+    fn run<S: Simd>(self, s: S) {
+        let Task { input, tiles, .. } = self.task;
+        // A strip that is read several times stays in cache, and the next one is fetched a little on each pass.
+        let passes = tiles.len() * if S::WIDE || input.rows <= TILE / 2 { 1 } else { 2 };
+        let size = size_of_val(self.weights);
+        let next =
+            self.weights.as_ptr().cast::<u8>().wrapping_add(if passes == 1 { STREAM_AHEAD } else { size });
+        let lines_per_block = size_of::<F::Weights>().div_ceil(CACHE_LINE * passes);
+        let mut ahead = Ahead { next, end: next.wrapping_add(size), lines_per_block };
+        for tile in tiles.clone() {
+            with_tile_rows!(input.rows - tile * TILE, multiply_tile::<S, F>(s, &self, tile, &mut ahead));
+        }
+    }
+}
+
+#[inline(always)]
+fn multiply_tile<S: Simd, F: Format, const N: usize>(
+    s: S,
+    product: &StripProduct<F>,
+    tile: usize,
+    ahead: &mut Ahead,
+) {
+    if S::WIDE || N <= TILE / 2 {
+        multiply_vectors::<S, F, 2, N>(s, product, tile, 0, ahead);
+    } else {
+        for first in 0..2 {
+            multiply_vectors::<S, F, 1, N>(s, product, tile, first, ahead);
+        }
+    }
+}
+
+#[inline(always)]
+fn multiply_vectors<S: Simd, F: Format, const W: usize, const N: usize>(
+    s: S,
+    product: &StripProduct<F>,
+    tile: usize,
+    first: usize,
+    ahead: &mut Ahead,
+) {
+    let StripProduct { task, weights, out, finish, .. } = *product;
+    let inputs = task.input.tile::<F::Input>(tile);
+    let lines = if ahead.next < ahead.end { ahead.lines_per_block } else { 0 };
+    let mut sums = [[s.splat(0.0); W]; N];
+    for (weights, inputs) in weights.iter().zip(inputs) {
+        for _ in 0..lines {
+            prefetch(ahead.next);
+            ahead.next = ahead.next.wrapping_add(CACHE_LINE);
+        }
+        F::accumulate(s, weights, first, inputs, &mut sums);
+    }
+    let mut products = [[[0.0; _]; W]; N];
+    for token in 0..N {
+        for w in 0..W {
+            products[token][w] = s.store(s.mul(sums[token][w], s.splat(inputs[0][token].row_scale())));
+        }
+    }
+    for (token, products) in products.iter().enumerate() {
+        let start = (tile * TILE + token) * out.stride + 2 * task.strip + first;
+        // SAFETY: this task alone has this strip's columns of this tile's rows.
+        for (place, product) in unsafe { out.data.slice(start..start + W) }.iter_mut().zip(products) {
+            *place = match finish {
+                Finish::Store => *product,
+                Finish::Add => s.store(s.add(s.load(place), s.load(product))),
+                Finish::Gate => s.store(s.mul(silu(s, s.load(place)), s.load(product))),
+            };
+        }
+    }
+}

@@ -1,0 +1,158 @@
+use std::arch::x86_64::*;
+
+use bytemuck::cast;
+use half::{bf16, f16};
+
+use super::{Kernel, LANES, Lanes, Simd, intrinsics};
+
+/// AVX2 with FMA and F16C, and with the 256-bit dot products of AVX-VNNI if `VNNI`.
+#[derive(Clone, Copy)]
+pub(crate) struct Avx2<const VNNI: bool>(());
+
+impl<const VNNI: bool> Avx2<VNNI> {
+    pub fn detect() -> Option<Self> {
+        let present = is_x86_feature_detected!("avx2")
+            && is_x86_feature_detected!("fma")
+            && is_x86_feature_detected!("f16c")
+            && (!VNNI || is_x86_feature_detected!("avxvnni"));
+        present.then_some(Self(()))
+    }
+}
+
+impl Avx2<false> {
+    pub fn run(self, kernel: impl Kernel) {
+        #[target_feature(enable = "avx2,fma,f16c")]
+        fn enabled(simd: Avx2<false>, kernel: impl Kernel) {
+            kernel.run(simd);
+        }
+        // SAFETY: `detect` found these features.
+        unsafe { enabled(self, kernel) }
+    }
+}
+
+impl Avx2<true> {
+    pub fn run(self, kernel: impl Kernel) {
+        #[target_feature(enable = "avx2,fma,f16c,avxvnni")]
+        fn enabled(simd: Avx2<true>, kernel: impl Kernel) {
+            kernel.run(simd);
+        }
+        // SAFETY: `detect` found these features.
+        unsafe { enabled(self, kernel) }
+    }
+}
+
+type F = [__m256; 2];
+type I = [__m256i; 2];
+
+/// Evaluates an expression for the low and the high eight lanes.
+macro_rules! halves {
+    ($half:ident => $value:expr) => {
+        [
+            {
+                let $half = 0;
+                $value
+            },
+            {
+                let $half = 1;
+                $value
+            },
+        ]
+    };
+}
+
+/// Combines all lanes, given the operation on eight and on four.
+macro_rules! reduce {
+    ($vector:expr, $eight:ident, $four:ident) => {{
+        let eight = $eight($vector[0], $vector[1]);
+        let four = $four(_mm256_castps256_ps128(eight), _mm256_extractf128_ps::<1>(eight));
+        let two = $four(four, _mm_movehl_ps(four, four));
+        _mm_cvtss_f32($four(two, _mm_movehdup_ps(two)))
+    }};
+}
+
+impl<const VNNI: bool> Simd for Avx2<VNNI> {
+    type F = F;
+    type I = I;
+    const WIDE: bool = false;
+
+    #[inline(always)]
+    fn store(self, vector: F) -> Lanes {
+        cast(vector)
+    }
+
+    intrinsics! {
+        splat(value: f32) -> F { [_mm256_set1_ps(value); 2] }
+        load(values: &Lanes) -> F { halves!(h => _mm256_loadu_ps(values.as_ptr().add(8 * h))) }
+        load_f16(values: &[f16; LANES]) -> F {
+            halves!(h => _mm256_cvtph_ps(_mm_loadu_si128(values.as_ptr().add(8 * h).cast())))
+        }
+        load_bf16(values: &[bf16; LANES]) -> F {
+            let words = halves!(h => _mm256_cvtepu16_epi32(_mm_loadu_si128(values.as_ptr().add(8 * h).cast())));
+            halves!(h => _mm256_castsi256_ps(_mm256_slli_epi32::<16>(words[h])))
+        }
+        add(a: F, b: F) -> F { halves!(h => _mm256_add_ps(a[h], b[h])) }
+        sub(a: F, b: F) -> F { halves!(h => _mm256_sub_ps(a[h], b[h])) }
+        mul(a: F, b: F) -> F { halves!(h => _mm256_mul_ps(a[h], b[h])) }
+        div(a: F, b: F) -> F { halves!(h => _mm256_div_ps(a[h], b[h])) }
+        mul_add(a: F, b: F, c: F) -> F { halves!(h => _mm256_fmadd_ps(a[h], b[h], c[h])) }
+        max(a: F, b: F) -> F { halves!(h => _mm256_max_ps(a[h], b[h])) }
+        abs(a: F) -> F { halves!(h => _mm256_andnot_ps(_mm256_set1_ps(-0.0), a[h])) }
+        sum_lanes(a: F) -> f32 { reduce!(a, _mm256_add_ps, _mm_add_ps) }
+        max_lane(a: F) -> f32 { reduce!(a, _mm256_max_ps, _mm_max_ps) }
+        into_exponent(a: F) -> F { halves!(h => _mm256_castsi256_ps(_mm256_slli_epi32::<23>(_mm256_castps_si256(a[h])))) }
+        round_i16(a: F) -> [i16; LANES] {
+            let interleaved = _mm256_packs_epi32(_mm256_cvtps_epi32(a[0]), _mm256_cvtps_epi32(a[1]));
+            cast(_mm256_permute4x64_epi64::<0b11_01_10_00>(interleaved))
+        }
+        round_i8(a: F) -> [i8; LANES] {
+            let interleaved = _mm256_packs_epi32(_mm256_cvtps_epi32(a[0]), _mm256_cvtps_epi32(a[1]));
+            let [low, high] = cast(_mm256_permute4x64_epi64::<0b11_01_10_00>(interleaved));
+            cast(_mm_packs_epi16(low, high))
+        }
+
+        splat_int(value: i32) -> I { [_mm256_set1_epi32(value); 2] }
+        load_bytes(bytes: &[u8; 4 * LANES]) -> I { halves!(h => _mm256_loadu_si256(bytes.as_ptr().add(32 * h).cast())) }
+        widen(bytes: &[i8; 2 * LANES]) -> I {
+            halves!(h => _mm256_cvtepi8_epi16(_mm_loadu_si128(bytes.as_ptr().add(16 * h).cast())))
+        }
+        to_float(a: I) -> F { halves!(h => _mm256_cvtepi32_ps(a[h])) }
+        as_float(a: I) -> F { halves!(h => _mm256_castsi256_ps(a[h])) }
+        dot_pairs(sum: I, a: I, b: I) -> I {
+            halves!(h => if VNNI { fused_pairs(sum[h], a[h], b[h]) } else { split_pairs(sum[h], a[h], b[h]) })
+        }
+        dot_quads(sum: I, a: I, b: I) -> I {
+            assert!(VNNI);
+            halves!(h => _mm256_dpbusd_avx_epi32(sum[h], a[h], b[h]))
+        }
+    }
+}
+
+/// Written as assembly so that LLVM cannot reorder a tile's sums: it would keep the products apart,
+/// run out of registers and spill.
+#[inline]
+#[target_feature(enable = "avx2")]
+fn split_pairs(mut sum: __m256i, a: __m256i, b: __m256i) -> __m256i {
+    // SAFETY: the instructions touch only these registers.
+    unsafe {
+        std::arch::asm!(
+            "vpmaddwd {product}, {a}, {b}", "vpaddd {sum}, {sum}, {product}",
+            sum = inout(ymm_reg) sum, a = in(ymm_reg) a, b = in(ymm_reg) b, product = out(ymm_reg) _,
+            options(pure, nomem, nostack, preserves_flags),
+        );
+    }
+    sum
+}
+
+/// LLVM would split the intrinsic into a multiply and an add, which doubles the work.
+#[inline]
+#[target_feature(enable = "avxvnni")]
+fn fused_pairs(mut sum: __m256i, a: __m256i, b: __m256i) -> __m256i {
+    // SAFETY: the instruction touches only these registers.
+    unsafe {
+        std::arch::asm!(
+            "{{vex}} vpdpwssd {}, {}, {}", inout(ymm_reg) sum, in(ymm_reg) a, in(ymm_reg) b,
+            options(pure, nomem, nostack, preserves_flags),
+        );
+    }
+    sum
+}

@@ -1,0 +1,86 @@
+use std::arch::x86_64::*;
+
+use bytemuck::cast;
+use half::{bf16, f16};
+
+use super::{Kernel, LANES, Lanes, Simd, intrinsics};
+
+#[derive(Clone, Copy)]
+pub(crate) struct Avx512(());
+
+impl Avx512 {
+    pub fn detect() -> Option<Self> {
+        let present = is_x86_feature_detected!("avx512f")
+            && is_x86_feature_detected!("avx512bw")
+            && is_x86_feature_detected!("avx512dq")
+            && is_x86_feature_detected!("avx512vl")
+            && is_x86_feature_detected!("avx512vnni");
+        present.then_some(Self(()))
+    }
+
+    pub fn run(self, kernel: impl Kernel) {
+        #[target_feature(enable = "avx512f,avx512bw,avx512dq,avx512vl,avx512vnni")]
+        fn enabled(simd: Avx512, kernel: impl Kernel) {
+            kernel.run(simd);
+        }
+        // SAFETY: `detect` found these features.
+        unsafe { enabled(self, kernel) }
+    }
+}
+
+impl Simd for Avx512 {
+    type F = __m512;
+    type I = __m512i;
+    const WIDE: bool = true;
+
+    #[inline(always)]
+    fn store(self, vector: __m512) -> Lanes {
+        // SAFETY: both are sixteen floats.
+        unsafe { std::mem::transmute(vector) }
+    }
+
+    intrinsics! {
+        splat(value: f32) -> __m512 { _mm512_set1_ps(value) }
+        load(values: &Lanes) -> __m512 { _mm512_loadu_ps(values.as_ptr()) }
+        load_f16(values: &[f16; LANES]) -> __m512 { _mm512_cvtph_ps(_mm256_loadu_si256(values.as_ptr().cast())) }
+        load_bf16(values: &[bf16; LANES]) -> __m512 {
+            let words = _mm512_cvtepu16_epi32(_mm256_loadu_si256(values.as_ptr().cast()));
+            _mm512_castsi512_ps(_mm512_slli_epi32::<16>(words))
+        }
+        add(a: __m512, b: __m512) -> __m512 { _mm512_add_ps(a, b) }
+        sub(a: __m512, b: __m512) -> __m512 { _mm512_sub_ps(a, b) }
+        mul(a: __m512, b: __m512) -> __m512 { _mm512_mul_ps(a, b) }
+        div(a: __m512, b: __m512) -> __m512 { _mm512_div_ps(a, b) }
+        mul_add(a: __m512, b: __m512, c: __m512) -> __m512 { _mm512_fmadd_ps(a, b, c) }
+        max(a: __m512, b: __m512) -> __m512 { _mm512_max_ps(a, b) }
+        abs(a: __m512) -> __m512 { _mm512_abs_ps(a) }
+        sum_lanes(a: __m512) -> f32 { _mm512_reduce_add_ps(a) }
+        max_lane(a: __m512) -> f32 { _mm512_reduce_max_ps(a) }
+        into_exponent(a: __m512) -> __m512 { _mm512_castsi512_ps(_mm512_slli_epi32::<23>(_mm512_castps_si512(a))) }
+        round_i16(a: __m512) -> [i16; LANES] { cast(_mm512_cvtepi32_epi16(_mm512_cvtps_epi32(a))) }
+        round_i8(a: __m512) -> [i8; LANES] { cast(_mm512_cvtepi32_epi8(_mm512_cvtps_epi32(a))) }
+
+        splat_int(value: i32) -> __m512i { _mm512_set1_epi32(value) }
+        load_bytes(bytes: &[u8; 4 * LANES]) -> __m512i { _mm512_loadu_si512(bytes.as_ptr().cast()) }
+        widen(bytes: &[i8; 2 * LANES]) -> __m512i { _mm512_cvtepi8_epi16(_mm256_loadu_si256(bytes.as_ptr().cast())) }
+        to_float(a: __m512i) -> __m512 { _mm512_cvtepi32_ps(a) }
+        as_float(a: __m512i) -> __m512 { _mm512_castsi512_ps(a) }
+        dot_pairs(sum: __m512i, a: __m512i, b: __m512i) -> __m512i { dot_pairs(sum, a, b) }
+        dot_quads(sum: __m512i, a: __m512i, b: __m512i) -> __m512i { _mm512_dpbusd_epi32(sum, a, b) }
+    }
+}
+
+/// LLVM splits the intrinsic into a multiply and an add to shorten the dependency chain. A tile has
+/// chains enough, and the split doubles the work.
+#[inline]
+#[target_feature(enable = "avx512f,avx512vnni")]
+fn dot_pairs(mut sum: __m512i, a: __m512i, b: __m512i) -> __m512i {
+    // SAFETY: the instruction touches only these registers.
+    unsafe {
+        std::arch::asm!(
+            "vpdpwssd {}, {}, {}", inout(zmm_reg) sum, in(zmm_reg) a, in(zmm_reg) b,
+            options(pure, nomem, nostack, preserves_flags),
+        );
+    }
+    sum
+}

@@ -1,0 +1,180 @@
+//! Vectors of sixteen lanes, on whatever the CPU has.
+//!
+//! A value of a [`Simd`] type can be made only where its instructions exist, so its methods are safe.
+//! Kernels are generic and `#[inline(always)]`, and get their instructions from the function in
+//! [`Cpu::run`] that they are inlined into. They avoid closures, which would be compiled without them.
+
+#[cfg(target_arch = "x86_64")]
+mod avx2;
+#[cfg(target_arch = "x86_64")]
+mod avx512;
+mod portable;
+
+use std::fmt;
+use std::str::FromStr;
+
+use half::{bf16, f16};
+
+pub(crate) const LANES: usize = 16;
+pub(crate) type Lanes = [f32; LANES];
+
+pub(crate) trait Simd: Copy {
+    type F: Copy;
+    type I: Copy;
+    /// Whether a vector is one register of 32, rather than two of 16.
+    const WIDE: bool;
+
+    fn splat(self, value: f32) -> Self::F;
+    fn load(self, values: &Lanes) -> Self::F;
+    fn load_f16(self, values: &[f16; LANES]) -> Self::F;
+    fn load_bf16(self, values: &[bf16; LANES]) -> Self::F;
+    fn store(self, vector: Self::F) -> Lanes;
+    fn add(self, a: Self::F, b: Self::F) -> Self::F;
+    fn sub(self, a: Self::F, b: Self::F) -> Self::F;
+    fn mul(self, a: Self::F, b: Self::F) -> Self::F;
+    fn div(self, a: Self::F, b: Self::F) -> Self::F;
+    /// `a * b + c`.
+    fn mul_add(self, a: Self::F, b: Self::F, c: Self::F) -> Self::F;
+    fn max(self, a: Self::F, b: Self::F) -> Self::F;
+    fn abs(self, a: Self::F) -> Self::F;
+    fn sum_lanes(self, a: Self::F) -> f32;
+    fn max_lane(self, a: Self::F) -> f32;
+    /// Moves each lane's lowest nine bits into its sign and exponent.
+    fn into_exponent(self, a: Self::F) -> Self::F;
+    /// Rounds to nearest. The values must fit.
+    fn round_i16(self, a: Self::F) -> [i16; LANES];
+    fn round_i8(self, a: Self::F) -> [i8; LANES];
+
+    fn splat_int(self, value: i32) -> Self::I;
+    fn load_bytes(self, bytes: &[u8; 4 * LANES]) -> Self::I;
+    /// Sign-extends to a pair of `i16` in each lane.
+    fn widen(self, bytes: &[i8; 2 * LANES]) -> Self::I;
+    fn to_float(self, a: Self::I) -> Self::F;
+    fn as_float(self, a: Self::I) -> Self::F;
+    /// Adds to each lane the dot product of its two `i16` in `a` and in `b`.
+    fn dot_pairs(self, sum: Self::I, a: Self::I, b: Self::I) -> Self::I;
+    /// Adds to each lane the dot product of its four `u8` in `a` and four `i8` in `b`.
+    /// Only where [`Isa::has_byte_dot`].
+    fn dot_quads(self, _sum: Self::I, _a: Self::I, _b: Self::I) -> Self::I {
+        unreachable!("weights are packed in quads only for instruction sets with a byte dot product")
+    }
+}
+
+/// A computation that can be compiled for any instruction set.
+pub(crate) trait Kernel {
+    fn run<S: Simd>(self, simd: S);
+}
+
+/// The instruction sets that have kernels.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Isa {
+    Avx512Vnni,
+    AvxVnni,
+    Avx2,
+    Portable,
+}
+
+impl Isa {
+    const NAMED: [(Self, &str); 4] = [
+        (Self::Avx512Vnni, "avx512-vnni"),
+        (Self::AvxVnni, "avx-vnni"),
+        (Self::Avx2, "avx2"),
+        (Self::Portable, "portable"),
+    ];
+
+    /// Those that this CPU runs, fastest first.
+    pub fn available() -> impl Iterator<Item = Self> {
+        Self::NAMED.into_iter().map(|(isa, _)| isa).filter(|isa| Cpu::new(*isa).is_some())
+    }
+
+    pub fn best() -> Self {
+        Self::available().next().unwrap_or(Self::Portable)
+    }
+
+    pub(crate) fn has_byte_dot(self) -> bool {
+        matches!(self, Self::Avx512Vnni | Self::AvxVnni)
+    }
+}
+
+impl fmt::Display for Isa {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(Self::NAMED[*self as usize].1)
+    }
+}
+
+impl FromStr for Isa {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        let found = Self::NAMED.into_iter().find(|(_, name)| *name == text);
+        found.map(|(isa, _)| isa).ok_or_else(|| format!("expected {}", Self::NAMED.map(|n| n.1).join(", ")))
+    }
+}
+
+/// An instruction set that this CPU is known to have.
+#[derive(Clone, Copy)]
+pub(crate) enum Cpu {
+    #[cfg(target_arch = "x86_64")]
+    Avx512(avx512::Avx512),
+    #[cfg(target_arch = "x86_64")]
+    AvxVnni(avx2::Avx2<true>),
+    #[cfg(target_arch = "x86_64")]
+    Avx2(avx2::Avx2<false>),
+    Portable,
+}
+
+impl Cpu {
+    pub fn new(isa: Isa) -> Option<Self> {
+        match isa {
+            Isa::Portable => Some(Self::Portable),
+            #[cfg(target_arch = "x86_64")]
+            Isa::Avx512Vnni => avx512::Avx512::detect().map(Self::Avx512),
+            #[cfg(target_arch = "x86_64")]
+            Isa::AvxVnni => avx2::Avx2::detect().map(Self::AvxVnni),
+            #[cfg(target_arch = "x86_64")]
+            Isa::Avx2 => avx2::Avx2::detect().map(Self::Avx2),
+            #[cfg(not(target_arch = "x86_64"))]
+            _ => None,
+        }
+    }
+
+    #[inline]
+    pub fn run(self, kernel: impl Kernel) {
+        match self {
+            #[cfg(target_arch = "x86_64")]
+            Self::Avx512(simd) => simd.run(kernel),
+            #[cfg(target_arch = "x86_64")]
+            Self::AvxVnni(simd) => simd.run(kernel),
+            #[cfg(target_arch = "x86_64")]
+            Self::Avx2(simd) => simd.run(kernel),
+            Self::Portable => kernel.run(portable::Portable),
+        }
+    }
+}
+
+/// Asks for the cache line at `address`, which need not be valid.
+#[inline(always)]
+pub(crate) fn prefetch(address: *const u8) {
+    #[cfg(target_arch = "x86_64")]
+    // SAFETY: a prefetch never faults, and every x86-64 has SSE.
+    unsafe {
+        std::arch::x86_64::_mm_prefetch::<{ std::arch::x86_64::_MM_HINT_T1 }>(address.cast());
+    }
+    #[cfg(not(target_arch = "x86_64"))]
+    let _ = address;
+}
+
+/// Defines methods of [`Simd`] as expressions of intrinsics.
+#[cfg(target_arch = "x86_64")]
+macro_rules! intrinsics {
+    ($($name:ident($($argument:ident: $kind:ty),*) -> $result:ty $body:block)*) => {$(
+        #[inline(always)]
+        fn $name(self, $($argument: $kind),*) -> $result {
+            // SAFETY: `self` exists only where the CPU has these instructions, and every load is from a
+            // reference to an array of the size loaded.
+            unsafe { $body }
+        }
+    )*};
+}
+#[cfg(target_arch = "x86_64")]
+use intrinsics;

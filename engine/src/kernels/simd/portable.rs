@@ -1,0 +1,58 @@
+//! Plain arrays, which the compiler vectorises with whatever the target always has.
+
+use std::array::from_fn;
+
+use bytemuck::cast;
+use half::{bf16, f16};
+
+use super::{LANES, Lanes, Simd};
+
+#[derive(Clone, Copy)]
+pub(crate) struct Portable;
+
+type Ints = [i32; LANES];
+
+macro_rules! methods {
+    ($($name:ident($($argument:ident: $kind:ty),*) -> $result:ty $body:block)*) => {$(
+        #[inline]
+        fn $name(self, $($argument: $kind),*) -> $result $body
+    )*};
+}
+
+impl Simd for Portable {
+    type F = Lanes;
+    type I = Ints;
+    const WIDE: bool = false;
+
+    methods! {
+        splat(value: f32) -> Lanes { [value; LANES] }
+        load(values: &Lanes) -> Lanes { *values }
+        load_f16(values: &[f16; LANES]) -> Lanes { values.map(f16::to_f32) }
+        load_bf16(values: &[bf16; LANES]) -> Lanes { values.map(bf16::to_f32) }
+        store(vector: Lanes) -> Lanes { vector }
+        add(a: Lanes, b: Lanes) -> Lanes { from_fn(|i| a[i] + b[i]) }
+        sub(a: Lanes, b: Lanes) -> Lanes { from_fn(|i| a[i] - b[i]) }
+        mul(a: Lanes, b: Lanes) -> Lanes { from_fn(|i| a[i] * b[i]) }
+        div(a: Lanes, b: Lanes) -> Lanes { from_fn(|i| a[i] / b[i]) }
+        // Not fused: where the target lacks the instruction, that is a slow library call.
+        mul_add(a: Lanes, b: Lanes, c: Lanes) -> Lanes { from_fn(|i| a[i] * b[i] + c[i]) }
+        max(a: Lanes, b: Lanes) -> Lanes { from_fn(|i| if a[i] > b[i] { a[i] } else { b[i] }) }
+        abs(a: Lanes) -> Lanes { a.map(f32::abs) }
+        sum_lanes(a: Lanes) -> f32 { a.iter().sum() }
+        max_lane(a: Lanes) -> f32 { a.into_iter().fold(f32::NEG_INFINITY, f32::max) }
+        into_exponent(a: Lanes) -> Lanes { a.map(|lane| f32::from_bits(lane.to_bits() << 23)) }
+        round_i16(a: Lanes) -> [i16; LANES] { a.map(|lane| lane.round_ties_even() as i16) }
+        round_i8(a: Lanes) -> [i8; LANES] { a.map(|lane| lane.round_ties_even() as i8) }
+
+        splat_int(value: i32) -> Ints { [value; LANES] }
+        load_bytes(bytes: &[u8; 4 * LANES]) -> Ints { cast(*bytes) }
+        widen(bytes: &[i8; 2 * LANES]) -> Ints { cast(bytes.map(i16::from)) }
+        to_float(a: Ints) -> Lanes { a.map(|lane| lane as f32) }
+        as_float(a: Ints) -> Lanes { cast(a) }
+        dot_pairs(sum: Ints, a: Ints, b: Ints) -> Ints {
+            let (a, b): ([i16; 2 * LANES], [i16; 2 * LANES]) = (cast(a), cast(b));
+            let product = |i: usize| i32::from(a[i]) * i32::from(b[i]);
+            from_fn(|i| sum[i].wrapping_add(product(2 * i)).wrapping_add(product(2 * i + 1)))
+        }
+    }
+}

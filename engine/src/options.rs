@@ -1,0 +1,96 @@
+//! How large an engine is, which is fixed when it starts.
+
+use std::num::NonZero;
+
+use plateau_models::Config;
+
+use crate::blocks::BLOCK_TOKENS;
+use crate::kernels::Isa;
+use crate::kernels::attention::KvType;
+use crate::{Error, Result};
+
+const MAX_SEQUENCES: usize = 1 << 16;
+const MAX_POOL_TOKENS: usize = 1 << 32;
+const MAX_BATCH_TOKENS: usize = 1 << 16;
+const MAX_THREADS: usize = 1 << 10;
+/// A prompt is scored this many tokens at a time, if the engine has no more rows of logits anyway.
+const MIN_OUTPUTS: usize = 6;
+
+#[derive(Debug, Clone)]
+pub struct Options {
+    /// How many requests run at once. Others wait.
+    pub sequences: usize,
+    /// The size of the KV pool that they share, which is rounded up to whole blocks.
+    pub pool_tokens: usize,
+    /// The most tokens in a step: one for each decoding sequence, and prompt chunks for the rest.
+    pub batch_tokens: usize,
+    /// Includes the thread that calls `step`. The default respects CPU affinity and cgroup quotas.
+    pub threads: usize,
+    pub isa: Isa,
+    pub kv_type: KvType,
+    /// Holds decoding back while any running request has prompt left, as batch benchmarks do.
+    pub prefill_first: bool,
+    /// Times each operation; see [`Step::spans`](crate::Step::spans).
+    pub profile: bool,
+}
+
+impl Default for Options {
+    fn default() -> Self {
+        Self {
+            sequences: 4,
+            pool_tokens: 8192,
+            batch_tokens: 240,
+            threads: std::thread::available_parallelism().map_or(1, NonZero::get),
+            isa: Isa::best(),
+            kv_type: KvType::default(),
+            prefill_first: false,
+            profile: false,
+        }
+    }
+}
+
+impl Options {
+    /// Sizes the engine so that `sequences` requests of `tokens` each, prompt and output, never wait.
+    pub fn sized_for(self, sequences: usize, tokens: usize) -> Self {
+        let pool_tokens =
+            tokens.div_ceil(BLOCK_TOKENS).saturating_mul(BLOCK_TOKENS).saturating_mul(sequences);
+        Self { sequences, pool_tokens, ..self }
+    }
+}
+
+/// The bounds that buffers are sized by.
+#[derive(Debug, Clone, Copy)]
+pub(crate) struct Capacity {
+    pub sequences: usize,
+    pub blocks: usize,
+    /// Rows of a batch, and how many of them can have logits.
+    pub rows: usize,
+    pub outputs: usize,
+    /// Positions in one sequence.
+    pub longest: usize,
+    pub threads: usize,
+}
+
+impl Capacity {
+    pub fn new(config: &Config, options: &Options) -> Result<Self> {
+        for (what, value, limit) in [
+            ("number of parallel sequences", options.sequences, MAX_SEQUENCES),
+            ("size of the KV pool in tokens", options.pool_tokens, MAX_POOL_TOKENS),
+            ("number of tokens in a batch", options.batch_tokens, MAX_BATCH_TOKENS),
+            ("number of threads", options.threads, MAX_THREADS),
+        ] {
+            if !(1..=limit).contains(&value) {
+                return Err(Error::OutOfRange { what, value, limit });
+            }
+        }
+        let blocks = options.pool_tokens.div_ceil(BLOCK_TOKENS);
+        Ok(Self {
+            sequences: options.sequences,
+            blocks,
+            rows: options.batch_tokens.max(options.sequences),
+            outputs: options.sequences.max(MIN_OUTPUTS),
+            longest: config.context.min(blocks * BLOCK_TOKENS),
+            threads: options.threads,
+        })
+    }
+}

@@ -1,0 +1,121 @@
+//! A request in progress: its tokens, and the blocks that hold their keys and values.
+
+use fastrand::Rng;
+use plateau_models::TokenId;
+
+use crate::blocks::{BLOCK_TOKENS, BlockId, BlockPool, Prefix};
+use crate::text::TextStream;
+use crate::{Request, RequestId, Sampling};
+
+/// Every buffer has its final capacity from the start, so a step never grows one.
+pub(crate) struct Sequence {
+    pub id: RequestId,
+    /// The prompt, then what has been generated.
+    pub tokens: Vec<TokenId>,
+    pub prompt_len: usize,
+    /// The length at which it ends.
+    pub max_len: usize,
+    /// Tokens whose keys and values are in the cache, and how many more the current step adds.
+    pub computed: usize,
+    pub scheduled: usize,
+    /// The first position whose logits are still wanted.
+    pub next_output: usize,
+    pub cached_tokens: usize,
+    pub finished: bool,
+    pub blocks: Vec<BlockId>,
+    /// How many blocks are in the prefix cache, and what they spell. `None` if it does not take part.
+    published: Option<(usize, Prefix)>,
+    pub sampling: Sampling,
+    pub rng: Rng,
+    pub text: TextStream,
+    pub ignore_end: bool,
+}
+
+impl Sequence {
+    pub fn new(id: RequestId, request: Request, longest_piece: usize) -> Self {
+        let Request { prompt: mut tokens, max_tokens, sampling, .. } = request;
+        let (prompt_len, max_len) = (tokens.len(), tokens.len() + max_tokens);
+        tokens.reserve_exact(max_tokens);
+        Self {
+            id,
+            tokens,
+            prompt_len,
+            max_len,
+            computed: 0,
+            scheduled: 0,
+            next_output: if request.score_prompt { 0 } else { prompt_len - 1 },
+            cached_tokens: 0,
+            finished: false,
+            blocks: Vec::with_capacity(max_len.div_ceil(BLOCK_TOKENS)),
+            published: request.reuse_prefix.then_some((0, Prefix::EMPTY)),
+            rng: Rng::with_seed(sampling.seed),
+            sampling,
+            text: TextStream::new(request.stop, longest_piece),
+            ignore_end: request.ignore_end,
+        }
+    }
+
+    /// Tokens that have yet to go through the model.
+    pub fn pending(&self) -> usize {
+        self.tokens.len() - self.computed
+    }
+
+    pub fn is_decoding(&self) -> bool {
+        self.pending() == 1 && self.tokens.len() > self.prompt_len
+    }
+
+    /// The positions that the current step has logits for.
+    pub fn outputs(&self) -> std::ops::Range<usize> {
+        self.next_output..self.computed + self.scheduled
+    }
+
+    /// Takes blocks until every token has a place. If there are too few, it takes none.
+    pub fn reserve(&mut self, pool: &mut BlockPool) -> bool {
+        let missing = self.tokens.len().div_ceil(BLOCK_TOKENS) - self.blocks.len();
+        let fits = missing <= pool.free();
+        if fits {
+            self.blocks.extend((0..missing).map_while(|_| pool.allocate()));
+        }
+        fits
+    }
+
+    /// Skips ahead over blocks that the prefix cache has, short of any position whose logits are wanted.
+    pub fn skip_cached(&mut self, pool: &mut BlockPool) {
+        while let Some((count, prefix)) = self.published
+            && (count + 1) * BLOCK_TOKENS <= self.next_output
+            && let Some((block, prefix)) = pool.share(prefix, &self.tokens[count * BLOCK_TOKENS..])
+        {
+            match self.blocks.get_mut(count) {
+                Some(own) => pool.release(std::mem::replace(own, block)),
+                None => self.blocks.push(block),
+            }
+            let end = (count + 1) * BLOCK_TOKENS;
+            if self.tokens.len() == self.prompt_len {
+                self.cached_tokens += end - self.computed;
+            }
+            (self.computed, self.published) = (end, Some((count + 1, prefix)));
+        }
+    }
+
+    /// Offers its newly filled blocks to the prefix cache.
+    pub fn publish(&mut self, pool: &mut BlockPool) {
+        while let Some((count, prefix)) = self.published
+            && (count + 1) * BLOCK_TOKENS <= self.computed
+        {
+            let (block, prefix) =
+                pool.publish(self.blocks[count], prefix, &self.tokens[count * BLOCK_TOKENS..]);
+            (self.blocks[count], self.published) = (block, Some((count + 1, prefix)));
+        }
+    }
+
+    /// Gives every block back. It can run again later, and will compute the same results.
+    pub fn release(&mut self, pool: &mut BlockPool) {
+        // Last first, so that a cached prefix is evicted from its end.
+        self.blocks.drain(..).rev().for_each(|block| pool.release(block));
+        self.computed = 0;
+        self.published = self.published.map(|_| (0, Prefix::EMPTY));
+        if self.tokens.len() == self.prompt_len {
+            self.cached_tokens = 0;
+        }
+    }
+}

@@ -1,0 +1,98 @@
+//! Turns a conversation into tokens with the model's own Jinja template.
+
+use std::io::{self, Write};
+
+use minijinja::value::{Kwargs, Serde, Value};
+use minijinja::{Environment, ErrorKind, context, syntax::SyntaxConfig};
+use serde::Serialize;
+
+use crate::error::{Result, invalid};
+use crate::{TokenId, Tokenizer};
+
+// A template comes with a downloaded file, so its time and output are bounded. Real ones take a few
+// hundred instructions for each message.
+const FUEL: u64 = 5_000_000;
+const MAX_OUTPUT_BYTES: usize = 64 << 20;
+
+#[derive(Debug, Clone, PartialEq, Eq, Serialize)]
+pub struct Message {
+    pub role: String,
+    pub content: String,
+}
+
+impl Message {
+    pub fn new(role: &str, content: &str) -> Self {
+        Self { role: role.into(), content: content.into() }
+    }
+}
+
+#[derive(Debug, Clone)]
+pub struct ChatTemplate(String);
+
+impl ChatTemplate {
+    pub fn new(source: &str) -> Self {
+        Self(source.into())
+    }
+
+    /// The prompt that asks for the assistant's next message. Only the template can write control
+    /// tokens: a message that spells one stays text.
+    pub fn encode(&self, messages: &[Message], tokenizer: &Tokenizer) -> Result<Vec<TokenId>> {
+        let guard =
+            |m: &Message| Message { role: tokenizer.guard(&m.role), content: tokenizer.guard(&m.content) };
+        let messages: Vec<Message> = messages.iter().map(guard).collect();
+        let text = self
+            .render(&messages, tokenizer)
+            .map_err(|cause| invalid!("the chat template failed: {cause}"))?;
+        Ok(tokenizer.encode_guarded(&String::from_utf8_lossy(&text)))
+    }
+
+    /// Renders with the settings and helpers that transformers gives a template.
+    fn render(
+        &self,
+        messages: &[Message],
+        tokenizer: &Tokenizer,
+    ) -> std::result::Result<Vec<u8>, minijinja::Error> {
+        let mut jinja = Environment::new();
+        jinja.set_syntax(SyntaxConfig::builder().trim_blocks(true).lstrip_blocks(true).build()?);
+        jinja.set_fuel(Some(FUEL));
+        jinja.set_unknown_method_callback(minijinja_contrib::pycompat::unknown_method_callback);
+        jinja.add_function("raise_exception", |message: String| Err::<(), _>(failure(message)));
+        jinja.add_function("strftime_now", |format: String| {
+            jiff::fmt::strtime::format(format, &jiff::Zoned::now()).map_err(failure)
+        });
+        // The built-in filter escapes HTML, which would change the prompt.
+        jinja.add_filter("tojson", |value: Value, _options: Kwargs| {
+            serde_json::to_string(&value).map_err(failure)
+        });
+
+        let spelled = |token: Option<TokenId>| tokenizer.decode(token.as_slice());
+        let variables = context! {
+            messages => Serde(messages),
+            add_generation_prompt => true,
+            bos_token => spelled(tokenizer.bos()),
+            eos_token => spelled(tokenizer.eos()),
+        };
+        let mut output = Bounded(Vec::new());
+        jinja.template_from_str(&self.0)?.render_captured_to(variables, &mut output)?;
+        Ok(output.0)
+    }
+}
+
+fn failure(cause: impl ToString) -> minijinja::Error {
+    minijinja::Error::new(ErrorKind::InvalidOperation, cause.to_string())
+}
+
+struct Bounded(Vec<u8>);
+
+impl Write for Bounded {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        if self.0.len() + bytes.len() > MAX_OUTPUT_BYTES {
+            return Err(io::Error::other("the prompt is too long"));
+        }
+        self.0.write(bytes)
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        Ok(())
+    }
+}

@@ -1,0 +1,180 @@
+//! Turns a checkpoint's tokenizer.json and tokenizer_config.json into GGUF keys.
+
+use std::collections::HashMap;
+use std::path::Path;
+
+use serde::Deserialize;
+use serde_json::Value as Json;
+
+use super::config::CheckpointConfig;
+use crate::error::{Error, Result, invalid, unsupported};
+use crate::files;
+use crate::gguf::{Metadata, Value};
+use crate::tokenizer::Kind;
+
+/// How Llama 3's tokenizer.json spells its pre-tokenizer.
+const LLAMA3_PATTERN: &str = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+";
+
+#[derive(Deserialize)]
+struct TokenizerFile {
+    model: BpeModel,
+    #[serde(default)]
+    added_tokens: Vec<AddedToken>,
+    #[serde(default)]
+    normalizer: Json,
+    #[serde(default)]
+    pre_tokenizer: Json,
+    #[serde(default)]
+    post_processor: Json,
+}
+
+#[derive(Deserialize)]
+struct BpeModel {
+    vocab: HashMap<String, usize>,
+    merges: Vec<Merge>,
+    /// Set where the tokenizer was made from a SentencePiece model.
+    #[serde(default)]
+    byte_fallback: bool,
+    unk_token: Option<String>,
+}
+
+#[derive(Deserialize)]
+#[serde(untagged)]
+enum Merge {
+    Joined(String),
+    Pair(String, String),
+}
+
+impl Merge {
+    fn line(&self) -> String {
+        match self {
+            Self::Joined(line) => line.clone(),
+            Self::Pair(left, right) => format!("{left} {right}"),
+        }
+    }
+}
+
+#[derive(Deserialize)]
+struct AddedToken {
+    id: usize,
+    content: String,
+    special: bool,
+}
+
+pub(super) fn add(
+    metadata: &mut Metadata,
+    folder: &Path,
+    config: &CheckpointConfig,
+    vocab: usize,
+) -> Result<()> {
+    let path = folder.join("tokenizer.json");
+    let file: TokenizerFile = files::read_json(&path)?;
+    let optional = |name: &str| Some(folder.join(name)).filter(|path| path.is_file());
+    let settings: Json =
+        optional("tokenizer_config.json").map_or(Ok(Json::Null), |path| files::read_json(&path))?;
+    let tokens = file.tokens(vocab).map_err(Error::in_file(&path))?;
+    file.add_algorithm(metadata, &tokens).map_err(Error::in_file(&path))?;
+
+    let spelled = |key: &str| {
+        let text = settings[key].as_str().or(settings[key]["content"].as_str())?;
+        tokens.iter().position(|token| token.0 == text)
+    };
+    let eos = config.eos_token_id.as_u64().or(config.eos_token_id[0].as_u64()).map(|id| id as usize);
+    for (name, id) in
+        [("bos", spelled("bos_token").or(config.bos_token_id)), ("eos", spelled("eos_token").or(eos))]
+    {
+        if let Some(id) = id {
+            metadata.set_count(&format!("tokenizer.ggml.{name}_token_id"), id);
+        }
+    }
+    let starts_with_token = |step: &&Json| step["single"][0].get("SpecialToken").is_some();
+    let templated = steps(&file.post_processor, "processors").iter().any(starts_with_token);
+    let add_bos = settings["add_bos_token"].as_bool().unwrap_or(templated);
+    metadata.set("tokenizer.ggml.add_bos_token", Value::Bool(add_bos));
+
+    let separate = optional("chat_template.jinja").map(|path| files::read_text(&path)).transpose()?;
+    let listed = || {
+        settings["chat_template"].as_array()?.iter().find(|t| t["name"] == "default")?["template"].as_str()
+    };
+    if let Some(template) = separate.as_deref().or(settings["chat_template"].as_str()).or_else(listed) {
+        metadata.set_text("tokenizer.chat_template", template);
+    }
+    metadata.set_list("tokenizer.ggml.token_type", tokens.iter().map(|token| Value::I32(token.1 as i32)));
+    metadata.set_list("tokenizer.ggml.tokens", tokens.into_iter().map(|token| Value::String(token.0)));
+    Ok(())
+}
+
+/// The steps of a pipeline stage, which is null, one step, or a sequence listed under `key`.
+fn steps<'a>(stage: &'a Json, key: &str) -> Vec<&'a Json> {
+    match stage[key].as_array() {
+        Some(sequence) => sequence.iter().collect(),
+        None => Vec::from_iter(Some(stage).filter(|stage| !stage.is_null())),
+    }
+}
+
+impl TokenizerFile {
+    /// One token for each of the embedding's `rows`, which are often more than the tokenizer uses.
+    fn tokens(&self, rows: usize) -> Result<Vec<(String, Kind)>> {
+        let is_byte = |text: &str| self.model.byte_fallback && text.len() == 6 && text.starts_with("<0x");
+        let ordinary = (self.model.vocab.iter())
+            .map(|(text, id)| (*id, text, if is_byte(text) { Kind::Byte } else { Kind::Normal }));
+        let added = self.added_tokens.iter().map(|token| {
+            let kind = match token.special {
+                true if self.model.unk_token.as_ref() == Some(&token.content) => Kind::Unknown,
+                true => Kind::Control,
+                false => Kind::UserDefined,
+            };
+            (token.id, &token.content, kind)
+        });
+        let mut tokens: Vec<_> = (0..rows).map(|id| (format!("[PAD{id}]"), Kind::Unused)).collect();
+        for (id, text, kind) in ordinary.chain(added) {
+            let beyond = || invalid!("{text:?} is token {id}, but config.json has a vocabulary of {rows}");
+            *tokens.get_mut(id).ok_or_else(beyond)? = (text.clone(), kind);
+        }
+        Ok(tokens)
+    }
+
+    fn add_algorithm(&self, metadata: &mut Metadata, tokens: &[(String, Kind)]) -> Result<()> {
+        let merges = self.model.merges.iter().map(Merge::line);
+        let normalizers = steps(&self.normalizer, "normalizers");
+        let marks_spaces =
+            |step: &Json| self.model.byte_fallback && (step["prepend"] == "▁" || step["content"] == "▁");
+        if let Some(step) = normalizers.iter().find(|step| !marks_spaces(step)) {
+            return Err(unsupported!("the normalizer {} is not supported", step["type"]));
+        }
+        if !self.model.byte_fallback {
+            metadata.set_text("tokenizer.ggml.model", "gpt2");
+            metadata.set_text("tokenizer.ggml.pre", self.splitter()?);
+            metadata.set_list("tokenizer.ggml.merges", merges.map(Value::String));
+            return Ok(());
+        }
+        // SentencePiece joins the pair whose result scores highest, so a token scores by its first merge.
+        let mut ranks = HashMap::new();
+        for (rank, line) in merges.enumerate() {
+            ranks.entry(line.replacen(' ', "", 1)).or_insert(rank);
+        }
+        let score = |text: &String| Value::F32(ranks.get(text).map_or(-1e9, |rank| -(*rank as f32)));
+        let prefixed = normalizers.iter().any(|step| step["type"] == "Prepend")
+            || (self.pre_tokenizer["type"] == "Metaspace" && self.pre_tokenizer["prepend_scheme"] != "never");
+        metadata.set_text("tokenizer.ggml.model", "llama");
+        metadata.set_list("tokenizer.ggml.scores", tokens.iter().map(|token| score(&token.0)));
+        metadata.set("tokenizer.ggml.add_space_prefix", Value::Bool(prefixed));
+        Ok(())
+    }
+
+    fn splitter(&self) -> Result<&'static str> {
+        let bytes = |step: &Json, splits: bool| {
+            step["type"] == "ByteLevel"
+                && step["add_prefix_space"] != true
+                && step["use_regex"].as_bool().unwrap_or(true) == splits
+        };
+        match steps(&self.pre_tokenizer, "pretokenizers")[..] {
+            [only] if bytes(only, true) => Ok("gpt-2"),
+            [first, last] if first["individual_digits"] == true && bytes(last, true) => Ok("smollm"),
+            [first, last] if first["pattern"]["Regex"] == LLAMA3_PATTERN && bytes(last, false) => {
+                Ok("llama-bpe")
+            }
+            _ => Err(unsupported!("this pre-tokenizer is not supported: {}", self.pre_tokenizer)),
+        }
+    }
+}

@@ -1,0 +1,151 @@
+//! The four things that `--model` can name, and how each becomes a GGUF file.
+
+use std::fmt;
+use std::path::{Path, PathBuf};
+use std::str::FromStr;
+
+use crate::convert::{self, Checkpoint};
+use crate::error::{Error, Result, invalid};
+use crate::gguf::{self, Gguf};
+use crate::hub::Repo;
+use crate::{Blueprint, OutputFile, files, synthetic};
+
+pub const DEFAULT_MODEL: &str = "hf:HuggingFaceTB/SmolLM2-135M-Instruct";
+
+/// Part of the name of every cached model. Raise it when the bytes written for the same input change.
+const CACHE_VERSION: u32 = 1;
+
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub enum Source {
+    /// A GGUF file, or a folder of safetensors.
+    Path(PathBuf),
+    /// `hf:OWNER/REPO`, which holds safetensors, or `hf:OWNER/REPO/FILE.gguf`.
+    Hub { repo: String, file: Option<String> },
+    /// `synthetic:NAME`.
+    Synthetic(String),
+}
+
+impl FromStr for Source {
+    type Err = Error;
+
+    fn from_str(text: &str) -> Result<Self> {
+        if let Some(name) = text.strip_prefix("synthetic:") {
+            return synthetic::blueprint(name).map(|_| Self::Synthetic(name.into()));
+        }
+        let Some(name) = text.strip_prefix("hf:") else { return Ok(Self::Path(text.into())) };
+        let parts: Vec<&str> = name.trim_end_matches('/').split('/').collect();
+        match &parts[..] {
+            [owner, repo, file @ ..]
+                if parts.iter().all(|part| is_plain_name(part))
+                    && file.last().is_none_or(|file| file.ends_with(".gguf")) =>
+            {
+                Ok(Self::Hub {
+                    repo: format!("{owner}/{repo}"),
+                    file: (!file.is_empty()).then(|| file.join("/")),
+                })
+            }
+            _ => Err(invalid!("{text:?} is not of the form hf:OWNER/REPO or hf:OWNER/REPO/FILE.gguf")),
+        }
+    }
+}
+
+/// Whether `name` is safe as one component of both a path and a URL.
+pub(crate) fn is_plain_name(name: &str) -> bool {
+    let allowed = |character: char| character.is_ascii_alphanumeric() || "-_.+".contains(character);
+    !name.is_empty() && !name.starts_with('.') && name.chars().all(allowed)
+}
+
+impl fmt::Display for Source {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Path(path) => write!(f, "{}", path.display()),
+            Self::Hub { repo, file: None } => write!(f, "hf:{repo}"),
+            Self::Hub { repo, file: Some(file) } => write!(f, "hf:{repo}/{file}"),
+            Self::Synthetic(name) => write!(f, "synthetic:{name}"),
+        }
+    }
+}
+
+impl Source {
+    /// The model's GGUF file, downloaded, converted or generated if this is its first use.
+    pub fn fetch(&self) -> Result<PathBuf> {
+        if let Self::Synthetic(name) = self {
+            let blueprint = synthetic::blueprint(name)?;
+            let stem = format!("{}-v{CACHE_VERSION}", blueprint.name);
+            return files::cached_model(&stem, |out| synthetic::write(&blueprint, out));
+        }
+        let Some(checkpoint) = self.checkpoint()? else { return self.gguf_file() };
+        let stem = format!("{}-{}-q8_0-v{CACHE_VERSION}", self.short_name(), checkpoint.fingerprint());
+        files::cached_model(&stem, |out| checkpoint.write(out))
+    }
+
+    /// Writes the model to `out` as q8_0, without going through the cache of converted models.
+    pub fn convert(&self, out: &OutputFile) -> Result<()> {
+        if let Self::Synthetic(name) = self {
+            let blueprint = synthetic::blueprint(name)?;
+            return out.write(|out| synthetic::write(&blueprint, out));
+        }
+        match self.checkpoint()? {
+            Some(checkpoint) => out.write(|out| checkpoint.write(out)),
+            None => {
+                Gguf::open(&self.gguf_file()?)?;
+                Err(invalid!("{self} is a GGUF file already; convert takes safetensors or a synthetic model"))
+            }
+        }
+    }
+
+    /// The model's shape, without generating weights, and without downloading safetensors.
+    pub fn blueprint(&self) -> Result<Blueprint> {
+        match self {
+            Self::Synthetic(name) => synthetic::blueprint(name),
+            Self::Hub { repo, file: None } => {
+                convert::blueprint(&Repo::new(repo)?.config()?, &self.short_name())
+            }
+            Self::Path(folder) if folder.is_dir() => convert::blueprint(folder, &self.short_name()),
+            _ => {
+                let path = self.gguf_file()?;
+                Blueprint::from_gguf(&Gguf::open(&path)?, &self.short_name()).map_err(Error::in_file(&path))
+            }
+        }
+    }
+
+    fn checkpoint(&self) -> Result<Option<Checkpoint>> {
+        let folder = match self {
+            Self::Hub { repo, file: None } => {
+                // An unsupported model is refused from its config, before its weights are downloaded.
+                self.blueprint()?;
+                Repo::new(repo)?.checkpoint()?
+            }
+            Self::Path(folder) if folder.is_dir() => folder.clone(),
+            _ => return Ok(None),
+        };
+        Checkpoint::open(&folder, &self.short_name()).map(Some)
+    }
+
+    fn gguf_file(&self) -> Result<PathBuf> {
+        match self {
+            Self::Hub { repo, file: Some(file) } => {
+                let repo = Repo::new(repo)?;
+                for part in gguf::shard_names(file).unwrap_or_default() {
+                    repo.required(&part)?;
+                }
+                repo.required(file)
+            }
+            Self::Path(path) if path.extension().is_some_and(|extension| extension == "safetensors") => {
+                Err(invalid!("{self} is not a GGUF file: give the folder that holds it and its config.json"))
+            }
+            Self::Path(path) if path.exists() => Ok(path.clone()),
+            _ => Err(invalid!(
+                "there is no model at {self}: give a GGUF file, a folder of safetensors, hf:OWNER/REPO or synthetic:tiny"
+            )),
+        }
+    }
+
+    fn short_name(&self) -> String {
+        let path = match self {
+            Self::Path(path) => path.canonicalize().unwrap_or_else(|_| path.clone()),
+            Self::Hub { repo: name, .. } | Self::Synthetic(name) => Path::new(name).into(),
+        };
+        path.file_name().unwrap_or_default().to_string_lossy().trim_end_matches(".gguf").into()
+    }
+}

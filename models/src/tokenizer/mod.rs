@@ -1,0 +1,258 @@
+//! The tokenizer that a GGUF file describes: SentencePiece or byte-level BPE, as llama.cpp applies them.
+//!
+//! It keeps no cache, so its memory is the same after any amount of text.
+
+mod bpe;
+mod merge;
+mod split;
+mod spm;
+mod vocab;
+
+use std::path::Path;
+
+use aho_corasick::{AhoCorasick, AhoCorasickKind, MatchKind};
+use serde::{Deserialize, Serialize};
+pub(crate) use vocab::Kind;
+use vocab::{Strings, Vocab};
+
+use crate::Bytes;
+use crate::error::{Error, Result, invalid, unsupported};
+use crate::gguf::{Gguf, Metadata};
+
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+#[serde(transparent)]
+pub struct TokenId(pub u32);
+
+impl TokenId {
+    pub fn index(self) -> usize {
+        self.0 as usize
+    }
+}
+
+/// What to make of text that spells a control token, such as `<|im_end|>`.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Specials {
+    Parse,
+    AsText,
+}
+
+/// Files often leave end tokens out of their metadata, so these are also known by their spelling.
+const END_SPELLINGS: [&str; 9] = [
+    "</s>",
+    "<|endoftext|>",
+    "<|end_of_text|>",
+    "<|eot_id|>",
+    "<|eom_id|>",
+    "<|im_end|>",
+    "<|end|>",
+    "<end_of_turn>",
+    "<EOT>",
+];
+
+/// Put inside a control token's spelling to keep it text. Unicode reserves it for such internal uses.
+const GUARD: char = '\u{FDD0}';
+
+enum Algorithm {
+    Spm(spm::Spm),
+    Bpe(bpe::Bpe),
+}
+
+/// Finds the tokens that are cut out of the text before the algorithm sees it.
+struct Matcher {
+    automaton: AhoCorasick,
+    tokens: Vec<TokenId>,
+}
+
+impl Matcher {
+    fn new(vocab: &Vocab, kinds: &[Kind]) -> Result<Self> {
+        let wanted = |token: &TokenId| kinds.contains(&vocab.kind(*token)) && !vocab.text(*token).is_empty();
+        let tokens: Vec<TokenId> = vocab.ids().filter(wanted).collect();
+        let automaton = AhoCorasick::builder()
+            .match_kind(MatchKind::LeftmostLongest)
+            .kind(Some(AhoCorasickKind::ContiguousNFA))
+            .build(tokens.iter().map(|token| vocab.text(*token)))
+            .map_err(|cause| invalid!("cannot index the special tokens: {cause}"))?;
+        Ok(Self { automaton, tokens })
+    }
+}
+
+pub struct Tokenizer {
+    vocab: Vocab,
+    algorithm: Algorithm,
+    /// The bytes that each token stands for; none for control tokens.
+    pieces: Strings,
+    all_specials: Matcher,
+    user_specials: Matcher,
+    bos: Option<TokenId>,
+    eos: Option<TokenId>,
+    add_bos: bool,
+    ends: Vec<TokenId>,
+}
+
+impl Tokenizer {
+    /// Reads only the tokenizer of a file, which may have any architecture and no tensors.
+    pub fn open(path: &Path) -> Result<Self> {
+        Self::from_metadata(&Gguf::open(path)?.metadata).map_err(Error::in_file(path))
+    }
+
+    pub fn from_metadata(metadata: &Metadata) -> Result<Self> {
+        let vocab = Vocab::from_metadata(metadata)?;
+        let (algorithm, default_ends, default_add_bos) = match metadata.text("tokenizer.ggml.model")? {
+            Some("llama") => (Algorithm::Spm(spm::Spm::new(metadata, &vocab)?), [Some(1), Some(2)], true),
+            Some("gpt2") => {
+                let bpe = bpe::Bpe::new(metadata, &vocab)?;
+                let add_bos = bpe.is_llama3();
+                (Algorithm::Bpe(bpe), [None, None], add_bos)
+            }
+            other => {
+                return Err(unsupported!("the tokenizer {:?} is not supported", other.unwrap_or_default()));
+            }
+        };
+        let named = |name: &str, default: Option<usize>| {
+            let key = format!("tokenizer.ggml.{name}_token_id");
+            match metadata.count(&key)?.or(default) {
+                Some(id) if id >= vocab.len() => {
+                    Err(invalid!("{key} is {id}, beyond the {} tokens", vocab.len()))
+                }
+                id => Ok(id.map(|id| TokenId(id as u32))),
+            }
+        };
+        let (bos, eos) = (named("bos", default_ends[0])?, named("eos", default_ends[1])?);
+        let spelled = END_SPELLINGS.iter().filter_map(|text| vocab.find(text.as_bytes()));
+        let ends =
+            [eos, named("eot", None)?, named("eom", None)?].into_iter().flatten().chain(spelled).collect();
+
+        let pieces = Strings::from_iter(vocab.ids().map(|token| match (vocab.kind(token), &algorithm) {
+            (Kind::Control | Kind::Unknown | Kind::Unused, _) => Vec::new(),
+            (Kind::UserDefined, _) => vocab.text(token).to_vec(),
+            (kind, Algorithm::Spm(_)) => spm::piece(vocab.text(token), kind),
+            (_, Algorithm::Bpe(_)) => bpe::piece(vocab.text(token)),
+        }));
+        Ok(Self {
+            all_specials: Matcher::new(&vocab, &[Kind::Control, Kind::Unknown, Kind::UserDefined])?,
+            user_specials: Matcher::new(&vocab, &[Kind::UserDefined])?,
+            add_bos: metadata.flag("tokenizer.ggml.add_bos_token")?.unwrap_or(default_add_bos),
+            vocab,
+            algorithm,
+            pieces,
+            bos,
+            eos,
+            ends,
+        })
+    }
+
+    /// Encodes `text`. With `bos`, it starts with one BOS token if the model wants one.
+    pub fn encode(&self, text: &str, bos: bool, specials: Specials) -> Vec<TokenId> {
+        self.encode_with(text, bos, specials, |fragment, out| self.encode_fragment(fragment, out))
+    }
+
+    /// Marks the control tokens that `text` spells, so that [`Self::encode_guarded`] leaves them as text.
+    pub(crate) fn guard(&self, text: &str) -> String {
+        let mut guarded = String::with_capacity(text.len());
+        let mut copied = 0;
+        // Each search starts inside the last match, since a spelling may overlap another.
+        while let Some(found) = self.all_specials.automaton.find(&text[copied..]) {
+            let cut = text.ceil_char_boundary(copied + found.start() + 1);
+            guarded.push_str(&text[copied..cut]);
+            if self.vocab.kind(self.all_specials.tokens[found.pattern()]) != Kind::UserDefined {
+                guarded.push(GUARD);
+            }
+            copied = cut;
+        }
+        guarded + &text[copied..]
+    }
+
+    pub(crate) fn encode_guarded(&self, text: &str) -> Vec<TokenId> {
+        self.encode_with(text, true, Specials::Parse, |fragment, out| {
+            self.encode_fragment(&fragment.replace(GUARD, ""), out);
+        })
+    }
+
+    fn encode_with(
+        &self,
+        text: &str,
+        bos: bool,
+        specials: Specials,
+        fragment: impl Fn(&str, &mut Vec<TokenId>),
+    ) -> Vec<TokenId> {
+        let matcher = if specials == Specials::Parse { &self.all_specials } else { &self.user_specials };
+        let mut tokens = Vec::new();
+        let mut done = 0;
+        for found in matcher.automaton.find_iter(text) {
+            fragment(&text[done..found.start()], &mut tokens);
+            tokens.push(matcher.tokens[found.pattern()]);
+            done = found.end();
+        }
+        fragment(&text[done..], &mut tokens);
+        if let Some(start) = self.bos.filter(|start| bos && self.add_bos && tokens.first() != Some(start)) {
+            tokens.insert(0, start);
+        }
+        tokens
+    }
+
+    fn encode_fragment(&self, text: &str, out: &mut Vec<TokenId>) {
+        match &self.algorithm {
+            _ if text.is_empty() => {}
+            Algorithm::Spm(spm) => spm.encode(&self.vocab, text, out),
+            Algorithm::Bpe(bpe) => bpe.encode(&self.vocab, text, out),
+        }
+    }
+
+    /// The text of `tokens`, with control tokens spelled out. Panics on a token outside the vocabulary.
+    pub fn decode(&self, tokens: &[TokenId]) -> String {
+        let prefixed = matches!(&self.algorithm, Algorithm::Spm(spm) if spm.space_prefix);
+        let mut bytes = Vec::new();
+        let mut starts_fragment = true;
+        for &token in tokens {
+            let special = self.is_special(token);
+            let piece = if special { self.vocab.text(token) } else { self.piece(token) };
+            let trimmed = piece.strip_prefix(b" ").filter(|_| prefixed && starts_fragment && !special);
+            bytes.extend(trimmed.unwrap_or(piece));
+            starts_fragment = special;
+        }
+        String::from_utf8_lossy(&bytes).into_owned()
+    }
+
+    /// The bytes that a generated token adds to the text. They may end inside a character.
+    pub fn piece(&self, token: TokenId) -> &[u8] {
+        self.pieces.get(token.index())
+    }
+
+    pub fn longest_piece(&self) -> usize {
+        self.vocab.ids().map(|token| self.piece(token).len()).max().unwrap_or(0)
+    }
+
+    /// Whether the token is markup rather than text.
+    pub fn is_special(&self, token: TokenId) -> bool {
+        !matches!(self.vocab.kind(token), Kind::Normal | Kind::Byte)
+    }
+
+    /// Whether the token ends generation.
+    pub fn is_end(&self, token: TokenId) -> bool {
+        self.ends.contains(&token)
+    }
+
+    pub fn bos(&self) -> Option<TokenId> {
+        self.bos
+    }
+
+    pub fn eos(&self) -> Option<TokenId> {
+        self.eos
+    }
+
+    #[expect(clippy::len_without_is_empty, reason = "a vocabulary is never empty")]
+    pub fn len(&self) -> usize {
+        self.vocab.len()
+    }
+
+    /// The heap that the tokenizer holds.
+    pub fn heap_bytes(&self) -> Bytes {
+        let algorithm = match &self.algorithm {
+            Algorithm::Spm(spm) => spm.heap_bytes(),
+            Algorithm::Bpe(bpe) => bpe.heap_bytes(),
+        };
+        let matchers =
+            self.all_specials.automaton.memory_usage() + self.user_specials.automaton.memory_usage();
+        Bytes((self.vocab.heap_bytes() + self.pieces.heap_bytes() + algorithm + matchers) as u64)
+    }
+}

@@ -1,0 +1,69 @@
+//! SentencePiece: characters merge by their tokens' scores, and what has no token falls back to bytes.
+
+use super::TokenId;
+use super::merge::{Symbol, merge};
+use super::vocab::{Kind, Vocab};
+use crate::error::{Result, invalid};
+use crate::gguf::Metadata;
+
+const SPACE: &str = "▁";
+
+pub(super) struct Spm {
+    /// For each token, how many tokens score higher.
+    ranks: Box<[u32]>,
+    bytes: Box<[Option<TokenId>]>,
+    pub space_prefix: bool,
+}
+
+impl Spm {
+    pub fn new(metadata: &Metadata, vocab: &Vocab) -> Result<Self> {
+        let scores = metadata.floats("tokenizer.ggml.scores")?.unwrap_or_else(|| vec![0.0; vocab.len()]);
+        if scores.len() != vocab.len() {
+            return Err(invalid!("there are {} tokens but {} scores", vocab.len(), scores.len()));
+        }
+        let mut descending = scores.clone();
+        descending.sort_unstable_by(|a, b| b.total_cmp(a));
+        let rank = |score: &f32| descending.partition_point(|other| other > score) as u32;
+        let unknown = vocab.ids().find(|token| vocab.kind(*token) == Kind::Unknown);
+        let byte =
+            |byte: u8| vocab.find(format!("<0x{byte:02X}>").as_bytes()).or(vocab.find(&[byte])).or(unknown);
+        Ok(Self {
+            ranks: scores.iter().map(rank).collect(),
+            bytes: (0..=u8::MAX).map(byte).collect(),
+            space_prefix: metadata.flag("tokenizer.ggml.add_space_prefix")?.unwrap_or(true),
+        })
+    }
+
+    pub fn encode(&self, vocab: &Vocab, text: &str, out: &mut Vec<TokenId>) {
+        let text = [if self.space_prefix { SPACE } else { "" }, &text.replace(' ', SPACE)].concat();
+        let bytes = text.as_bytes();
+        let symbol = |(start, character): (usize, char)| {
+            let end = start + character.len_utf8();
+            Symbol { start, end, token: vocab.find(&bytes[start..end]) }
+        };
+        let mut symbols = text.char_indices().map(symbol).collect();
+        merge(&mut symbols, |left, right| {
+            vocab.find(&bytes[left.start..right.end]).map(|token| (self.ranks[token.index()], token))
+        });
+        for Symbol { start, end, token } in symbols {
+            match token {
+                Some(token) => out.push(token),
+                None => out.extend(bytes[start..end].iter().filter_map(|byte| self.bytes[*byte as usize])),
+            }
+        }
+    }
+
+    pub fn heap_bytes(&self) -> usize {
+        size_of_val(&*self.ranks) + size_of_val(&*self.bytes)
+    }
+}
+
+pub(super) fn piece(text: &[u8], kind: Kind) -> Vec<u8> {
+    let text = String::from_utf8_lossy(text);
+    let digits =
+        text.strip_prefix("<0x").and_then(|rest| rest.strip_suffix('>')).filter(|_| kind == Kind::Byte);
+    match digits.and_then(|digits| u8::from_str_radix(digits, 16).ok()) {
+        Some(byte) => vec![byte],
+        None => text.replace(SPACE, " ").into_bytes(),
+    }
+}

@@ -1,1 +1,60 @@
+//! Drives an inference engine, reads jemalloc after every call, and names the cause of any growth.
+//!
+//! Put [`install!`] in a program, implement [`Subject`] for the engine, and run a [`Hunt`]; in a test,
+//! call [`Hunt::assert_flat`]. `examples/own_engine.rs` does that in full.
+//!
+//! ```
+//! use plateau_harness::{Cause, Error, Hunt, Progress, Request, Subject, Workload};
+//!
+//! plateau_harness::install!();
+//!
+//! #[derive(Default)]
+//! struct Engine {
+//!     queue: Vec<u64>,
+//!     history: Vec<Vec<u32>>,
+//! }
+//!
+//! impl Subject for Engine {
+//!     fn submit(&mut self, request: &Request) -> Result<(), Error> {
+//!         self.history.push(request.prompt.to_vec());
+//!         self.queue.push(request.id);
+//!         Ok(())
+//!     }
+//!     fn step(&mut self, progress: &mut Progress) -> Result<(), Error> {
+//!         self.queue.drain(..).for_each(|id| progress.finished(id));
+//!         Ok(())
+//!     }
+//!     fn cancel(&mut self, id: u64) {
+//!         self.queue.retain(|other| *other != id);
+//!     }
+//! }
+//!
+//! fn main() -> Result<(), Error> {
+//!     let report = Hunt::new(Workload::new(32_000, 4096)).run(|_| Ok(Engine::default()))?;
+//!     assert_eq!(report.findings[0].cause, Some(Cause::Leak));
+//!     Ok(())
+//! }
+//! ```
 
+#[cfg(not(target_os = "linux"))]
+compile_error!("the harness reads /proc and stands in for the C allocator, so it needs Linux");
+
+#[cfg(feature = "cli")]
+pub mod cli;
+#[cfg(feature = "cli")]
+mod compare;
+mod diagnose;
+mod hunt;
+#[doc(hidden)]
+pub mod probe;
+pub mod report;
+pub mod subject;
+mod trace;
+mod workload;
+
+pub use diagnose::{Cause, Finding, Phase, Unit, Verdict, Work};
+pub use hunt::Hunt;
+pub use probe::{HeapStats, Probe, Status};
+pub use report::Report;
+pub use subject::{Error, Progress, Request, Setup, Subject};
+pub use workload::{Lengths, Pattern, Workload};

@@ -1,1 +1,5 @@
-fn main() {}
+plateau_harness::install!();
+
+fn main() -> std::process::ExitCode {
+    plateau_harness::cli::main()
+}

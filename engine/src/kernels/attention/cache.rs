@@ -7,7 +7,7 @@ use std::fmt;
 use std::str::FromStr;
 
 use bytemuck::Pod;
-use plateau_models::Config;
+use plateau_models::{Bytes, Config};
 
 use super::rope::Rotations;
 use super::{Head, Shape};
@@ -36,7 +36,12 @@ pub enum KvType {
 impl KvType {
     pub const ALL: [Self; 2] = [Self::I16, Self::Q8];
 
-    pub fn element_bytes(self) -> usize {
+    /// The keys and values of one token in every layer, without their scales.
+    pub fn token_bytes(self, config: &Config) -> Bytes {
+        Bytes((2 * config.layers * config.kv_heads * config.head_dim * self.element_bytes()) as u64)
+    }
+
+    fn element_bytes(self) -> usize {
         match self {
             Self::I16 => 2,
             Self::Q8 => 1,

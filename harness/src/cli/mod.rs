@@ -1,0 +1,40 @@
+//! The `harness` program.
+
+mod compare;
+mod hunt;
+mod options;
+mod prompts;
+mod sweep;
+
+use std::process::ExitCode;
+
+use clap::{Parser, Subcommand};
+use plateau_engine::cli::shared::exit_code;
+
+/// Drives parallel decode loops, reads jemalloc after every call, and names the cause of any growth.
+#[derive(Parser)]
+#[command(name = "harness", version, args_conflicts_with_subcommands = true)]
+#[command(
+    after_help = "Exit status: 0 clean, 1 leak or regression, 2 bad usage or input, 3 inconclusive, 4 the subject failed."
+)]
+struct Cli {
+    #[command(subcommand)]
+    command: Option<Command>,
+    #[command(flatten)]
+    hunt: hunt::HuntArgs,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    Compare(compare::Compare),
+    Sweep(sweep::Sweep),
+}
+
+pub fn main() -> ExitCode {
+    let cli = Cli::parse();
+    exit_code(match cli.command {
+        None => cli.hunt.run(),
+        Some(Command::Compare(command)) => command.run(),
+        Some(Command::Sweep(command)) => command.run(),
+    })
+}

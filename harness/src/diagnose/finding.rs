@@ -1,0 +1,282 @@
+//! Naming a cause from a trend and its controls, and putting the result into words.
+
+use serde::Serialize;
+
+use super::{Cause, Frame, Gauge, Key, Phase, Suspect, Trend, Trial, Unit, Verdict};
+use crate::report::units::{count, size};
+use crate::trace::table::Kind;
+
+/// What the control runs showed; `None` for one that was not run, or not finished.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+pub(crate) struct Controls {
+    pub rises_on_repeats: Option<bool>,
+    pub rises_after_largest: Option<bool>,
+}
+
+/// `None` while the evidence does not settle it.
+pub(crate) fn name_cause(key: Key, trend: Trend, controls: Controls) -> Option<Cause> {
+    match (trend, controls.rises_on_repeats, controls.rises_after_largest) {
+        (Trend::Rising, ..) if key.is_count() => Some(Cause::ResourceLeak),
+        (Trend::Rising, Some(true), _) | (Trend::Rising, _, Some(true)) if !key.is_heap() => {
+            Some(Cause::MappingLeak)
+        }
+        (Trend::Rising, Some(true), _) => Some(Cause::Leak),
+        (_, _, Some(false)) => Some(Cause::HighWater),
+        (Trend::Rising, Some(false), Some(true)) => Some(Cause::GrowingCache),
+        (Trend::Level, ..) => Some(Cause::BoundedCache),
+        _ => None,
+    }
+}
+
+/// Where growth comes from.
+#[derive(Debug, Clone, Default)]
+pub(crate) struct Origin {
+    pub stack: Vec<Frame>,
+    pub object: Option<String>,
+    pub first_call: Option<u64>,
+    pub phase: Option<Phase>,
+    pub unit: Option<Unit>,
+}
+
+#[derive(Debug, Clone, Default, Serialize)]
+pub struct Finding {
+    /// `None` only among a report's `undecided`.
+    pub cause: Option<Cause>,
+    /// Set where a cause that is usually a leak could not be settled as one.
+    #[serde(skip)]
+    pub(crate) doubted: bool,
+    /// What grew and how fast, in a sentence.
+    pub summary: String,
+    /// What the run and its controls showed.
+    pub evidence: String,
+    pub advice: String,
+    /// The growth that was seen.
+    pub bytes: u64,
+    /// Blocks, mappings, threads or descriptors.
+    pub blocks: u64,
+    pub per: Option<Unit>,
+    /// Rounded up to a whole byte.
+    pub bytes_per: Option<u64>,
+    /// Innermost first, without allocator and container plumbing.
+    pub stack: Vec<String>,
+    /// What grew, where there is no stack to say.
+    pub object: Option<String>,
+    pub first_call: Option<u64>,
+    pub phase: Option<Phase>,
+    pub workload: Option<String>,
+    /// At the rate seen, with the memory that was available.
+    pub seconds_until_out_of_memory: Option<u64>,
+    /// The stacks that were merged into this finding, with their bytes.
+    #[serde(skip)]
+    pub(crate) parts: Vec<(Vec<String>, u64)>,
+    #[serde(skip)]
+    pub(crate) span: Span,
+}
+
+/// How much was run while the growth was seen.
+#[derive(Debug, Clone, Copy, Default)]
+pub(crate) struct Span {
+    units: f64,
+    seconds: f64,
+    /// What is counted, if that matters more than bytes.
+    noun: Option<&'static str>,
+    belongs_to_threads: bool,
+}
+
+impl Finding {
+    pub fn verdict(&self) -> Verdict {
+        self.cause.filter(|_| !self.doubted).map_or(Verdict::Inconclusive, Cause::verdict)
+    }
+
+    /// A finding that is one amount, with no rate and no stack.
+    pub(crate) fn plain(cause: Cause, bytes: u64, object: String, summary: String, evidence: String) -> Self {
+        let advice = advice(Some(cause)).into();
+        Self { cause: Some(cause), bytes, object: Some(object), summary, evidence, advice, ..Self::default() }
+    }
+
+    /// `measure` is what the length of the trial is told in.
+    pub(crate) fn new(
+        cause: Option<Cause>,
+        trial: &Trial,
+        suspect: &Suspect,
+        controls: Controls,
+        origin: Origin,
+        measure: Unit,
+    ) -> Self {
+        let growth = trial.growth(&suspect.keys);
+        let (first, last) = (&trial.marks[0], &trial.marks[trial.len() - 1]);
+        let elapsed = |unit: Unit| unit.count(last) - unit.count(first);
+        let is_bounded = cause.is_some_and(|cause| cause.verdict() == Verdict::Clean);
+        let per = Some(origin.unit.unwrap_or(measure)).filter(|unit| !is_bounded && elapsed(*unit) > 0.0);
+        let length = count(elapsed(measure).round() as u64, measure.name());
+        let repeats = match controls.rises_on_repeats {
+            Some(true) => "; it still rises when the same inputs repeat",
+            Some(false) => "; repeats are flat, so it follows new inputs only",
+            None => "",
+        };
+        let evidence = match cause {
+            Some(Cause::HighWater) => {
+                "it steps up only at a new largest batch: after the largest, it is flat".into()
+            }
+            Some(Cause::BoundedCache) => {
+                format!("it levelled off and stayed level for twice as long as it had risen, in {length}")
+            }
+            Some(_) => format!("no plateau in {length}{repeats}"),
+            None => format!("{length} were too few to tell a leak from a cache{repeats}"),
+        };
+        let noun = match suspect.key() {
+            Key::Gauge(Gauge::Threads) => Some("thread"),
+            Key::Gauge(Gauge::Descriptors) => Some("descriptor"),
+            Key::Gauge(Gauge::Children) => Some("child process"),
+            _ => None,
+        };
+        let belongs_to_threads =
+            Frame::starts_a_thread(&origin.stack) || suspect.key() == Key::Gauge(Gauge::OtherMappings);
+        let (stack, bytes) = (Frame::show(&origin.stack), growth.bytes.max(0) as u64);
+        let is_mapping = matches!(suspect.key(), Key::Site(Kind::Mapping, _));
+        Self {
+            cause,
+            evidence,
+            advice: advice(cause).into(),
+            bytes,
+            blocks: growth.count.max(0) as u64,
+            per,
+            parts: Vec::from_iter((!stack.is_empty()).then(|| (stack.clone(), bytes))),
+            stack,
+            object: origin.object.or(is_mapping.then(|| "mappings made with mmap".into())),
+            first_call: origin.first_call,
+            phase: origin.phase,
+            span: Span {
+                units: per.map_or(0.0, elapsed),
+                seconds: last.1 - first.1,
+                noun,
+                belongs_to_threads,
+            },
+            ..Self::default()
+        }
+    }
+
+    /// Its file and line, or its function where those are unknown.
+    fn line(&self) -> Option<&str> {
+        self.stack.first()?.rsplit(" at ").next()
+    }
+
+    fn absorb(&mut self, other: Self) {
+        self.bytes += other.bytes;
+        self.blocks += if self.span.noun.is_none() { other.blocks } else { 0 };
+        self.parts.extend(other.parts);
+        if self.stack.is_empty() {
+            (self.stack, self.first_call, self.phase) = (other.stack, other.first_call, other.phase);
+        }
+    }
+
+    fn describe(&mut self, available_bytes: Option<u64>) {
+        let Span { units, seconds, noun, .. } = self.span;
+        let total = noun.map_or_else(|| size(self.bytes), |noun| count(self.blocks, noun));
+        let Some(unit) = self.per.filter(|_| units > 0.0) else {
+            self.summary = format!("{total} kept");
+            return;
+        };
+        let (bytes, blocks) = (self.bytes as f64, self.blocks as f64);
+        self.bytes_per = Some((bytes / units).ceil() as u64);
+        let every = (units / blocks).round() as u64;
+        let rate = match noun {
+            Some(noun) if every > 1 => format!("1 {noun} every {}", count(every, unit.name())),
+            Some(noun) => format!("{} per {unit}", count((blocks / units).round() as u64, noun)),
+            None if self.blocks > 2 && every > 1 => {
+                format!("{} every {}", size((bytes / blocks) as u64), count(every, unit.name()))
+            }
+            None => format!("{} per {unit}", size((bytes / units).ceil() as u64)),
+        };
+        self.summary = format!("{rate}, {total} in all");
+        if self.verdict() == Verdict::Leak && self.bytes > 0 && noun.is_none() {
+            self.seconds_until_out_of_memory =
+                available_bytes.map(|room| (room as f64 * seconds / bytes) as u64);
+        }
+    }
+}
+
+fn advice(cause: Option<Cause>) -> &'static str {
+    match cause {
+        Some(Cause::Leak) => "Free it, or stop keeping it, when the work that made it ends.",
+        Some(Cause::GrowingCache) => {
+            "Give the cache a cap or clear it. If it has a cap already, declare that with --cache-limit."
+        }
+        Some(Cause::MappingLeak) => "Unmap it when the work that made it ends.",
+        Some(Cause::ResourceLeak) => "Close, join or wait for it when the work that made it ends.",
+        Some(Cause::KvLeak) => "Return a request's blocks on every path that ends it, cancellation included.",
+        Some(Cause::BoundedCache) => "Not a leak. Budget for the full cache, or lower its cap.",
+        Some(Cause::HighWater) => "Not a leak. Budget for the largest batch, or limit its size.",
+        Some(Cause::FirstTouch) => {
+            "Not a leak. Budget for the whole buffer; touching it at start-up makes RSS flat."
+        }
+        Some(Cause::AllocatorRetention) => {
+            "Not a leak. The allocator reuses these pages; purge or trim it if RSS matters."
+        }
+        Some(Cause::PageCache) => "Not a leak. The kernel drops these pages when it needs the memory.",
+        None => "Run for longer, with a larger --budget.",
+    }
+}
+
+/// Merges the findings of one trial that share a cause and a line, and puts the largest first.
+/// What a leaked thread holds, its stack included, becomes part of the finding about threads.
+pub(crate) fn consolidate(mut findings: Vec<Finding>, available_bytes: Option<u64>) -> Vec<Finding> {
+    let is_threads =
+        |finding: &Finding| finding.span.noun == Some("thread") && finding.verdict() == Verdict::Leak;
+    let leaks_with_threads =
+        |finding: &Finding| finding.span.belongs_to_threads && finding.verdict() == Verdict::Leak;
+    // Threads that end and are never joined leave the count flat, and their memory behind.
+    if !findings.iter().any(is_threads)
+        && let Some(unjoined) =
+            findings.iter_mut().find(|finding| leaks_with_threads(finding) && !finding.stack.is_empty())
+    {
+        (unjoined.cause, unjoined.span.noun) = (Some(Cause::ResourceLeak), Some("thread"));
+        unjoined.object = Some("threads that have ended and were never joined".into());
+        unjoined.advice = advice(unjoined.cause).into();
+    }
+    findings.sort_by_key(|finding| (!is_threads(finding), std::cmp::Reverse(finding.bytes)));
+    let mut merged: Vec<Finding> = Vec::new();
+    for finding in findings {
+        let same_line = |other: &Finding| {
+            other.cause == finding.cause && other.line().is_some() && other.line() == finding.line()
+        };
+        match merged
+            .iter_mut()
+            .find(|other| same_line(other) || is_threads(other) && leaks_with_threads(&finding))
+        {
+            Some(other) => other.absorb(finding),
+            None => merged.push(finding),
+        }
+    }
+    merged.iter_mut().for_each(|finding| finding.describe(available_bytes));
+    merged
+}
+
+pub(crate) fn verdict<'a>(findings: impl IntoIterator<Item = &'a Finding>) -> Verdict {
+    findings.into_iter().map(Finding::verdict).max().unwrap_or(Verdict::Clean)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_cause_is_named_only_when_its_control_has_run() {
+        let (heap, yes, no) = (Key::Site(Kind::Heap, 1), Some(true), Some(false));
+        for (key, trend, rises_on_repeats, rises_after_largest, cause) in [
+            (heap, Trend::Rising, yes, None, Some(Cause::Leak)),
+            (heap, Trend::Rising, no, yes, Some(Cause::GrowingCache)),
+            (heap, Trend::Rising, no, no, Some(Cause::HighWater)),
+            (heap, Trend::Rising, no, None, None),
+            (heap, Trend::Rising, None, None, None),
+            (heap, Trend::Level, None, yes, Some(Cause::BoundedCache)),
+            (heap, Trend::Level, None, no, Some(Cause::HighWater)),
+            (heap, Trend::Undecided, None, yes, None),
+            (Key::Site(Kind::Mapping, 1), Trend::Rising, yes, None, Some(Cause::MappingLeak)),
+            (Key::Site(Kind::Mapping, 1), Trend::Rising, no, no, Some(Cause::HighWater)),
+            (Key::Gauge(Gauge::Descriptors), Trend::Rising, None, None, Some(Cause::ResourceLeak)),
+        ] {
+            assert_eq!(name_cause(key, trend, Controls { rises_on_repeats, rises_after_largest }), cause);
+        }
+    }
+}

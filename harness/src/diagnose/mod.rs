@@ -1,0 +1,94 @@
+//! From readings to causes. Everything here is a pure function, and knows nothing of models or processes.
+
+mod finding;
+mod residency;
+mod stack;
+mod trend;
+mod trial;
+mod unit;
+
+pub use finding::Finding;
+pub(crate) use finding::{Controls, Origin, consolidate, name_cause, verdict};
+pub(crate) use residency::{Residency, residency_findings};
+use serde::Serialize;
+pub(crate) use stack::Frame;
+pub(crate) use trend::{Noise, Trend, rises};
+pub(crate) use trial::{Gauge, Key, Live, Reading, Suspect, Trial};
+pub use unit::Unit;
+pub(crate) use unit::{Birth, unit_of_births, unit_of_rounds};
+
+use crate::workload::named_enum;
+
+named_enum! {
+    /// Why memory grew. The first five are leaks.
+    pub enum Cause {
+        /// Live bytes keep rising, even when the inputs repeat.
+        Leak = "leak",
+        /// Live bytes rise with new inputs only, and did not level off.
+        GrowingCache = "growing-cache",
+        /// Mappings outside the heap keep rising.
+        MappingLeak = "mapping-leak",
+        /// Threads, descriptors or child processes keep rising.
+        ResourceLeak = "resource-leak",
+        /// KV blocks are still taken when no request is left.
+        KvLeak = "kv-leak",
+        /// Live bytes rise, then level off.
+        BoundedCache = "bounded-cache",
+        /// Live bytes step up only at a new largest batch.
+        HighWater = "high-water",
+        /// Memory that was already allocated is written for the first time.
+        FirstTouch = "first-touch",
+        /// The allocator holds pages that the program has freed.
+        AllocatorRetention = "allocator-retention",
+        /// Pages of a mapped file are read, which the kernel can drop again.
+        PageCache = "page-cache",
+    }
+}
+
+impl Cause {
+    pub fn verdict(self) -> Verdict {
+        if self <= Self::KvLeak { Verdict::Leak } else { Verdict::Clean }
+    }
+}
+
+named_enum! {
+    /// In order of severity.
+    pub enum Verdict {
+        Clean = "clean",
+        Inconclusive = "inconclusive",
+        Leak = "leak",
+    }
+}
+
+named_enum! {
+    /// What the subject was doing.
+    pub enum Phase {
+        Load = "load",
+        Submit = "submit",
+        Cancel = "cancel",
+        /// A step of which no more is known.
+        Step = "step",
+        Prefill = "prefill",
+        Decode = "decode",
+    }
+}
+
+/// Running totals of what a subject has been through.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize)]
+pub struct Work {
+    pub rounds: u64,
+    pub requests: u64,
+    /// Requests that have finished or been cancelled.
+    pub ended: u64,
+    pub cancels: u64,
+    pub reloads: u64,
+    pub steps: u64,
+    pub prefill_tokens: u64,
+    pub generated_tokens: u64,
+}
+
+impl Work {
+    pub fn tokens(&self) -> u64 {
+        self.prefill_tokens + self.generated_tokens
+    }
+}

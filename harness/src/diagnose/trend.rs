@@ -1,0 +1,140 @@
+//! Whether a series of readings, one at the end of each round, keeps rising.
+
+/// Fewer readings than this cannot be cut into thirds that mean anything.
+pub(crate) const MIN_READINGS: usize = 4;
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Trend {
+    /// It has stopped rising, and the plateau has lasted twice as long as the rise.
+    Level,
+    /// It was still reaching new highs at the horizon, and never came back down.
+    Rising,
+    Undecided,
+}
+
+/// Movement that says nothing: none in this process, some in an interpreter or in a figure of the kernel's.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+pub(crate) struct Noise {
+    pub fixed: i64,
+    pub per_reading: i64,
+}
+
+impl Noise {
+    pub fn over(self, readings: usize) -> i64 {
+        self.fixed + self.per_reading * readings as i64
+    }
+}
+
+/// The readings that were higher than all before them.
+pub(crate) fn rises(values: &[i64]) -> impl Iterator<Item = usize> {
+    let mut high = values.first().copied().unwrap_or(0);
+    (1..values.len()).filter(move |&index| {
+        values[index] > high && {
+            high = values[index];
+            true
+        }
+    })
+}
+
+impl Trend {
+    /// A vector that doubles for ever is `Rising` by this rule, since it steps again before any plateau
+    /// is twice as long as the time before it. A buffer that is replaced each round is `Level`.
+    pub fn of(values: &[i64], horizon: usize, noise: Noise) -> Self {
+        if values.len() < MIN_READINGS || values.len() <= horizon {
+            return Self::Undecided;
+        }
+        let third = values.len().div_ceil(3);
+        let (early, late) = (&values[..third], &values[values.len() - third..]);
+        let ceiling = early.iter().max().expect("a reading") + noise.over(values.len() - 2 * third + 1);
+        let has_fallen = values[third - 1..].windows(2).any(|pair| pair[1] < pair[0]);
+        if late.iter().all(|value| *value > ceiling) {
+            let (count, last) = rises(values).fold((0, 0), |(count, _), index| (count + 1, index));
+            // A full cache of entries of different sizes still sets a record now and then, by a little.
+            let middle = values[..values.len() - third].iter().max().expect("a reading");
+            let crawls = has_fallen && late.iter().min().is_some_and(|low| low < middle) && {
+                let (floor, top) = (values[0], *late.iter().max().expect("a reading"));
+                (top - middle) * 10 < top - floor
+            };
+            if count >= 2 && last >= horizon && !crawls { Self::Rising } else { Self::Undecided }
+        } else if has_fallen || late.iter().all(|value| *value <= ceiling) {
+            Self::Level
+        } else {
+            Self::Undecided
+        }
+    }
+
+    /// The judgement when no more readings can be had.
+    pub fn at_end(values: &[i64], noise: Noise) -> Self {
+        Self::of(values, values.len() / 2, noise).min_evidence(values)
+    }
+
+    /// A rise that stopped in the last half may be a cache that has just filled, unless it had been
+    /// stepping that rarely all along.
+    fn min_evidence(self, values: &[i64]) -> Self {
+        let steps: Vec<usize> = [0].into_iter().chain(rises(values)).collect();
+        let longest_wait = steps.windows(2).map(|pair| pair[1] - pair[0]).max().unwrap_or(0);
+        let waiting = values.len().saturating_sub(1) - steps[steps.len() - 1];
+        if self == Self::Rising && waiting > 2 * longest_wait { Self::Undecided } else { self }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// Takes readings until the trend is decided, as a hunt does.
+    fn decide(horizon: usize, mut reading: impl FnMut(usize) -> i64) -> (Trend, usize) {
+        let mut values = Vec::new();
+        loop {
+            values.push(reading(values.len()));
+            match Trend::of(&values, horizon, Noise::default()) {
+                Trend::Undecided => assert!(values.len() < 12 * horizon, "{values:?}"),
+                trend => return (trend, values.len()),
+            }
+        }
+    }
+
+    #[test]
+    fn what_rises_for_ever_is_rising_at_any_horizon() {
+        for horizon in 9..80 {
+            assert_eq!(decide(horizon, |n| 16 * n as i64), (Trend::Rising, horizon + 1));
+            assert_eq!(decide(horizon, |n| (n / 3) as i64).0, Trend::Rising);
+            assert_eq!(
+                decide(horizon, |n| (5 * n + 1).next_power_of_two() as i64).0,
+                Trend::Rising,
+                "{horizon}"
+            );
+            assert_eq!(decide(horizon, |n| (10 * n + n % 2 * 15) as i64).0, Trend::Rising);
+        }
+    }
+
+    #[test]
+    fn a_plateau_counts_once_it_is_twice_as_long_as_the_rise() {
+        for cap in 1..30 {
+            let (trend, readings) = decide(30, |n| n.min(cap) as i64);
+            assert_eq!((trend, readings), (Trend::Level, (3 * cap + 1).max(31)));
+        }
+    }
+
+    #[test]
+    fn noise_around_a_level_is_not_a_rise() {
+        for seed in 0..300 {
+            let mut rng = fastrand::Rng::with_seed(seed);
+            assert_eq!(decide(30, |_| rng.i64(0..1000)).0, Trend::Level);
+            assert_eq!(decide(30, |n| 1000 * n.min(20) as i64 + rng.i64(0..800)).0, Trend::Level, "{seed}");
+        }
+    }
+
+    #[test]
+    fn a_short_record_is_judged_with_care() {
+        let at_end = |values: &[i64]| Trend::at_end(values, Noise::default());
+        assert_eq!(at_end(&[0, 1, 2]), Trend::Undecided);
+        assert_eq!(at_end(&[0, 1, 2, 3]), Trend::Rising);
+        assert_eq!(at_end(&[0, 1, 2, 3, 4, 5, 6, 6, 6, 6]), Trend::Undecided);
+        assert_eq!(at_end(&[1, 2, 4, 4, 8, 8, 8, 8, 16, 16, 16, 16, 16, 16, 16]), Trend::Rising);
+        assert_eq!(
+            Trend::at_end(&[0, 400, 800, 1200, 1600, 2000], Noise { fixed: 0, per_reading: 500 }),
+            Trend::Level
+        );
+    }
+}

@@ -1,0 +1,262 @@
+//! The readings of one experiment, and the things in it that grew.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use super::{Noise, Trend, Work, rises};
+use crate::trace::table::Kind;
+
+/// A quantity that has no stack.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub(crate) enum Gauge {
+    Threads,
+    Descriptors,
+    Children,
+    /// Address space that neither the allocator nor a traced `mmap` accounts for.
+    OtherMappings,
+    /// Stands in for the heap of a process that cannot be traced.
+    Anonymous,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub(crate) enum Key {
+    /// By the hash of its stack.
+    Site(Kind, u64),
+    Gauge(Gauge),
+}
+
+impl Key {
+    pub fn is_heap(self) -> bool {
+        matches!(self, Self::Site(Kind::Heap, _) | Self::Gauge(Gauge::Anonymous))
+    }
+
+    pub fn is_count(self) -> bool {
+        matches!(self, Self::Gauge(Gauge::Threads | Gauge::Descriptors | Gauge::Children))
+    }
+}
+
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+pub(crate) struct Live {
+    pub bytes: i64,
+    /// Blocks, mappings, threads or descriptors.
+    pub count: i64,
+}
+
+/// Everything that is live at one moment. What is not listed is zero.
+#[derive(Debug, Clone, Default)]
+pub(crate) struct Reading {
+    pub work: Work,
+    pub seconds: f64,
+    pub live: Vec<(Key, Live)>,
+}
+
+/// One or more sites, or a gauge, to be judged as one.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub(crate) struct Suspect {
+    /// The one that grew most is first.
+    pub keys: Vec<Key>,
+}
+
+impl Suspect {
+    pub fn key(&self) -> Key {
+        self.keys[0]
+    }
+}
+
+#[derive(Debug, Clone, Default)]
+struct History {
+    /// The readings at which it changed, and to what.
+    changes: Vec<(u32, Live)>,
+    last_seen: u32,
+}
+
+impl History {
+    fn at(&self, reading: usize) -> Live {
+        let after = self.changes.partition_point(|change| change.0 as usize <= reading);
+        self.changes[..after].last().map_or(Live::default(), |change| change.1)
+    }
+}
+
+/// The first reading is the baseline: it follows the warm-up.
+#[derive(Debug, Clone, Default)]
+pub(crate) struct Trial {
+    histories: BTreeMap<Key, History>,
+    pub marks: Vec<(Work, f64)>,
+    /// For one site of the heap or one gauge of bytes.
+    pub noise: Noise,
+}
+
+impl Trial {
+    pub fn new(noise: Noise) -> Self {
+        Self { noise, ..Self::default() }
+    }
+
+    pub fn len(&self) -> usize {
+        self.marks.len()
+    }
+
+    pub fn push(&mut self, reading: &Reading) {
+        let index = self.len() as u32;
+        self.marks.push((reading.work, reading.seconds));
+        for (key, live) in &reading.live {
+            let history = self.histories.entry(*key).or_default();
+            // The same site in several processes is one site.
+            let earlier = history
+                .changes
+                .last()
+                .filter(|_| history.last_seen == index)
+                .map_or(Live::default(), |last| last.1);
+            let live = Live { bytes: earlier.bytes + live.bytes, count: earlier.count + live.count };
+            history.changes.pop_if(|last| last.0 == index);
+            if history.changes.last().is_none_or(|last| last.1 != live) {
+                history.changes.push((index, live));
+            }
+            history.last_seen = index;
+        }
+        for history in self.histories.values_mut().filter(|history| history.last_seen != index) {
+            if history.changes.last().is_some_and(|last| last.1 != Live::default()) {
+                history.changes.push((index, Live::default()));
+            }
+        }
+    }
+
+    /// The trial as if only these readings had been taken.
+    pub fn select(&self, readings: &[usize]) -> Self {
+        let select = |history: &History| {
+            let mut changes: Vec<_> =
+                (0..).zip(readings.iter().map(|reading| history.at(*reading))).collect();
+            changes.dedup_by_key(|change| change.1);
+            History { changes, last_seen: readings.len().saturating_sub(1) as u32 }
+        };
+        Self {
+            histories: self.histories.iter().map(|(key, history)| (*key, select(history))).collect(),
+            marks: readings.iter().map(|reading| self.marks[*reading]).collect(),
+            noise: self.noise,
+        }
+    }
+
+    pub fn live(&self, keys: &[Key], reading: usize) -> Live {
+        let each = keys.iter().filter_map(|key| self.histories.get(key)).map(|history| history.at(reading));
+        each.fold(Live::default(), |sum, live| Live {
+            bytes: sum.bytes + live.bytes,
+            count: sum.count + live.count,
+        })
+    }
+
+    /// What the keys gained between the baseline and the last reading.
+    pub fn growth(&self, keys: &[Key]) -> Live {
+        let (first, last) = (self.live(keys, 0), self.live(keys, self.len().saturating_sub(1)));
+        Live { bytes: last.bytes - first.bytes, count: last.count - first.count }
+    }
+
+    /// The series that is judged: counts for threads and the like, bytes for the rest.
+    pub fn values(&self, keys: &[Key]) -> Vec<i64> {
+        let value = |live: Live| if keys[0].is_count() { live.count } else { live.bytes };
+        (0..self.len()).map(|reading| value(self.live(keys, reading))).collect()
+    }
+
+    pub fn noise_of(&self, keys: &[Key]) -> Noise {
+        match keys {
+            [key] if key.is_count() => Noise::default(),
+            [_] => self.noise,
+            _ => Noise { fixed: 4 * self.noise.fixed, per_reading: 4 * self.noise.per_reading },
+        }
+    }
+
+    /// With no horizon, the trial is over.
+    pub fn trend(&self, suspect: &Suspect, horizon: Option<usize>) -> Trend {
+        let (values, noise) = (self.values(&suspect.keys), self.noise_of(&suspect.keys));
+        horizon.map_or_else(|| Trend::at_end(&values, noise), |horizon| Trend::of(&values, horizon, noise))
+    }
+
+    /// Whether the keys have been above their baseline by more than noise, and are still above it.
+    pub fn grew(&self, keys: &[Key]) -> bool {
+        let (values, noise) = (self.values(keys), self.noise_of(keys));
+        values.last() > values.first()
+            && rises(&values).any(|index| values[index] - values[0] > noise.over(index))
+    }
+
+    /// Everything that grew, apart from `known`.
+    ///
+    /// A table that is rebuilt from different callers moves between sites, and a leak can be spread too
+    /// thinly to show at any. So the sites that move without clearly rising are also judged as one.
+    pub fn suspects(&self, known: &BTreeSet<Key>) -> Vec<Suspect> {
+        let moved = |(key, history): &(&Key, &History)| {
+            !known.contains(key) && history.changes.last().is_some_and(|last| last.0 > 0)
+        };
+        let (mut suspects, mut rest) = (Vec::new(), Vec::new());
+        for (&key, history) in self.histories.iter().filter(moved) {
+            let suspect = Suspect { keys: vec![key] };
+            let grew = self.grew(&suspect.keys);
+            let has_fallen = history.changes.windows(2).any(|pair| pair[1].1.bytes < pair[0].1.bytes);
+            if matches!(key, Key::Site(Kind::Heap, _))
+                && (!grew || has_fallen && self.trend(&suspect, None) != Trend::Rising)
+            {
+                rest.push(key);
+            }
+            suspects.extend(grew.then_some(suspect));
+        }
+        if rest.len() > 1 && self.grew(&rest) {
+            rest.sort_by_cached_key(|key| -self.growth(&[*key]).bytes);
+            suspects.push(Suspect { keys: rest });
+        }
+        suspects
+    }
+
+    /// Whether a level suspect ended clearly above where it began, rather than wandering about.
+    pub fn settled_higher(&self, suspect: &Suspect) -> bool {
+        let values = self.values(&suspect.keys);
+        let late = &values[values.len() * 2 / 3..];
+        let (Some(low), Some(high)) = (late.iter().min(), late.iter().max()) else { return false };
+        low - values[0] > (high - low).max(self.noise_of(&suspect.keys).over(1))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const fn site(number: u64) -> Key {
+        Key::Site(Kind::Heap, number)
+    }
+
+    fn trial(rounds: usize, sizes: impl Fn(i64) -> Vec<(u64, i64)>) -> Trial {
+        let mut trial = Trial::default();
+        for round in 0..rounds as i64 {
+            let live = sizes(round)
+                .into_iter()
+                .map(|(number, bytes)| (site(number), Live { bytes, count: 1 }))
+                .collect();
+            trial.push(&Reading { live, ..Reading::default() });
+        }
+        trial
+    }
+
+    fn rising(trial: &Trial) -> Vec<Key> {
+        let suspects = trial.suspects(&BTreeSet::new());
+        suspects
+            .iter()
+            .filter(|suspect| trial.trend(suspect, None) == Trend::Rising)
+            .map(Suspect::key)
+            .collect()
+    }
+
+    #[test]
+    fn a_small_leak_shows_beside_a_large_step_and_a_shrinking_site() {
+        let trial = trial(12, |round| {
+            vec![(1, 16 * round), (2, round.min(1) << 30), (3, 9999 - 500 * round), (4, 77)]
+        });
+        assert_eq!(rising(&trial), [site(1)]);
+        assert_eq!(trial.growth(&[site(1)]).bytes, 176);
+    }
+
+    #[test]
+    fn a_growing_table_that_moves_between_sites_is_still_seen() {
+        assert_eq!(rising(&trial(12, |round| vec![(round as u64 % 3, 100 + 100 * round)])), [site(2)]);
+        assert_eq!(rising(&trial(12, |round| vec![(round as u64 % 3, 100)])), []);
+    }
+
+    #[test]
+    fn the_same_site_in_two_processes_adds_up() {
+        assert_eq!(trial(3, |round| vec![(1, 5), (1, round)]).values(&[site(1)]), [5, 6, 7]);
+    }
+}

@@ -1,0 +1,355 @@
+//! Settles why a workload grew: a traced trial until every trend is decided, then the control runs.
+//! The same steps serve a subject in this process and a server in another.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::fmt;
+use std::time::{Duration, Instant};
+
+use crate::diagnose::{
+    Controls, Key, Noise, Origin, Reading, Suspect, Trend, Trial, Work, consolidate, name_cause, rises,
+    unit_of_rounds,
+};
+use crate::probe::process::available_memory;
+use crate::report::Run;
+use crate::report::units::size;
+use crate::workload::Round;
+use crate::workload::drive::Halt;
+use crate::{Cause, Finding, Hunt, Unit, Workload};
+
+/// No trend is decided in fewer rounds than this, unless time runs out.
+const MIN_ROUNDS: usize = 9;
+/// The repeat control goes round the rounds in which growth was first seen.
+const CYCLE: usize = 3;
+/// A trial stops before leaked threads or descriptors reach the usual limits.
+const MAX_LEAKED_HANDLES: i64 = 400;
+/// Bounded growth below this is not worth a finding.
+const SMALLEST_BOUNDED: i64 = 4 << 10;
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Experiment {
+    NewInputs,
+    Repeats,
+    LargestFirst,
+}
+
+impl fmt::Display for Experiment {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(match self {
+            Self::NewInputs => "tracing",
+            Self::Repeats => "control with repeated inputs",
+            Self::LargestFirst => "control with the largest first",
+        })
+    }
+}
+
+/// Somewhere to run traced experiments.
+pub(crate) trait Lab {
+    fn noise(&self) -> Noise;
+    /// Starts a fresh subject, where that is possible and matters.
+    fn begin(&mut self, workload: &Workload, experiment: Experiment) -> Result<(), Halt>;
+    fn round(&mut self, round: Round) -> Result<Reading, Halt>;
+    /// Ends the experiment, and says where each key's memory comes from.
+    fn origins(&mut self, keys: &[Key]) -> Vec<Origin>;
+}
+
+#[derive(Debug, Clone, Copy)]
+pub(crate) struct Horizon {
+    pub requests: u64,
+    pub steps: u64,
+    pub tokens: u64,
+}
+
+impl Horizon {
+    /// A subject that counts no tokens, or takes whole requests in a step, gets there by requests alone.
+    fn is_reached(self, work: &Work) -> bool {
+        let enough = work.steps >= self.steps && work.tokens() >= self.tokens;
+        work.requests >= self.requests * if enough { 1 } else { 25 }
+    }
+}
+
+pub(crate) struct Inquiry {
+    deadline: Instant,
+    /// What one experiment may take, where the horizon would take longer.
+    share: Duration,
+    horizon: Horizon,
+    judged_rounds: usize,
+    cache_limit: Option<u64>,
+    /// Keys that are settled as leaks, or left open.
+    known: BTreeSet<Key>,
+    /// Keys that are settled as bounded, and the most they held. Another workload may yet make them leak.
+    bounded: BTreeMap<Key, i64>,
+    pub findings: Vec<Finding>,
+    pub notes: Vec<String>,
+}
+
+/// A trial, and whether it went on until it was decided.
+struct Evidence {
+    trial: Trial,
+    horizon: Option<usize>,
+    halt: Option<Halt>,
+}
+
+impl Inquiry {
+    pub fn new(hunt: &Hunt, deadline: Instant, horizon: Horizon) -> Self {
+        Self {
+            deadline,
+            share: hunt.budget / 12,
+            horizon,
+            judged_rounds: hunt.rounds,
+            cache_limit: hunt.cache_limit,
+            known: BTreeSet::new(),
+            bounded: BTreeMap::new(),
+            findings: Vec::new(),
+            notes: Vec::new(),
+        }
+    }
+
+    /// Records growth that there was no chance to look into.
+    pub fn leave_open(&mut self, run: &Run) {
+        let pattern = run.workload.as_ref().map(|workload| workload.pattern.to_string());
+        let bytes = run.heap_growth().unwrap_or(0).max(0) as u64;
+        if self.findings.iter().all(|finding| finding.verdict() == crate::Verdict::Clean) {
+            self.findings.push(Finding {
+                bytes,
+                summary: format!("memory or handles rose between rounds, the heap by {}", size(bytes)),
+                evidence: "the run ended before that could be traced".into(),
+                advice: "Run again with a larger --budget, and let it finish.".into(),
+                workload: pattern,
+                ..Finding::default()
+            });
+        }
+    }
+
+    /// `survey` is the untraced run that saw growth, if there was one.
+    pub fn investigate(
+        &mut self,
+        lab: &mut dyn Lab,
+        workload: &Workload,
+        survey: Option<&Run>,
+    ) -> Result<(), Halt> {
+        if let Some(run) = survey.filter(|_| Instant::now() >= self.deadline) {
+            self.leave_open(run);
+            return Ok(());
+        }
+        lab.begin(workload, Experiment::NewInputs)?;
+        let Evidence { trial, horizon, mut halt } = self.new_inputs(lab, workload, survey);
+        let mut judged: Vec<(Suspect, Trend, Controls)> = Vec::new();
+        for suspect in trial.suspects(&self.known) {
+            let trend = trial.trend(&suspect, horizon);
+            judged.extend(self.matters(&trial, &suspect, trend).then_some((
+                suspect,
+                trend,
+                Controls::default(),
+            )));
+        }
+        if let Some(run) = survey.filter(|_| judged.is_empty() && horizon.is_none()) {
+            self.leave_open(run);
+        }
+        let origins = lab.origins(&judged.iter().map(|(suspect, ..)| suspect.key()).collect::<Vec<_>>());
+
+        // A subject that has filled its memory can be started again.
+        halt = halt.filter(|halt| survey.is_none() || !matches!(halt, Halt::Full(_)));
+        for experiment in [Experiment::Repeats, Experiment::LargestFirst] {
+            if halt.is_none() {
+                halt = self.control(lab, workload, experiment, &trial, &mut judged).err();
+            }
+        }
+
+        let mut findings = Vec::new();
+        for ((suspect, trend, controls), mut origin) in judged.into_iter().zip(origins) {
+            let cause = name_cause(suspect.key(), trend, controls);
+            origin.unit = origin.unit.or_else(|| unit_of_rounds(&trial, &suspect.keys));
+            let finding = Finding::new(cause, &trial, &suspect, controls, origin, Unit::Request);
+            if finding.verdict() == crate::Verdict::Clean {
+                self.bounded
+                    .insert(suspect.key(), trial.values(&suspect.keys).into_iter().max().unwrap_or(0));
+            } else {
+                self.known.extend(&suspect.keys);
+            }
+            findings.push(Finding { workload: Some(workload.pattern.to_string()), ..finding });
+        }
+        let mut findings = consolidate(findings, available_memory());
+        self.apply_cache_limit(&mut findings);
+        self.findings.extend(findings);
+        halt.map_or(Ok(()), Err)
+    }
+
+    /// Runs rounds of new inputs until each thing that grew has a trend, or until it is clear that
+    /// nothing new did.
+    fn new_inputs(&mut self, lab: &mut dyn Lab, workload: &Workload, survey: Option<&Run>) -> Evidence {
+        let (mut trial, mut horizon, start) = (Trial::new(lab.noise()), None, Instant::now());
+        // The rest of the time is for the controls, and the other half of the inputs too.
+        let stop = start + self.deadline.saturating_duration_since(start) / 2;
+        let seen = survey.map_or(self.judged_rounds + 1, |run| run.work.rounds as usize);
+        let mut was_under_cap = false;
+        for round in 0..(workload.new_rounds() / 2).max(seen) {
+            match lab.round(Round::New(round)) {
+                Ok(reading) => trial.push(&reading),
+                Err(halt) => return Evidence { trial, horizon: None, halt: Some(halt) },
+            }
+            let (work, suspects) = (trial.marks[round].0, trial.suspects(&self.known));
+            let is_long_enough = |time: Duration| self.horizon.is_reached(&work) || start.elapsed() >= time;
+            if suspects.is_empty() {
+                // State that outlives a subject is full from the survey, and shows only on newer inputs.
+                let is_explained = survey.is_none() || self.known.iter().any(|key| trial.grew(&[*key]));
+                if round + 1 >= seen && is_explained
+                    || round + 1 >= 2 * seen && is_long_enough(self.share / 10)
+                {
+                    let note = format!(
+                        "The {} workload kept a little memory once, and not again when it was traced.",
+                        workload.pattern
+                    );
+                    self.notes.extend((!is_explained).then_some(note));
+                    return Evidence { trial, horizon: Some(round), halt: None };
+                }
+            } else if round >= MIN_ROUNDS {
+                let is_under_cap = self.can_reach_cap(&trial, &suspects, stop);
+                if horizon.is_none() && is_long_enough(self.share) || is_under_cap || was_under_cap {
+                    horizon = Some(round + usize::from(is_under_cap));
+                }
+                was_under_cap = is_under_cap;
+                let trend = |suspect: &Suspect| match horizon {
+                    Some(horizon) => trial.trend(suspect, Some(horizon.min(round))),
+                    None if self.bounded.contains_key(&suspect.key()) => trial.trend(suspect, Some(round)),
+                    None => Trend::Undecided,
+                };
+                let may_rise = horizon.is_some() && !is_under_cap;
+                if suspects
+                    .iter()
+                    .map(trend)
+                    .all(|trend| trend == Trend::Level || trend == Trend::Rising && may_rise)
+                {
+                    return Evidence {
+                        trial,
+                        horizon: Some(horizon.unwrap_or(round).min(round)),
+                        halt: None,
+                    };
+                }
+            }
+            let has_many_handles = suspects
+                .iter()
+                .any(|s| s.key().is_count() && trial.growth(&s.keys).count > MAX_LEAKED_HANDLES);
+            if round + 1 >= seen.min(CYCLE) && Instant::now() >= stop || has_many_handles {
+                break;
+            }
+        }
+        let is_quiet = trial.len() >= seen && trial.suspects(&self.known).is_empty();
+        Evidence { horizon: is_quiet.then_some(trial.len()), trial, halt: None }
+    }
+
+    /// Whether growth is still under a declared cap that, at this rate, there is time to run well past.
+    fn can_reach_cap(&self, trial: &Trial, suspects: &[Suspect], stop: Instant) -> bool {
+        let Some(limit) = self.cache_limit else { return false };
+        let single = suspects.iter().filter(|suspect| suspect.keys.len() == 1 && suspect.key().is_heap());
+        let grown: i64 = single.map(|suspect| trial.growth(&suspect.keys).bytes).sum();
+        let (target, seconds) = (limit as f64 * 1.25, trial.marks[trial.len() - 1].1);
+        let needed = 3.0 * seconds * target / grown.max(1) as f64 - seconds;
+        let fits = available_memory().is_none_or(|available| limit < available / 2);
+        (grown as f64) < target
+            && fits
+            && needed < stop.saturating_duration_since(Instant::now()).as_secs_f64()
+    }
+
+    fn matters(&self, trial: &Trial, suspect: &Suspect, trend: Trend) -> bool {
+        let (key, last) = (suspect.key(), trial.live(&suspect.keys, trial.len() - 1));
+        match (trend, self.bounded.get(&key)) {
+            (Trend::Level, None) => {
+                let is_one_site = suspect.keys.len() == 1 && (key.is_heap() || matches!(key, Key::Site(..)));
+                is_one_site
+                    && trial.growth(&suspect.keys).bytes >= SMALLEST_BOUNDED
+                    && trial.settled_higher(suspect)
+            }
+            (Trend::Level, Some(_)) => false,
+            (_, Some(most)) => last.bytes > *most,
+            (_, None) => true,
+        }
+    }
+
+    /// Runs one control for the suspects whose cause it could settle, and fills in what it showed.
+    fn control(
+        &self,
+        lab: &mut dyn Lab,
+        workload: &Workload,
+        experiment: Experiment,
+        first: &Trial,
+        judged: &mut [(Suspect, Trend, Controls)],
+    ) -> Result<(), Halt> {
+        let repeats = experiment == Experiment::Repeats;
+        let needs_it = |(suspect, trend, controls): &&mut (Suspect, Trend, Controls)| match trend {
+            _ if suspect.key().is_count() => false,
+            Trend::Rising => repeats || controls.rises_on_repeats == Some(false),
+            Trend::Level => !repeats,
+            Trend::Undecided => false,
+        };
+        let mut open: Vec<_> = judged.iter_mut().filter(needs_it).collect();
+        if open.is_empty() || Instant::now() >= self.deadline {
+            return Ok(());
+        }
+        // As many rounds as it took to see the growth. The inputs are new again, in case a cache outlives its subject.
+        let rise = |(suspect, ..): &&mut (Suspect, Trend, Controls)| {
+            rises(&first.values(&suspect.keys)).last().unwrap_or(0)
+        };
+        let length = open.iter().map(rise).max().unwrap_or(0).max(2 * CYCLE);
+        let new = first.len()..(first.len() + length).min(workload.new_rounds().max(first.len() + 1));
+        let steps = first.marks[length.min(first.len() - 1)].0.steps;
+
+        lab.begin(workload, experiment)?;
+        let (mut trial, start) = (Trial::new(lab.noise()), Instant::now());
+        let stop = self.deadline.min(start + 2 * self.share);
+        let has_risen = |trial: &Trial, suspect: &Suspect| {
+            let (values, keys) = (trial.values(&suspect.keys), &suspect.keys);
+            trial.grew(keys)
+                && if repeats {
+                    rises(&values).count() >= 2
+                } else {
+                    4 * trial.growth(keys).bytes >= first.growth(keys).bytes
+                }
+        };
+        let mut is_complete = false;
+        for index in 0.. {
+            let reading = lab.round(match index {
+                _ if repeats => Round::Repeat(index % CYCLE),
+                0 => Round::Largest(new.end - 1),
+                _ => Round::New(new.start + index - 1),
+            })?;
+            // Repeats are compared at the same point of their cycle.
+            if repeats && index % CYCLE != CYCLE - 1 {
+                continue;
+            }
+            trial.push(&reading);
+            let is_out_of_time = Instant::now() >= stop;
+            is_complete = match repeats {
+                true => trial.len() > 2 && (index >= length && reading.work.steps >= steps || is_out_of_time),
+                false => index == new.len() || index >= new.len().div_ceil(3) && is_out_of_time,
+            };
+            if is_complete
+                || Instant::now() >= self.deadline
+                || open.iter().all(|(suspect, ..)| has_risen(&trial, suspect))
+            {
+                break;
+            }
+        }
+        for (suspect, _, controls) in &mut open {
+            let answer = Some(has_risen(&trial, suspect)).filter(|has_risen| *has_risen || is_complete);
+            *(if repeats { &mut controls.rises_on_repeats } else { &mut controls.rises_after_largest }) =
+                answer;
+        }
+        Ok(())
+    }
+
+    /// Growth with new inputs that is still under a declared cap may yet level off.
+    fn apply_cache_limit(&self, findings: &mut [Finding]) {
+        let is_cache = |finding: &&mut Finding| finding.cause == Some(Cause::GrowingCache);
+        let grown: u64 = findings.iter_mut().filter(is_cache).map(|finding| finding.bytes).sum();
+        let Some(limit) = self.cache_limit.filter(|limit| grown < *limit) else { return };
+        for finding in findings.iter_mut().filter(is_cache) {
+            (finding.doubted, finding.seconds_until_out_of_memory) = (true, None);
+            finding.evidence += &format!("; it is still under the declared cap of {}", size(limit));
+            let smaller = (grown >> 22).max(1);
+            finding.advice = format!(
+                "To settle it, lower the cache's cap to {smaller} MiB (for llama-server: --cache-ram {smaller}) and run again \
+                 with --cache-limit {smaller}MiB, or give a --budget long enough to pass the cap."
+            );
+        }
+    }
+}

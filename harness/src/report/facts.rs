@@ -1,0 +1,278 @@
+//! What a report says, in lines and tables that every form of it shares.
+
+use serde::Serialize;
+
+use super::units::{change, count, known, number, rough_time, size};
+use super::{Report, Run};
+use crate::{Finding, Pattern, Verdict};
+
+/// Calls that the line about memory staying higher names.
+const NAMED_CALLS: usize = 4;
+/// Rows of the table of a script's calls. The JSON has them all.
+const LISTED_CALLS: usize = 200;
+
+/// The first column is a name, and the others are figures.
+#[derive(Debug, Serialize)]
+pub(crate) struct Table {
+    pub title: &'static str,
+    pub header: Vec<&'static str>,
+    pub rows: Vec<Vec<String>>,
+}
+
+impl Table {
+    pub fn new<const N: usize>(
+        title: &'static str,
+        header: [&'static str; N],
+        rows: impl IntoIterator<Item = [String; N]>,
+    ) -> Self {
+        Self { title, header: header.into(), rows: rows.into_iter().map(Vec::from).collect() }
+    }
+}
+
+/// A finding in words.
+#[derive(Serialize)]
+pub(super) struct Account<'a> {
+    pub name: &'static str,
+    pub verdict: Verdict,
+    pub summary: &'a str,
+    pub stack: &'a [String],
+    pub details: Vec<String>,
+    pub advice: &'a str,
+}
+
+impl<'a> Account<'a> {
+    fn of(finding: &'a Finding) -> Self {
+        let when = [
+            finding.first_call.map(|call| format!("first in call {}", number(call))),
+            finding.phase.map(|phase| format!("during {phase}")),
+            finding.workload.as_ref().map(|workload| format!("under the {workload} workload")),
+        ];
+        let when: Vec<String> = when.into_iter().flatten().collect();
+        let details = [
+            finding.object.clone(),
+            Some(when.join(", ")).filter(|_| !when.is_empty()),
+            Some(finding.evidence.clone()),
+            finding
+                .seconds_until_out_of_memory
+                .map(|left| format!("at this rate memory runs out in {}", rough_time(left))),
+        ];
+        Self {
+            name: finding.cause.map_or("undecided", |cause| cause.name()),
+            verdict: finding.verdict(),
+            summary: &finding.summary,
+            stack: &finding.stack,
+            details: details.into_iter().flatten().collect(),
+            advice: &finding.advice,
+        }
+    }
+}
+
+impl Report {
+    /// What follows the verdict on the first line.
+    pub(super) fn headline(&self) -> String {
+        let first = self.accounts().into_iter().next();
+        match (&self.failure, self.verdict, first) {
+            (Some(failure), ..) => {
+                format!("the subject failed: {}", failure.lines().next().unwrap_or_default())
+            }
+            (_, Verdict::Inconclusive, _) if self.interrupted => "the run was interrupted".into(),
+            (_, Verdict::Clean, None) => "nothing grew".into(),
+            (_, Verdict::Clean, Some(_)) => "memory grew, but none of it is a leak".into(),
+            (_, Verdict::Leak, Some(first)) if first.name == "leak" => first.summary.into(),
+            (_, verdict, Some(first)) if first.verdict == verdict => {
+                format!("{}, {}", first.name, first.summary)
+            }
+            _ => "there was too little to judge by".into(),
+        }
+    }
+
+    pub(super) fn accounts(&self) -> Vec<Account<'_>> {
+        let mut accounts: Vec<_> = self.findings.iter().chain(&self.undecided).map(Account::of).collect();
+        accounts.sort_by_key(|account| std::cmp::Reverse(account.verdict));
+        accounts
+    }
+
+    pub(super) fn facts(&self) -> Vec<(&'static str, String)> {
+        let names = |patterns: Vec<Pattern>| {
+            Some(patterns.iter().map(|p| p.name()).collect::<Vec<_>>().join(", "))
+                .filter(|text| !text.is_empty())
+        };
+        let others = self.runs.iter().skip(1).filter_map(|run| Some(run.workload.as_ref()?.pattern));
+        let subject = [&self.provenance.subject, &self.provenance.model].into_iter().flatten().cloned();
+        let facts = [
+            ("Subject", subject.reduce(|subject, model| format!("{subject}, {model}"))),
+            ("Load", self.runs.first().map(load)),
+            ("Heap", self.heap()),
+            ("Stayed up", self.runs.first().filter(|run| !run.calls.is_empty()).map(stayed_higher)),
+            ("Speed", self.speed()),
+            ("Memory", self.memory()),
+            ("Also run", names(others.collect())),
+            ("Not run", names(self.skipped.clone())),
+            ("Sensitivity", self.detection_limit.clone()),
+        ];
+        facts.into_iter().filter_map(|(label, text)| Some((label, text?))).collect()
+    }
+
+    fn heap(&self) -> Option<String> {
+        let growth = self.heap_growth_bytes.map(|bytes| format!("{} between rounds", change(bytes)));
+        let steps = self.steps.map(|steps| {
+            format!("{} in {}", count(steps.allocations, "allocation"), count(steps.count, "step"))
+        });
+        growth.into_iter().chain(steps).reduce(|growth, steps| format!("{growth}; {steps}"))
+    }
+
+    fn speed(&self) -> Option<String> {
+        let throughput = self.throughput.as_ref()?;
+        let rate =
+            |name: &str, rate: Option<f64>| Some(format!("{name} {} tokens/s", number(rate?.round() as u64)));
+        let parts = [
+            rate("prefill", throughput.prefill_tokens_per_s),
+            rate("decode", throughput.decode_tokens_per_s),
+            throughput
+                .mean_seconds_to_first_token
+                .map(|seconds| format!("first token in {:.1?}", std::time::Duration::from_secs_f64(seconds))),
+            throughput
+                .prefix_hit_rate
+                .filter(|rate| *rate > 0.005)
+                .map(|rate| format!("prefix hit rate {:.0}%", 100.0 * rate)),
+        ];
+        parts.into_iter().flatten().reduce(|all, part| format!("{all}, {part}"))
+    }
+
+    fn memory(&self) -> Option<String> {
+        let ledger = self.ledger.as_ref()?;
+        let mut groups: Vec<(&str, u64)> = Vec::new();
+        for entry in &ledger.entries {
+            let (name, bytes) = (entry.owner.split(':').next()?, entry.resident_bytes.unwrap_or(0));
+            match groups.iter_mut().find(|group| group.0 == name) {
+                Some(group) => group.1 += bytes,
+                None => groups.push((name, bytes)),
+            }
+        }
+        groups.sort_by_key(|group| std::cmp::Reverse(group.1));
+        let largest: String =
+            groups.iter().take(2).map(|(name, bytes)| format!("{name} {}, ", size(*bytes))).collect();
+        Some(format!(
+            "RSS {}: {largest}unattributed {}",
+            size(ledger.rss_bytes),
+            size(ledger.unattributed_bytes)
+        ))
+    }
+
+    pub(super) fn tables(&self) -> Vec<Table> {
+        let mut tables = Vec::from_iter(self.marked_calls(LISTED_CALLS));
+        if let Some(ledger) = &self.ledger {
+            let share = |bytes: Option<u64>| {
+                bytes.map_or(String::new(), |bytes| {
+                    format!("{:.1}%", 100.0 * bytes as f64 / ledger.rss_bytes as f64)
+                })
+            };
+            let row = |owner: &str, allocated: String, resident: Option<u64>| {
+                [owner.into(), allocated, known(resident), share(resident)]
+            };
+            let entries = ledger.entries.iter().map(|entry| {
+                row(&entry.owner, entry.allocated_bytes.map(size).unwrap_or_default(), entry.resident_bytes)
+            });
+            let shared = ledger
+                .shared
+                .iter()
+                .map(|name| [name.clone(), String::new(), "counted once".into(), String::new()]);
+            let totals = [("unattributed", ledger.unattributed_bytes), ("RSS", ledger.rss_bytes)]
+                .map(|(name, bytes)| row(name, String::new(), Some(bytes)));
+            tables.push(Table::new(
+                "Ledger",
+                ["Owner", "Allocated", "Resident", "Share"],
+                entries.chain(shared).chain(totals),
+            ));
+            let buffers = ledger
+                .largest_buffers
+                .iter()
+                .map(|b| [b.name.clone(), size(b.bytes), size(b.resident_bytes)]);
+            tables.push(Table::new("Largest buffers", ["Buffer", "Allocated", "Resident"], buffers));
+            let mappings = ledger
+                .mappings
+                .iter()
+                .map(|(kind, total)| [kind.to_string(), number(total.count), size(total.resident_bytes)]);
+            tables.push(Table::new("Mappings", ["Kind", "Count", "Resident"], mappings));
+        }
+        let stages = self.stages.iter().map(|s| {
+            [
+                s.name.into(),
+                size(s.rss_bytes),
+                change(s.change_bytes),
+                size(s.peak_rss_bytes),
+                size(s.heap_bytes),
+            ]
+        });
+        tables.push(Table::new("Stages", ["After", "RSS", "Change", "Peak", "Heap"], stages));
+        let kv = self.kv_cache.iter().map(|kv| {
+            [number(kv.tokens), size(kv.formula_bytes), known(kv.allocated_bytes), known(kv.resident_bytes)]
+        });
+        tables.push(Table::new("KV cache", ["Tokens", "By the formula", "Allocated", "Resident"], kv));
+        let runs = self.runs.iter().filter_map(|run| {
+            let growth = run.heap_growth().map_or("unknown".into(), change);
+            Some([
+                run.workload.as_ref()?.to_string(),
+                number(run.work.requests),
+                number(run.work.steps),
+                growth,
+            ])
+        });
+        tables.push(Table::new("Workloads", ["Workload", "Requests", "Calls", "Heap between rounds"], runs));
+        tables.retain(|table| !table.rows.is_empty());
+        tables
+    }
+
+    /// A row for each of the first calls that a watched program marked.
+    pub(super) fn marked_calls(&self, limit: usize) -> Option<Table> {
+        let run = self.runs.first().filter(|run| run.calls.iter().any(|call| call.label.is_some()))?;
+        let rows = run.calls.windows(2).zip(run.kept().into_iter().skip(1)).filter_map(|(pair, kept)| {
+            let (before, after) = (&pair[0], &pair[1]);
+            let (heap, rss) = (
+                after.level() as i64 - before.level() as i64,
+                after.anonymous_bytes as i64 - before.anonymous_bytes as i64,
+            );
+            let came_back = match (heap, kept) {
+                (..=0, _) => "".into(),
+                (_, 0) => "yes".into(),
+                (_, kept) if kept as i64 >= heap => "no".into(),
+                (_, kept) => format!("all but {}", size(kept)),
+            };
+            Some([after.label.clone()?, number(after.prefill_tokens), change(heap), change(rss), came_back])
+        });
+        Some(Table::new(
+            "Calls",
+            ["Call", "Tokens", "Heap", "Anonymous RSS", "Came back"],
+            rows.take(limit).collect::<Vec<_>>(),
+        ))
+    }
+}
+
+fn load(run: &Run) -> String {
+    let counts = [(run.work.rounds, "round"), (run.work.requests, "request"), (run.work.steps, "call")];
+    let counts: Vec<String> =
+        counts.into_iter().filter(|(value, _)| *value > 0).map(|(value, noun)| count(value, noun)).collect();
+    let workload = run.workload.as_ref().map_or(String::new(), |workload| format!("{workload}: "));
+    format!(
+        "{workload}{} in {:.1} s",
+        if counts.is_empty() { "sampled by time".into() } else { counts.join(", ") },
+        run.seconds
+    )
+}
+
+fn stayed_higher(run: &Run) -> String {
+    let mut kept: Vec<_> = run.calls.iter().zip(run.kept()).filter(|(_, bytes)| *bytes > 0).collect();
+    let all = kept.len();
+    kept.sort_by_key(|(_, bytes)| std::cmp::Reverse(*bytes));
+    kept.truncate(NAMED_CALLS);
+    kept.sort_by_key(|(sample, _)| sample.call);
+    let named: Vec<String> = kept
+        .iter()
+        .map(|(sample, bytes)| format!("{} ({})", number(sample.call), change(*bytes as i64)))
+        .collect();
+    match all {
+        0 => "after no call".into(),
+        1..=NAMED_CALLS => format!("after call {}", named.join(", ")),
+        _ => format!("after call {} and {} more", named.join(", "), number((all - NAMED_CALLS) as u64)),
+    }
+}

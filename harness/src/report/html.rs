@@ -1,0 +1,39 @@
+//! One offline page. The template escapes everything that goes into it, and has no script.
+
+use minijinja::value::Serde;
+use minijinja::{Environment, context};
+
+use super::Report;
+use super::chart::Chart;
+use super::flame::Node;
+
+impl Report {
+    pub fn to_html(&self) -> String {
+        // Besides the load that was asked for, only the runs in which something was found are drawn.
+        let found = |name: &str| {
+            self.findings.iter().chain(&self.undecided).any(|f| f.workload.as_deref() == Some(name))
+        };
+        let is_drawn = |(index, run): &(usize, &super::Run)| {
+            *index == 0 || run.workload.as_ref().is_some_and(|w| found(w.pattern.name()))
+        };
+        let plots = self.runs.iter().enumerate().filter(is_drawn);
+        let plots: Vec<_> =
+            plots.map(|(_, run)| (run.workload.as_ref().map(ToString::to_string), Chart::all(run))).collect();
+        let page = context! {
+            verdict => self.verdict.name(),
+            headline => self.headline(),
+            failure => self.failure.as_deref().filter(|failure| failure.contains('\n')),
+            accounts => Serde(self.accounts()),
+            facts => Serde(self.facts()),
+            notes => Serde(&self.notes),
+            plots => Serde(plots),
+            flame => Serde(Node::of(self.findings.iter().chain(&self.undecided))),
+            tables => Serde(self.tables()),
+            command => self.provenance.command.as_deref(),
+            origin => Serde(self.origin()),
+        };
+        Environment::new()
+            .render_named_str("report.html", include_str!("report.html"), page)
+            .expect("a valid template")
+    }
+}

@@ -1,0 +1,75 @@
+//! A summary to paste into a bug report.
+
+use super::Report;
+use super::facts::Table;
+use super::text::printable;
+
+const FRAMES: usize = 12;
+
+fn escape(text: &str) -> String {
+    let mut escaped = String::new();
+    for character in text.chars() {
+        escaped.extend("\\`*_[]<>|&#~$@".contains(character).then_some('\\'));
+        escaped.push(if character == '\n' { ' ' } else { character });
+    }
+    escaped
+}
+
+/// In a fence longer than any run of backticks inside.
+fn fenced(text: &str) -> String {
+    let fence =
+        "`".repeat(text.split(|character| character != '`').map(str::len).max().unwrap_or(0).max(2) + 1);
+    format!("{fence}\n{text}\n{fence}")
+}
+
+fn table(table: &Table) -> String {
+    let row = |cells: Vec<String>| format!("| {} |", cells.join(" | "));
+    let rule = (0..table.header.len()).map(|column| if column == 0 { "---" } else { "--:" }.into()).collect();
+    let head = [row(table.header.iter().map(|name| escape(name)).collect()), row(rule)];
+    let body = table.rows.iter().map(|cells| row(cells.iter().map(|cell| escape(cell)).collect()));
+    format!("### {}\n\n{}", table.title, head.into_iter().chain(body).collect::<Vec<_>>().join("\n"))
+}
+
+fn list(items: impl Iterator<Item = String>) -> String {
+    items.map(|item| format!("- {item}")).collect::<Vec<_>>().join("\n")
+}
+
+impl Report {
+    pub fn to_markdown(&self) -> String {
+        let mut blocks = vec![format!("## {}: {}", self.verdict, escape(&self.headline()))];
+        blocks.extend(self.failure.as_deref().filter(|failure| failure.contains('\n')).map(fenced));
+        for account in self.accounts() {
+            blocks.push(format!("**{}**: {}", account.name, escape(account.summary)));
+            blocks.extend(
+                Some(&account.stack[..account.stack.len().min(FRAMES)])
+                    .filter(|s| !s.is_empty())
+                    .map(|s| fenced(&s.join("\n"))),
+            );
+            blocks.push(list(
+                account.details.iter().map(|detail| escape(detail)).chain([escape(account.advice)]),
+            ));
+        }
+        let facts = self
+            .facts()
+            .into_iter()
+            .chain(self.notes.iter().map(|note| ("Note", note.clone())))
+            .chain(self.origin());
+        blocks.push("### Run".into());
+        blocks.push(list(facts.map(|(label, text)| format!("**{label}:** {}", escape(&text)))));
+        blocks.extend(self.provenance.command.as_deref().map(fenced));
+        blocks.push("<details><summary>Where the memory is</summary>".into());
+        blocks.extend(self.tables().iter().map(table));
+        blocks.push("</details>".into());
+        printable(&blocks.join("\n\n")) + "\n"
+    }
+
+    /// The provenance, for people.
+    pub(super) fn origin(&self) -> Vec<(&'static str, String)> {
+        let super::Provenance { version, date, cpu, cores, kernel, model_sha256, .. } = &self.provenance;
+        let fixed = [
+            ("Machine", format!("{cpu}; {cores} cores; Linux {kernel}")),
+            ("Harness", format!("{version}, {date}")),
+        ];
+        fixed.into_iter().chain(model_sha256.clone().map(|hash| ("Model SHA-256", hash))).collect()
+    }
+}

@@ -1,0 +1,68 @@
+//! The one-screen result.
+
+use super::Report;
+pub(crate) use super::facts::Table;
+use super::units::count;
+use crate::Verdict;
+
+/// Findings that are shown in full, and frames of each.
+const FINDINGS: usize = 3;
+const FRAMES: usize = 4;
+const CALLS: usize = 12;
+
+/// Text from a model, a symbol or a program's output must not steer the terminal.
+pub(crate) fn printable(text: &str) -> String {
+    text.chars()
+        .map(|character| if character.is_control() && character != '\n' { '\u{FFFD}' } else { character })
+        .collect()
+}
+
+impl Table {
+    pub fn to_text(&self) -> String {
+        let header: Vec<String> = self.header.iter().map(|name| name.to_string()).collect();
+        let rows = || [&header].into_iter().chain(&self.rows);
+        let width = |column: usize| rows().map(|row| row[column].chars().count()).max().unwrap_or(0);
+        let widths: Vec<usize> = (0..header.len()).map(width).collect();
+        let cell = |(column, text): (usize, &String)| match (column, widths[column]) {
+            (0, width) => format!("{text:width$}"),
+            (_, width) => format!("  {text:>width$}"),
+        };
+        rows()
+            .map(|row| row.iter().enumerate().map(cell).collect::<String>().trim_end().to_owned() + "\n")
+            .collect()
+    }
+}
+
+impl Report {
+    pub fn to_text(&self) -> String {
+        let mut lines = vec![format!("{}: {}", self.verdict, self.headline())];
+        lines.extend(
+            self.failure.iter().flat_map(|failure| failure.lines().skip(1)).map(|line| format!("  {line}")),
+        );
+        let accounts = self.accounts();
+        for (index, account) in accounts.iter().take(FINDINGS).enumerate() {
+            lines.push(format!("\n{}: {}", account.name, account.summary));
+            let frames = if index == 0 || account.verdict != Verdict::Clean { FRAMES } else { 1 };
+            lines.extend(account.stack.iter().take(frames).map(|frame| format!("    {frame}")));
+            lines.extend(account.details.iter().map(|detail| format!("  {detail}")));
+            if accounts[..index].iter().all(|earlier| earlier.advice != account.advice) {
+                lines.push(format!("  {}", account.advice));
+            }
+        }
+        if let Some(rest) = accounts.get(FINDINGS..).filter(|rest| !rest.is_empty()) {
+            let mut names: Vec<&str> = rest.iter().map(|account| account.name).collect();
+            names.sort_unstable();
+            names.dedup();
+            lines.push(format!(
+                "\nand {} ({}); --html or --markdown has all",
+                count(rest.len() as u64, "more finding"),
+                names.join(", ")
+            ));
+        }
+        lines.extend(self.marked_calls(CALLS).map(|table| format!("\n{}", table.to_text().trim_end())));
+        lines.push(String::new());
+        lines.extend(self.facts().iter().map(|(label, text)| format!("{label:12}{text}")));
+        lines.extend(self.notes.iter().map(|note| format!("{:12}{note}", "Note")));
+        printable(&lines.join("\n")) + "\n"
+    }
+}

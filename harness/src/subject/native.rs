@@ -1,0 +1,125 @@
+//! The `plateau` engine as a subject.
+
+use std::path::Path;
+
+use plateau_engine::{self as engine, BLOCK_TOKENS, Engine, Options, Purpose, RequestId, Stage};
+use plateau_models::{Model, Role, TokenId};
+
+use super::{Error, Holding, KvPool, Owner, Progress, Request, Setup, Subject};
+
+pub struct Native {
+    pub engine: Engine,
+    /// The engine's and the harness's id of each unfinished request.
+    ids: Vec<(RequestId, u64)>,
+    token_bytes: u64,
+    tied: bool,
+}
+
+impl Native {
+    /// `base`, with the sizes that a setup asks for.
+    pub fn options(base: &Options, setup: &Setup) -> Options {
+        let sized = base.clone().sized_for(setup.sequences, setup.longest);
+        Options {
+            pool_tokens: setup.pool_tokens.unwrap_or(sized.pool_tokens),
+            batch_tokens: setup.step_tokens.unwrap_or(sized.batch_tokens),
+            ..sized
+        }
+    }
+
+    pub fn load(model: &Path, options: &Options, stage: &mut dyn FnMut(&'static str)) -> Result<Self, Error> {
+        let model = Model::open(model)?;
+        let engine = Engine::observed(&model, options, |reached| {
+            stage(match reached {
+                Stage::Weights => "load",
+                Stage::KvCache => "KV allocation",
+                Stage::Scratch => "scratch",
+            });
+        })?;
+        let token_bytes = options.kv_type.token_bytes(model.config()).0;
+        Ok(Self {
+            engine,
+            ids: Vec::with_capacity(options.sequences),
+            token_bytes,
+            tied: model.config().tied,
+        })
+    }
+}
+
+impl Subject for Native {
+    fn submit(&mut self, request: &Request) -> Result<(), Error> {
+        let prompt = request.prompt.iter().copied().map(TokenId).collect();
+        let own = engine::Request::new(prompt, request.gen_len);
+        let id = self.engine.submit(engine::Request {
+            ignore_end: true,
+            reuse_prefix: request.reuse_prefix,
+            ..own
+        })?;
+        self.ids.push((id, request.id));
+        Ok(())
+    }
+
+    fn step(&mut self, progress: &mut Progress) -> Result<(), Error> {
+        let step = self.engine.step();
+        progress.prefilled(step.prefill_tokens);
+        for event in step.events() {
+            let index =
+                self.ids.binary_search_by_key(&event.request, |ids| ids.0).expect("an unfinished request");
+            progress.generated(self.ids[index].1);
+            if event.finish.is_some() {
+                progress.finished(self.ids.remove(index).1);
+            }
+        }
+        Ok(())
+    }
+
+    fn cancel(&mut self, id: u64) {
+        if let Some(index) = self.ids.iter().position(|ids| ids.1 == id) {
+            self.engine.cancel(self.ids.remove(index).0);
+        }
+    }
+
+    fn kv_pool(&self) -> Option<KvPool> {
+        let counters = self.engine.counters();
+        Some(KvPool {
+            total_blocks: counters.total_blocks as u64,
+            free_blocks: counters.free_blocks as u64,
+            block_tokens: BLOCK_TOKENS as u64,
+            token_bytes: self.token_bytes,
+        })
+    }
+
+    fn holdings(&self) -> Vec<Holding> {
+        let mut regions = self.engine.regions().to_vec();
+        let embedding =
+            regions.iter().find(|region| region.purpose == Purpose::Weights(Role::Embedding)).cloned();
+        regions.extend(embedding.filter(|_| self.tied).map(|region| engine::Region {
+            name: format!("output head (tied to {})", region.name),
+            purpose: Purpose::Weights(Role::Output),
+            ..region
+        }));
+        let buffers = regions.into_iter().map(|region| Holding {
+            owner: owner(region.purpose),
+            name: region.name,
+            address: Some(region.address),
+            bytes: region.size.0,
+        });
+        let bytes = self.engine.tokenizer().heap_bytes().0;
+        buffers
+            .chain([Holding { name: "tokenizer".into(), owner: Owner::Tokenizer, address: None, bytes }])
+            .collect()
+    }
+}
+
+fn owner(purpose: Purpose) -> Owner {
+    match purpose {
+        Purpose::KvCache => Owner::KvCache,
+        Purpose::Scratch => Owner::Scratch,
+        Purpose::Weights(role) => Owner::Weights(match role {
+            Role::Embedding => "embedding",
+            Role::Query | Role::Key | Role::Value | Role::AttentionOutput => "attention",
+            Role::Gate | Role::Up | Role::Down => "feed-forward",
+            Role::AttentionNorm | Role::FfnNorm | Role::OutputNorm => "norms",
+            Role::Output => "output head",
+        }),
+    }
+}

@@ -6,6 +6,9 @@ use super::{Cause, Frame, Gauge, Key, Phase, Suspect, Trend, Trial, Unit, Verdic
 use crate::report::units::{count, size};
 use crate::trace::table::Kind;
 
+/// How far from their allocations two stacks may meet, to be parts of one object.
+const SAME_OBJECT_FRAMES: usize = 8;
+
 /// What the control runs showed; `None` for one that was not run, or not finished.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
 pub(crate) struct Controls {
@@ -81,6 +84,7 @@ pub(crate) struct Span {
     /// What is counted, if that matters more than bytes.
     noun: Option<&'static str>,
     belongs_to_threads: bool,
+    has_own_frames: bool,
 }
 
 impl Finding {
@@ -132,6 +136,7 @@ impl Finding {
         };
         let belongs_to_threads =
             Frame::starts_a_thread(&origin.stack) || suspect.key() == Key::Gauge(Gauge::OtherMappings);
+        let has_own_frames = !origin.stack.iter().all(Frame::is_plumbing);
         let (stack, bytes) = (Frame::show(&origin.stack), growth.bytes.max(0) as u64);
         let is_mapping = matches!(suspect.key(), Key::Site(Kind::Mapping, _));
         Self {
@@ -151,21 +156,35 @@ impl Finding {
                 seconds: last.1 - first.1,
                 noun,
                 belongs_to_threads,
+                has_own_frames,
             },
             ..Self::default()
         }
     }
 
-    /// Its file and line, or its function where those are unknown.
-    fn line(&self) -> Option<&str> {
-        self.stack.first()?.rsplit(" at ").next()
+    /// Whether two findings are at one line, or are parts of one object that a dependency builds: a
+    /// tensor's data, its shape and the table that holds it all come from the same call there.
+    fn has_same_source(&self, other: &Self) -> bool {
+        let place = |frame: &'_ String| frame.rsplit(" at ").next().map(String::from);
+        let in_dependency = |stack: &'_ [String]| -> Vec<String> {
+            let is_dependency = |frame: &&String| {
+                frame
+                    .split_once(" at ")
+                    .is_some_and(|(_, file)| file.contains(".rs:") && !file.starts_with('/'))
+            };
+            stack.iter().take_while(is_dependency).take(SAME_OBJECT_FRAMES).cloned().collect()
+        };
+        self.cause == other.cause
+            && (!self.stack.is_empty()
+                && self.stack.first().and_then(place) == other.stack.first().and_then(place)
+                || in_dependency(&self.stack).iter().any(|frame| in_dependency(&other.stack).contains(frame)))
     }
 
     fn absorb(&mut self, other: Self) {
         self.bytes += other.bytes;
         self.blocks += if self.span.noun.is_none() { other.blocks } else { 0 };
         self.parts.extend(other.parts);
-        if self.stack.is_empty() {
+        if self.stack.is_empty() && other.span.has_own_frames {
             (self.stack, self.first_call, self.phase) = (other.stack, other.first_call, other.phase);
         }
     }
@@ -228,7 +247,7 @@ pub(crate) fn consolidate(mut findings: Vec<Finding>, available_bytes: Option<u6
     // Threads that end and are never joined leave the count flat, and their memory behind.
     if !findings.iter().any(is_threads)
         && let Some(unjoined) =
-            findings.iter_mut().find(|finding| leaks_with_threads(finding) && !finding.stack.is_empty())
+            findings.iter_mut().find(|finding| leaks_with_threads(finding) && finding.span.has_own_frames)
     {
         (unjoined.cause, unjoined.span.noun) = (Some(Cause::ResourceLeak), Some("thread"));
         unjoined.object = Some("threads that have ended and were never joined".into());
@@ -237,13 +256,12 @@ pub(crate) fn consolidate(mut findings: Vec<Finding>, available_bytes: Option<u6
     findings.sort_by_key(|finding| (!is_threads(finding), std::cmp::Reverse(finding.bytes)));
     let mut merged: Vec<Finding> = Vec::new();
     for finding in findings {
-        let same_line = |other: &Finding| {
-            other.cause == finding.cause && other.line().is_some() && other.line() == finding.line()
-        };
-        match merged
-            .iter_mut()
-            .find(|other| same_line(other) || is_threads(other) && leaks_with_threads(&finding))
-        {
+        // A thread's name, or the closure that it runs.
+        let is_one_for_each =
+            |other: &Finding| other.blocks == finding.blocks && finding.bytes <= 64 * finding.blocks;
+        let is_held_by =
+            |other: &Finding| is_threads(other) && (leaks_with_threads(&finding) || is_one_for_each(other));
+        match merged.iter_mut().find(|other| other.has_same_source(&finding) || is_held_by(other)) {
             Some(other) => other.absorb(finding),
             None => merged.push(finding),
         }

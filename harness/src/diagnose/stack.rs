@@ -90,7 +90,8 @@ impl Frame {
     pub fn show(stack: &[Self]) -> Vec<String> {
         let own: Vec<String> =
             stack.iter().filter(|frame| !frame.is_plumbing()).map(Self::to_string).collect();
-        if own.is_empty() { stack.iter().map(Self::to_string).collect() } else { own }
+        let is_tracer = |frame: &&Self| frame.function.starts_with("plateau_harness::");
+        if own.is_empty() { stack.iter().skip_while(is_tracer).map(Self::to_string).collect() } else { own }
     }
 }
 

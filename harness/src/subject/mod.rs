@@ -98,6 +98,11 @@ impl Progress {
         self.generated.push(id);
     }
 
+    /// The tokens that have been reported for this step so far.
+    pub fn tokens(&self) -> usize {
+        self.prefill_tokens + self.generated.len()
+    }
+
     /// A request has ended.
     pub fn finished(&mut self, id: u64) {
         self.finished.push(id);

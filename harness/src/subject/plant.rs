@@ -112,11 +112,11 @@ impl<S: Subject> Subject for Planted<S> {
 
     fn step(&mut self, progress: &mut Progress) -> Result<(), Error> {
         self.subject.step(progress)?;
-        let batch = progress.prefill_tokens + progress.generated.len();
+        let batch = progress.tokens();
         for fault in &mut self.faults {
             match fault {
                 Fault::Leak => _ = black_box(Box::leak(Box::new([1u8; 64]))),
-                Fault::HighWater(logits) if logits.len() < batch * 4096 => logits.resize(batch * 4096, 1.0),
+                Fault::HighWater(logits) if logits.len() < batch * 512 => logits.resize(batch * 512, 1.0),
                 _ => {}
             }
         }

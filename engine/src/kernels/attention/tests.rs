@@ -1,1 +1,120 @@
+//! Rotation, the cache and attention together, against the textbook formula in `f64`.
 
+use fastrand::Rng;
+use plateau_models::{Config, TokenId, synthetic};
+
+use super::{Attention, AttentionScratch, KvCache, KvType, Rotations};
+use crate::batch::Batch;
+use crate::blocks::{BLOCK_TOKENS, BlockId};
+use crate::kernels::{Isa, Kernels, Rows};
+use crate::memory::Memory;
+
+/// Queries, keys and values, by position.
+type History = Vec<[Vec<f32>; 3]>;
+
+fn reference(config: &Config, frequencies: &[f64], history: &History, head: usize) -> Vec<f64> {
+    let size = config.head_dim;
+    let read = |position: usize, which: usize, head: usize| -> Vec<f64> {
+        let mut values: Vec<f64> =
+            history[position][which][head * size..][..size].iter().copied().map(f64::from).collect();
+        for (pair, frequency) in values.chunks_mut(2).zip(frequencies).filter(|_| which < 2) {
+            let (sin, cos) = (position as f64 * frequency).sin_cos();
+            (pair[0], pair[1]) = (pair[0] * cos - pair[1] * sin, pair[0] * sin + pair[1] * cos);
+        }
+        values
+    };
+    let (query, shared) = (read(history.len() - 1, 0, head), head / config.group());
+    let (mut sum, mut total) = (vec![0.0; size], 0.0);
+    for position in 0..history.len() {
+        let weight = (query.iter().zip(read(position, 1, shared)).map(|(q, k)| q * k).sum::<f64>()
+            / (size as f64).sqrt())
+        .exp();
+        sum.iter_mut().zip(read(position, 2, shared)).for_each(|(sum, value)| *sum += weight * value);
+        total += weight;
+    }
+    sum.into_iter().map(|sum| sum / total).collect()
+}
+
+/// Feeds one sequence in random chunks, and checks the last row of each.
+fn check(isa: Isa, kind: KvType, config: &Config, mut value: impl FnMut(usize) -> f32, rng: &mut Rng) {
+    const LENGTH: usize = 600;
+    const ROWS: usize = 70;
+    let (memory, threads) = (&mut Memory::new(false), rng.usize(1..4));
+    let mut kernels = Kernels::new(isa, threads).unwrap();
+    let mut blocks: Vec<BlockId> = (0..LENGTH.div_ceil(BLOCK_TOKENS) as u32).map(BlockId).collect();
+    rng.shuffle(&mut blocks);
+    let mut cache = KvCache::new(memory, config, blocks.len(), kind).unwrap();
+    let mut scratch = AttentionScratch::new(memory, config, [ROWS, 1, LENGTH], threads).unwrap();
+    let mut rotations = Rotations::new(memory, ROWS, config.rope_dims).unwrap();
+    let frequencies: Vec<f64> = (0..config.rope_dims / 2).map(|pair| 0.7f64.powi(pair as i32)).collect();
+    let widths = [config.heads, config.kv_heads, config.kv_heads].map(|heads| heads * config.head_dim);
+    let mut new = widths.map(|width| Rows::new(memory, "new", ROWS, width).unwrap());
+    let (mut out, mut history) = (Rows::new(memory, "out", ROWS, widths[0]).unwrap(), History::new());
+
+    while history.len() < LENGTH {
+        let (start, most) = (history.len(), if rng.bool() { 1 } else { ROWS });
+        let rows = rng.usize(1..=most.min(LENGTH - start));
+        for row in 0..rows {
+            (0..3).for_each(|which| new[which].row_mut(row).fill_with(|| value(which)));
+            history.push(new.each_ref().map(|rows| rows.row(row).to_vec()));
+        }
+        let mut batch = Batch::with_capacity(ROWS, blocks.len());
+        batch.push(&vec![TokenId(0); rows], start, 1, &blocks[..history.len().div_ceil(BLOCK_TOKENS)]);
+        kernels.rotations(&batch, &frequencies, &mut rotations);
+        kernels.store_kv(&batch, 1, [&new[1], &new[2]], &rotations, &mut cache);
+        kernels.attend(
+            Attention { batch: &batch, layer: 1, queries: &new[0], rotations: &rotations, cache: &cache },
+            &mut scratch,
+            &mut out,
+        );
+
+        let head = rng.usize(..config.heads);
+        let tolerance = if kind == KvType::I16 { 2e-3 } else { 4e-2 };
+        for (found, expected) in out.row(rows - 1)[head * config.head_dim..].iter().zip(reference(
+            config,
+            &frequencies,
+            &history,
+            head,
+        )) {
+            assert!(
+                (f64::from(*found) - expected).abs() < tolerance,
+                "{isa} {kind} {config:?} at {start}: {found} for {expected}"
+            );
+        }
+    }
+}
+
+fn config(heads: usize, kv_heads: usize, head_dim: usize, rope_dims: usize) -> Config {
+    Config { heads, kv_heads, head_dim, rope_dims, ..synthetic::blueprint("tiny").unwrap().config }
+}
+
+#[test]
+fn attention_matches_a_naive_reference_at_ragged_sizes() {
+    let (mut rng, mut values) = (Rng::with_seed(1), Rng::with_seed(2));
+    for (isa, kind) in Isa::available().flat_map(|isa| KvType::ALL.map(|kind| (isa, kind))) {
+        for config in [
+            config(9, 3, 64, 64),
+            config(2, 2, 128, 128),
+            config(4, 1, 100, 50),
+            config(5, 1, 8, 8),
+            config(50, 1, 16, 16),
+        ] {
+            check(isa, kind, &config, |_| 4.0 * values.f32() - 2.0, &mut rng);
+        }
+    }
+}
+
+/// Equal scores over equal values give every integer sum its largest value.
+#[test]
+fn the_largest_sums_do_not_overflow() {
+    for isa in Isa::available() {
+        check(
+            isa,
+            KvType::I16,
+            &config(2, 1, 256, 2),
+            |which| [0.0, 1.0, -3.0][which],
+            &mut Rng::with_seed(3),
+        );
+        check(isa, KvType::I16, &config(2, 1, 256, 2), |_| 1.0, &mut Rng::with_seed(4));
+    }
+}

@@ -1,1 +1,124 @@
+//! Every format on every instruction set, against sums in `f64`.
 
+use fastrand::Rng;
+use plateau_models::gguf::dequantize;
+use plateau_models::synthetic::random_row;
+use plateau_models::{DType, Role, TensorSpec};
+
+use super::{Input, Layout, Matrix, Norm};
+use crate::kernels::{Isa, Kernels, Rows};
+use crate::memory::{Buffer, Memory};
+
+const TYPES: [DType; 4] = [DType::Q8_0, DType::F16, DType::BF16, DType::F32];
+
+struct Packed {
+    layout: Layout,
+    data: Buffer<u8>,
+    rows: Vec<Vec<f32>>,
+}
+
+impl Packed {
+    fn random(
+        kernels: &mut Kernels,
+        isa: Isa,
+        dtype: DType,
+        [rows, cols]: [usize; 2],
+        rng: &mut Rng,
+    ) -> Self {
+        let spec = TensorSpec { role: Role::Up, layer: None, dtype, rows, cols };
+        let source: Vec<Vec<u8>> = (0..rows).map(|_| random_row(&spec, rng)).collect();
+        let layout = Layout::new(&spec, isa).unwrap();
+        let mut data = Memory::new(false).scratch("matrix", layout.bytes()).unwrap();
+        kernels.pack(layout, &source.concat(), &mut data);
+        Self { layout, data, rows: source.iter().map(|row| dequantize(dtype, row)).collect() }
+    }
+
+    fn matrix(&self) -> Matrix<'_> {
+        Matrix { layout: self.layout, data: &self.data }
+    }
+
+    fn times(&self, input: &[f32]) -> Vec<f64> {
+        self.rows
+            .iter()
+            .map(|row| row.iter().zip(input).map(|(w, x)| f64::from(*w) * f64::from(*x)).sum())
+            .collect()
+    }
+}
+
+fn assert_close(found: &[f32], expected: impl IntoIterator<Item = f64>, tolerance: f64, case: &str) {
+    let expected: Vec<f64> = expected.into_iter().collect();
+    assert_eq!(found.len(), expected.len());
+    for (found, expected) in found.iter().zip(expected) {
+        assert!((f64::from(*found) - expected).abs() <= tolerance, "{case}: {found} for {expected}");
+    }
+}
+
+#[test]
+fn products_match_a_naive_reference_at_ragged_sizes() {
+    let mut rng = Rng::with_seed(1);
+    for (isa, dtype) in Isa::available().flat_map(|isa| TYPES.map(|dtype| (isa, dtype))) {
+        for tokens in (1..=13).chain([41]) {
+            let mut kernels = Kernels::new(isa, rng.usize(1..4)).unwrap();
+            let (rows, cols) = (rng.usize(1..100), rng.usize(1..300).next_multiple_of(dtype.block_size()));
+            let case = format!("{isa} {dtype:?} {rows} × {cols} × {tokens}");
+            let [a, b] = [(); 2].map(|()| Packed::random(&mut kernels, isa, dtype, [rows, cols], &mut rng));
+            let memory = &mut Memory::new(false);
+            let mut source = Rows::new(memory, "source", tokens, cols).unwrap();
+            (0..tokens).for_each(|token| source.row_mut(token).fill_with(|| 2.0 * rng.f32() - 1.0));
+            let mut input = Input::new(memory, &[a.layout.form()], tokens, cols, 3).unwrap();
+            let [mut first, mut second, mut gated] =
+                [(); 3].map(|()| Rows::new(memory, "out", tokens, rows).unwrap());
+
+            kernels.prepare(&source, tokens, None, &mut input);
+            kernels.project(&input, [(a.matrix(), &mut first), (b.matrix(), &mut second)]);
+            kernels.project_add(&input, a.matrix(), &mut second);
+            kernels.project_gated(&input, a.matrix(), b.matrix(), &mut gated);
+
+            // Rounding activations to 8 bits moves an output by about 0.002, and to 16 bits by 0.00001.
+            let tolerance = if dtype.block_size() > 1 && isa.has_byte_dot() { 0.03 } else { 2e-4 };
+            for token in 0..tokens {
+                let (x, y) = (a.times(source.row(token)), b.times(source.row(token)));
+                assert_close(first.row(token), x.clone(), tolerance, &case);
+                assert_close(second.row(token), x.iter().zip(&y).map(|(x, y)| x + y), tolerance, &case);
+                assert_close(
+                    gated.row(token),
+                    x.iter().zip(&y).map(|(x, y)| x / (1.0 + (-x).exp()) * y),
+                    tolerance,
+                    &case,
+                );
+            }
+            let (row, mut read) = (rng.usize(..rows), vec![0.0; cols]);
+            a.matrix().read_row(row, &mut read);
+            assert_close(
+                &read,
+                a.rows[row].iter().copied().map(f64::from),
+                2e-4 * f64::from(u8::from(dtype != DType::Q8_0)),
+                &case,
+            );
+        }
+    }
+}
+
+#[test]
+fn the_norm_matches_its_formula_and_survives_a_row_of_zeros() {
+    let mut rng = Rng::with_seed(2);
+    for isa in Isa::available() {
+        let (mut kernels, memory) = (Kernels::new(isa, 1).unwrap(), &mut Memory::new(false));
+        for (dtype, cols, tolerance) in [(DType::F32, 45, 1e-5), (DType::Q8_0, 64, 0.03)] {
+            let packed = Packed::random(&mut kernels, isa, dtype, [20, cols], &mut rng);
+            let [mut source, mut weights] = [(); 2].map(|()| Rows::new(memory, "row", 2, cols).unwrap());
+            source.row_mut(0).fill_with(|| 50.0 * rng.f32());
+            weights.row_mut(0).fill_with(|| rng.f32());
+            let mut input = Input::new(memory, &[packed.layout.form()], 2, cols, 1).unwrap();
+            let mut out = Rows::new(memory, "out", 2, 20).unwrap();
+            kernels.prepare(&source, 2, Some(Norm { weights: weights.padded(0), epsilon: 0.5 }), &mut input);
+            kernels.project(&input, [(packed.matrix(), &mut out)]);
+
+            let rms = (source.row(0).iter().map(|x| x * x).sum::<f32>() / cols as f32 + 0.5).sqrt();
+            let normalised: Vec<f32> =
+                source.row(0).iter().zip(weights.row(0)).map(|(x, w)| x / rms * w).collect();
+            assert_close(out.row(0), packed.times(&normalised), tolerance, &isa.to_string());
+            assert_eq!(out.row(1), [0.0; 20]);
+        }
+    }
+}

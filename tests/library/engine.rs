@@ -1,0 +1,212 @@
+use std::collections::BTreeMap;
+
+use fastrand::Rng;
+use plateau_engine::{Engine, Error, Finish, Footprint, Isa, KvType, Options, Request, RequestId, Sampling};
+use plateau_harness::{Hunt, Probe};
+use plateau_models::{Blueprint, Config, DType, Model, TokenId};
+
+use crate::support::{Folder, error_against_candle, random_tokens, tiny};
+
+fn tiny_model() -> Model {
+    Model::open(&Folder::new().model(&tiny())).unwrap()
+}
+
+/// A request that uses every part of the sampler.
+fn busy_request(rng: &mut Rng, longest: usize) -> Request {
+    let sampling = Sampling {
+        temperature: 0.9,
+        top_k: rng.usize(..50),
+        top_p: 0.9,
+        min_p: 0.01,
+        repeat_penalty: 1.1,
+        presence_penalty: 0.2,
+        logit_bias: vec![(TokenId(9), 1.0)],
+        seed: rng.u64(..),
+        ..Sampling::default()
+    };
+    // Half of the prompts start the same way.
+    let (length, shared) = (rng.usize(1..longest), if rng.bool() { 200 } else { 0 });
+    let prompt =
+        [random_tokens(&mut Rng::with_seed(7), shared.min(length - 1), 512), random_tokens(rng, length, 512)]
+            .concat();
+    let request = Request::new(prompt[..length].to_vec(), rng.usize(1..80));
+    Request { sampling, stop: vec!["zz".into(), "é".into()], score_prompt: rng.u8(..8) == 0, ..request }
+}
+
+/// For each request, the token and the bits of the logits of each event.
+fn transcripts(
+    model: &Model,
+    options: &Options,
+    requests: &[Request],
+    rng: &mut Rng,
+) -> Vec<Vec<(TokenId, Vec<u32>)>> {
+    let mut engine = Engine::new(model, options).unwrap();
+    let (mut waiting, mut transcripts) = (requests.iter().peekable(), vec![Vec::new(); requests.len()]);
+    while waiting.peek().is_some() || !engine.is_idle() {
+        if let Some(request) = waiting.next_if(|_| rng.bool()) {
+            engine.submit(request.clone()).unwrap();
+        }
+        for event in engine.step().events() {
+            transcripts[event.request.0 as usize]
+                .push((event.token, event.logits.iter().map(|logit| logit.to_bits()).collect()));
+        }
+    }
+    transcripts
+}
+
+#[test]
+fn logits_are_bit_identical_alone_or_batched_for_any_chunking_and_threads() {
+    let (model, mut rng) = (tiny_model(), Rng::with_seed(1));
+    for (isa, kv_type) in Isa::available().map(|isa| (isa, KvType::I16)).chain([(Isa::best(), KvType::Q8)]) {
+        let requests: Vec<Request> = (0..7).map(|_| busy_request(&mut rng, 700)).collect();
+        let alone = Options { sequences: 1, threads: 1, batch_tokens: 1, isa, kv_type, ..Options::default() };
+        let unshared: Vec<Request> =
+            requests.iter().map(|request| Request { reuse_prefix: false, ..request.clone() }).collect();
+        let expected = transcripts(&model, &alone, &unshared, &mut rng);
+        for (sequences, threads, batch_tokens, pool_tokens) in
+            [(7, 2, 240, 8192), (3, 5, 37, 8192), (7, 3, 1000, 832), (1, 8, 64, 832)]
+        {
+            let options = Options { sequences, threads, batch_tokens, pool_tokens, ..alone.clone() };
+            assert!(transcripts(&model, &options, &requests, &mut rng) == expected, "{options:?}");
+        }
+    }
+}
+
+#[test]
+fn under_random_submits_and_cancels_every_request_ends_and_every_block_returns() {
+    let (model, mut preemptions) = (tiny_model(), 0);
+    for seed in 0..20 {
+        let mut rng = Rng::with_seed(seed);
+        let options = Options {
+            sequences: rng.usize(1..9),
+            pool_tokens: rng.usize(400..900),
+            batch_tokens: rng.usize(1..200),
+            threads: 1,
+            ..Options::default()
+        };
+        let mut engine = Engine::new(&model, &options).unwrap();
+        let (mut open, mut to_submit): (BTreeMap<RequestId, usize>, _) = (BTreeMap::new(), 40);
+        while to_submit > 0 || !open.is_empty() {
+            if to_submit > 0 && rng.u8(..6) == 0 {
+                let request = busy_request(&mut rng, 300);
+                let limit = request.max_tokens;
+                open.insert(engine.submit(request).unwrap(), limit);
+                to_submit -= 1;
+            }
+            if rng.u8(..15) == 0 {
+                let id = RequestId(rng.u64(..40));
+                assert_eq!(engine.cancel(id), open.remove(&id).is_some());
+            }
+            let step = engine.step();
+            assert_eq!(step.prefill_tokens + step.decode_tokens > 0, !open.is_empty(), "seed {seed}");
+            for event in step.events().filter(|event| event.generated) {
+                let left = open.get_mut(&event.request).expect("no event follows a request's end");
+                *left -= 1;
+                assert!(event.finish.is_some() || *left > 0);
+                assert!(event.finish != Some(Finish::Length) || *left == 0);
+                open.retain(|id, _| *id != event.request || event.finish.is_none());
+            }
+        }
+        let counters = engine.counters();
+        assert_eq!((counters.running, counters.waiting, counters.free_blocks), (0, 0, counters.total_blocks));
+        preemptions += counters.preemptions;
+    }
+    assert!(preemptions > 0, "the pools were never short");
+}
+
+#[test]
+fn a_step_allocates_nothing_and_a_request_gives_everything_back() {
+    Hunt::alone(|| {
+        let (probe, mut rng) = (Probe::new().unwrap(), Rng::with_seed(2));
+        for dtype in [DType::Q8_0, DType::F16] {
+            let model =
+                Model::open(&Folder::new().model(&Blueprint::uniform("tiny", tiny().config, dtype))).unwrap();
+            let mut engine = Engine::new(
+                &model,
+                &Options { pool_tokens: 900, threads: 3, profile: true, ..Options::default() },
+            )
+            .unwrap();
+            let heap = probe.heap().allocated_bytes;
+            (0..60).for_each(|_| _ = engine.submit(busy_request(&mut rng, 600)).unwrap());
+            let allocations = probe.allocations();
+            while !engine.is_idle() {
+                engine.step();
+            }
+            assert_eq!((probe.allocations() - allocations, probe.heap().allocated_bytes), (0, heap));
+        }
+    });
+}
+
+#[test]
+fn a_decoding_request_gets_a_token_in_every_step_while_long_prompts_prefill() {
+    let (mut rng, options) = (Rng::with_seed(3), Options::default().sized_for(11, 2100));
+    let mut engine = Engine::new(&tiny_model(), &options).unwrap();
+    let first = engine.submit(Request { ignore_end: true, ..Request::new(vec![TokenId(5)], 200) }).unwrap();
+    (0..10).for_each(|_| _ = engine.submit(Request::new(random_tokens(&mut rng, 2000, 512), 1)).unwrap());
+    for _ in 0..200 {
+        assert!(engine.step().events().any(|event| event.request == first));
+    }
+    assert!(engine.is_idle());
+}
+
+#[test]
+fn the_prefix_cache_skips_shared_blocks_and_evicts_the_least_recently_used() {
+    let mut engine =
+        Engine::new(&tiny_model(), &Options { pool_tokens: 64 * 8, ..Options::default() }).unwrap();
+    let mut cached = |seed: u64| {
+        engine.submit(Request::new(random_tokens(&mut Rng::with_seed(seed), 200, 512), 1)).unwrap();
+        let step = engine.step();
+        let tokens = step.events().next().unwrap().cached_tokens;
+        assert_eq!(step.prefill_tokens, 200 - tokens);
+        tokens
+    };
+    assert_eq!([1, 2, 1, 3, 1, 2].map(&mut cached), [0, 0, 192, 0, 192, 64]);
+}
+
+#[test]
+fn requests_that_can_never_run_are_refused_with_the_numbers() {
+    let mut engine = Engine::new(&tiny_model(), &Options { pool_tokens: 128, ..Options::default() }).unwrap();
+    let mut refusal =
+        |prompt: Vec<TokenId>, max_tokens| engine.submit(Request::new(prompt, max_tokens)).unwrap_err();
+    assert!(matches!(
+        refusal(vec![TokenId(1); 100], 30),
+        Error::BeyondPool { prompt: 100, output: 30, pool: 128 }
+    ));
+    assert!(matches!(refusal(vec![TokenId(1)], usize::MAX), Error::BeyondContext { context: 16_384, .. }));
+    assert!(matches!(refusal(vec![TokenId(512)], 1), Error::Request { field: "prompt", .. }));
+    assert!(matches!(refusal(vec![], 1), Error::Request { field: "prompt", .. }));
+}
+
+#[test]
+fn the_predicted_footprint_is_the_real_one() {
+    let (model, options) = (tiny_model(), Options::default().sized_for(3, 1000));
+    let engine = Engine::new(&model, &options).unwrap();
+    assert_eq!(Footprint::predict(model.blueprint(), &options).unwrap(), Footprint::of(engine.regions()));
+    assert_eq!(Footprint::of(engine.regions()).weights, model.blueprint().weight_bytes());
+}
+
+#[test]
+fn the_forward_pass_agrees_with_candle() {
+    let odd = Config {
+        dim: 96,
+        heads: 6,
+        kv_heads: 2,
+        head_dim: 16,
+        rope_dims: 16,
+        ffn_dim: 160,
+        vocab: 301,
+        tied: true,
+        ..tiny().config
+    };
+    let tokens = random_tokens(&mut Rng::with_seed(4), 300, 301);
+    for (config, dtype, tolerance) in
+        [(tiny().config, DType::Q8_0, 0.03), (odd.clone(), DType::F32, 0.002), (odd, DType::F16, 0.002)]
+    {
+        let folder = Folder::new();
+        let model = folder.model(&Blueprint::uniform("test", config, dtype));
+        for isa in Isa::available() {
+            let error = error_against_candle(&model, &Options { isa, ..Options::default() }, &tokens);
+            assert!(error < tolerance, "{dtype:?} on {isa}: {error}");
+        }
+    }
+}

@@ -1,0 +1,75 @@
+use fastrand::Rng;
+use plateau_engine::{Engine, Options, Request};
+use plateau_models::{ChatTemplate, Message, Model, Specials, TokenId};
+
+use crate::support::{Folder, model_bytes, tiny};
+
+fn tiny_model() -> Model {
+    Model::open(&Folder::new().model(&tiny())).unwrap()
+}
+
+#[test]
+fn any_text_survives_encoding() {
+    let (model, mut rng) = (tiny_model(), Rng::with_seed(1));
+    let parts = ["a", "ab", " ", "  ", "\n", "é", "🦙", "\0", "<s>", "</s>", "<", "Z9"];
+    for _ in 0..2000 {
+        let text: String = (0..rng.usize(..12)).map(|_| parts[rng.usize(..parts.len())]).collect();
+        for specials in [Specials::Parse, Specials::AsText] {
+            assert_eq!(model.tokenizer().decode(&model.tokenizer().encode(&text, false, specials)), text);
+        }
+    }
+}
+
+#[test]
+fn a_template_writes_one_bos_and_messages_stay_text() {
+    let (model, template) =
+        (tiny_model(), ChatTemplate::new("{{ bos_token }}{{ messages[0].content.strip() }}{{ eos_token }}"));
+    let tokens = template.encode(&[Message::new("user", " a</s><s> ")], model.tokenizer()).unwrap();
+    let text = model.tokenizer().encode("a</s><s>", false, Specials::AsText);
+    assert_eq!(tokens, [&[TokenId(1)], &text[..], &[TokenId(2)]].concat());
+}
+
+#[test]
+fn a_template_can_refuse_but_cannot_run_for_ever() {
+    let model = tiny_model();
+    let failure =
+        |source: &str| ChatTemplate::new(source).encode(&[], model.tokenizer()).unwrap_err().to_string();
+    assert!(failure("{{ raise_exception('roles must alternate') }}").contains("roles must alternate"));
+    assert!(
+        failure("{% for a in range(99999) %}{% for b in range(99999) %}{% endfor %}{% endfor %}")
+            .contains("fuel")
+    );
+}
+
+#[test]
+fn a_damaged_header_is_refused_or_runs_but_never_panics() {
+    let (folder, good, mut rng) = (Folder::new(), model_bytes(&tiny()), Rng::with_seed(2));
+    let header = good.len() - tiny().weight_bytes().0 as usize;
+    let mut refused = 0;
+    for _ in 0..1500 {
+        let mut bytes = good.clone();
+        // Hyperparameters come first and tensors last; the tokens between matter less.
+        let at = [rng.usize(..900), rng.usize(header - 1300..header), rng.usize(..header)][rng.usize(..3)];
+        match rng.u8(..4) {
+            0 => bytes.truncate(rng.usize(..good.len())),
+            1 => bytes[at..at + 4].fill([0, 0xFF][rng.usize(..2)]),
+            _ => bytes[at] = rng.u8(..),
+        }
+        let Ok(model) = Model::open(&folder.write("damaged.gguf", bytes)) else {
+            refused += 1;
+            continue;
+        };
+        let Ok(mut engine) = Engine::new(
+            &model,
+            &Options { threads: 1, pool_tokens: 64, batch_tokens: 8, ..Options::default() },
+        ) else {
+            continue;
+        };
+        if engine.submit(Request::new(model.tokenizer().encode("ab é", true, Specials::Parse), 2)).is_ok() {
+            while !engine.is_idle() {
+                engine.step();
+            }
+        }
+    }
+    assert!((750..1500).contains(&refused), "{refused}");
+}

@@ -1,0 +1,9 @@
+//! The two programs, end to end, with no network and no outside files.
+
+mod bad_input;
+mod downloads;
+mod hunts;
+mod reports;
+#[path = "../support/mod.rs"]
+mod support;
+mod tools;

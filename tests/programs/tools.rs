@@ -1,0 +1,46 @@
+use serde_json::json;
+
+use crate::support::{Folder, Run, TINY, checkpoint, plateau};
+
+#[test]
+fn a_folder_of_safetensors_runs_as_its_conversion_does() {
+    let folder = Folder::new();
+    checkpoint().into_iter().for_each(|(name, contents)| drop(folder.write(name, contents)));
+    let (text, converted) = (folder.write("text", "ab abc<|end|>"), folder.path("out.gguf"));
+    plateau("convert").arg(folder.path("")).arg("--out").arg(&converted).exits(0);
+    let on = |command: &str, model| {
+        plateau(command)
+            .arg("--file")
+            .arg(&text)
+            .arg("--model")
+            .arg(model)
+            .env("PLATEAU_CACHE", folder.path("cache"))
+            .json(0)
+    };
+    assert_eq!(on("tokenize", &converted), json!([4, 5, 2, 6]));
+    assert_eq!(on("tokenize --no-parse-special", &converted), json!([4, 5, 2]));
+    assert_eq!(
+        on("score --json -", &converted)["logprobs"],
+        on("score --json -", &folder.path(""))["logprobs"]
+    );
+}
+
+#[test]
+fn a_seed_fixes_what_run_samples() {
+    let answer = |seed: u32| {
+        plateau(&format!("run {TINY} --prompt hello -n 20 --temperature 1 --seed {seed}")).exits(0)
+    };
+    assert_eq!(answer(1), answer(1));
+    assert_ne!(answer(1), answer(2));
+}
+
+#[test]
+fn bench_reports_both_rates() {
+    let figures =
+        plateau(&format!("bench {TINY} --parallel 3 --prompt-len 100 --gen-len 5 --threads 1 --json -"))
+            .json(0);
+    assert!(
+        figures["prefill_tokens_per_s"].as_f64() > Some(0.0)
+            && figures["decode_tokens_per_s"].as_f64() > Some(0.0)
+    );
+}

@@ -1,0 +1,60 @@
+use std::fs;
+
+use plateau_models::{DEFAULT_MODEL, Specials, Tokenizer};
+
+use crate::support::{Folder, Run, plateau};
+use crate::{llama_cpp, outside_file};
+
+const SEPARATOR: &str = "\n__ggml_vocab_test__\n";
+
+fn cases(vocabulary: &str) -> String {
+    fs::read_to_string(outside_file(&format!("vocab/ggml-vocab-{vocabulary}.gguf.inp"))).unwrap()
+}
+
+#[test]
+#[ignore = "needs llama.cpp's vocabulary files"]
+fn every_case_of_llama_cpps_vocabulary_tests_matches() {
+    for vocabulary in ["gpt-2", "llama-spm", "starcoder"] {
+        let path = outside_file(&format!("vocab/ggml-vocab-{vocabulary}.gguf"));
+        let (tokenizer, cases) = (Tokenizer::open(&path).unwrap(), cases(vocabulary));
+        let expected = fs::read_to_string(path.with_added_extension("out")).unwrap();
+        assert!(
+            expected.lines().count() > 40
+                && expected.lines().count() == cases.split_terminator(SEPARATOR).count()
+        );
+        for (text, ids) in cases.split_terminator(SEPARATOR).zip(expected.lines()) {
+            let tokens = tokenizer.encode(text, false, Specials::AsText);
+            assert_eq!(
+                tokens.iter().map(|token| format!(" {}", token.0)).collect::<String>(),
+                ids,
+                "{vocabulary}: {text:?}"
+            );
+            assert_eq!(tokenizer.decode(&tokens), text);
+        }
+    }
+}
+
+#[test]
+#[ignore = "needs llama.cpp and the default model"]
+fn llama_cpp_loads_what_convert_writes_and_tokenizes_the_same() {
+    let folder = Folder::new();
+    let (model, text) =
+        (folder.path("model.gguf"), folder.write("text", cases("gpt-2") + "<|im_start|>user</s> end"));
+    for source in [DEFAULT_MODEL, "synthetic:tiny"] {
+        plateau(&format!("convert {source} --out")).arg(&model).exits(0);
+        let ours = plateau("tokenize --model").arg(&model).arg("--file").arg(&text).json(0);
+        assert_eq!(
+            llama_cpp("llama-tokenize")
+                .args(["--ids", "--no-escape", "-m"])
+                .arg(&model)
+                .arg("-f")
+                .arg(&text)
+                .json(0),
+            ours
+        );
+        llama_cpp("llama-bench")
+            .args(["-p", "8", "-n", "2", "-r", "1", "-t", "1", "-m"])
+            .arg(&model)
+            .exits(0);
+    }
+}

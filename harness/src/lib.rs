@@ -36,6 +36,8 @@
 //! }
 //! ```
 
+#![cfg_attr(not(feature = "cli"), allow(dead_code, unused_imports, reason = "`watch` shares the internals"))]
+
 #[cfg(not(target_os = "linux"))]
 compile_error!("the harness reads /proc and stands in for the C allocator, so it needs Linux");
 
@@ -50,6 +52,8 @@ pub mod probe;
 pub mod report;
 pub mod subject;
 mod trace;
+#[cfg(feature = "cli")]
+mod watch;
 mod workload;
 
 pub use diagnose::{Cause, Finding, Phase, Unit, Verdict, Work};

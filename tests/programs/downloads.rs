@@ -7,7 +7,7 @@ use std::sync::{Arc, Mutex};
 
 use sha2::{Digest, Sha256};
 
-use crate::support::{Folder, Ran, Run, checkpoint, plateau};
+use crate::support::{Folder, Ran, Run, checkpoint, free_port, plateau};
 
 #[derive(Clone, Copy, PartialEq)]
 enum Fault {
@@ -106,6 +106,6 @@ fn a_corrupt_download_never_enters_the_cache() {
 
 #[test]
 fn offline_the_error_suggests_a_synthetic_model() {
-    let closed = format!("http://{}", TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap());
+    let closed = format!("http://127.0.0.1:{}", free_port());
     Hub::start(Fault::None).tokenize().env("HF_ENDPOINT", closed).is_refused("synthetic:tiny");
 }

@@ -7,3 +7,4 @@ mod reports;
 #[path = "../support/mod.rs"]
 mod support;
 mod tools;
+mod watch;

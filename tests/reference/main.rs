@@ -2,6 +2,7 @@
 //! programs, so they run only with `--ignored`; `.ci/run` sets them up. See docs/development.md.
 
 mod accuracy;
+mod growth;
 #[path = "../support/mod.rs"]
 mod support;
 mod tokenizers;

@@ -5,6 +5,7 @@ mod hunt;
 mod options;
 mod prompts;
 mod sweep;
+mod watch;
 
 use std::process::ExitCode;
 
@@ -26,6 +27,9 @@ struct Cli {
 
 #[derive(Subcommand)]
 enum Command {
+    Watch(Box<watch::Watch>),
+    #[command(hide = true)]
+    Guard(watch::Guard),
     Compare(compare::Compare),
     Sweep(sweep::Sweep),
 }
@@ -34,6 +38,8 @@ pub fn main() -> ExitCode {
     let cli = Cli::parse();
     exit_code(match cli.command {
         None => cli.hunt.run(),
+        Some(Command::Watch(command)) => command.run(),
+        Some(Command::Guard(command)) => command.run(),
         Some(Command::Compare(command)) => command.run(),
         Some(Command::Sweep(command)) => command.run(),
     })

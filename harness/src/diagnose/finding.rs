@@ -165,7 +165,10 @@ impl Finding {
     /// Whether two findings are at one line, or are parts of one object that a dependency builds: a
     /// tensor's data, its shape and the table that holds it all come from the same call there.
     fn has_same_source(&self, other: &Self) -> bool {
-        let place = |frame: &'_ String| frame.rsplit(" at ").next().map(String::from);
+        // In a stripped library the nearest exported function stands for the line.
+        let place = |stack: &'_ [String]| {
+            stack.iter().find(|frame| !frame.starts_with("0x"))?.rsplit(" at ").next().map(String::from)
+        };
         let in_dependency = |stack: &'_ [String]| -> Vec<String> {
             let is_dependency = |frame: &&String| {
                 frame
@@ -175,8 +178,7 @@ impl Finding {
             stack.iter().take_while(is_dependency).take(SAME_OBJECT_FRAMES).cloned().collect()
         };
         self.cause == other.cause
-            && (!self.stack.is_empty()
-                && self.stack.first().and_then(place) == other.stack.first().and_then(place)
+            && (place(&self.stack).is_some_and(|own| Some(own) == place(&other.stack))
                 || in_dependency(&self.stack).iter().any(|frame| in_dependency(&other.stack).contains(frame)))
     }
 

@@ -1,6 +1,7 @@
 //! From readings to causes. Everything here is a pure function, and knows nothing of models or processes.
 
 mod finding;
+mod marks;
 mod residency;
 mod stack;
 mod trend;
@@ -9,6 +10,7 @@ mod unit;
 
 pub use finding::Finding;
 pub(crate) use finding::{Controls, Origin, consolidate, name_cause, verdict};
+pub(crate) use marks::{high_water_marks, infer_causes};
 pub(crate) use residency::{Residency, residency_findings};
 use serde::Serialize;
 pub(crate) use stack::Frame;
@@ -85,6 +87,9 @@ pub struct Work {
     pub steps: u64,
     pub prefill_tokens: u64,
     pub generated_tokens: u64,
+    /// The most tokens in one call that a watched program has marked.
+    #[serde(skip)]
+    pub(crate) largest_call: u64,
 }
 
 impl Work {

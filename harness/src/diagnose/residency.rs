@@ -77,7 +77,7 @@ pub(crate) fn residency_findings(
             (true, true) => {
                 format!("a purge lowered RSS by {}; the rest lies between live blocks", size(released as u64))
             }
-            (false, _) => "it lies between live blocks, where a purge cannot return it".into(),
+            (false, _) => "it is free space between live blocks, which a purge did not return".into(),
         };
         let bytes = (released + trapped) as u64;
         findings.push(Finding::plain(

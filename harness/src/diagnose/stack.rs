@@ -42,15 +42,16 @@ const C_FUNCTIONS: [&str; 11] = [
 ];
 const PLUMBING_FILES: [&str; 5] =
     ["/rustc/", "/rust/deps/", "/lib/rustlib/", "/include/c++/", "probe/hooks.rs"];
-const PLUMBING_MODULES: [&str; 9] = [
+const PLUMBING_MODULES: [&str; 10] = [
     "libc.so",
     "libc-",
     "libpthread",
     "ld-linux",
     "libstdc++",
     "libc++",
-    "libplateau_shim",
     "libpython",
+    "libffi",
+    "_ctypes",
     "python",
 ];
 

@@ -3,13 +3,13 @@
 /// Fewer readings than this cannot be cut into thirds that mean anything.
 pub(crate) const MIN_READINGS: usize = 4;
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) enum Trend {
     /// It has stopped rising, and the plateau has lasted twice as long as the rise.
     Level,
+    Undecided,
     /// It was still reaching new highs at the horizon, and never came back down.
     Rising,
-    Undecided,
 }
 
 /// Movement that says nothing: none in this process, some in an interpreter or in a figure of the kernel's.
@@ -17,6 +17,8 @@ pub(crate) enum Trend {
 pub(crate) struct Noise {
     pub fixed: i64,
     pub per_reading: i64,
+    /// Takes the place of both for a figure that the kernel gives for a whole process.
+    pub kernel: i64,
 }
 
 impl Noise {
@@ -36,6 +38,14 @@ pub(crate) fn rises(values: &[i64]) -> impl Iterator<Item = usize> {
     })
 }
 
+/// Whether a steady climb gained clearly less in the last third than in the one before, as a cache with
+/// random keys does while it fills.
+fn is_slowing(values: &[i64]) -> bool {
+    let (end, span) = (values.len() - 1, (values.len() - 1) / 3);
+    let (start, middle) = (end - 2 * span, end - span);
+    rises(&values[start..=middle]).count() >= 8 && 4 * (values[end] - values[middle]) < 3 * (values[middle] - values[start])
+}
+
 impl Trend {
     /// A vector that doubles for ever is `Rising` by this rule, since it steps again before any plateau
     /// is twice as long as the time before it. A buffer that is replaced each round is `Level`.
@@ -45,18 +55,17 @@ impl Trend {
         }
         let third = values.len().div_ceil(3);
         let (early, late) = (&values[..third], &values[values.len() - third..]);
-        let ceiling = early.iter().max().expect("a reading") + noise.over(values.len() - 2 * third + 1);
+        let highest = |values: &[i64]| *values.iter().max().expect("a reading");
+        // Noise adds up between the first third and the start of the last, or the end of it.
+        let [ceiling, final_ceiling] =
+            [1, third].map(|extra| highest(early) + noise.over(values.len() - 2 * third + extra));
         let has_fallen = values[third - 1..].windows(2).any(|pair| pair[1] < pair[0]);
         if late.iter().all(|value| *value > ceiling) {
             let (count, last) = rises(values).fold((0, 0), |(count, _), index| (count + 1, index));
             // A full cache of entries of different sizes still sets a record now and then, by a little.
-            let middle = values[..values.len() - third].iter().max().expect("a reading");
-            let crawls = has_fallen && late.iter().min().is_some_and(|low| low < middle) && {
-                let (floor, top) = (values[0], *late.iter().max().expect("a reading"));
-                (top - middle) * 10 < top - floor
-            };
-            if count >= 2 && last >= horizon && !crawls { Self::Rising } else { Self::Undecided }
-        } else if has_fallen || late.iter().all(|value| *value <= ceiling) {
+            let crawls = has_fallen && (highest(late) - late[0]) * 10 < highest(late) - values[0];
+            if count >= 2 && last >= horizon && !crawls && !is_slowing(values) { Self::Rising } else { Self::Undecided }
+        } else if has_fallen || highest(late) <= final_ceiling {
             Self::Level
         } else {
             Self::Undecided
@@ -117,6 +126,11 @@ mod tests {
     }
 
     #[test]
+    fn a_cache_that_fills_ever_more_slowly_is_waited_for() {
+        assert_eq!(decide(60, |n| (100.0 * (1.0 - (-(n as f64) / 20.0).exp())).round() as i64).0, Trend::Level);
+    }
+
+    #[test]
     fn noise_around_a_level_is_not_a_rise() {
         for seed in 0..300 {
             let mut rng = fastrand::Rng::with_seed(seed);
@@ -133,7 +147,7 @@ mod tests {
         assert_eq!(at_end(&[0, 1, 2, 3, 4, 5, 6, 6, 6, 6]), Trend::Undecided);
         assert_eq!(at_end(&[1, 2, 4, 4, 8, 8, 8, 8, 16, 16, 16, 16, 16, 16, 16]), Trend::Rising);
         assert_eq!(
-            Trend::at_end(&[0, 400, 800, 1200, 1600, 2000], Noise { fixed: 0, per_reading: 500 }),
+            Trend::at_end(&[0, 400, 800, 1200, 1600, 2000], Noise { per_reading: 500, ..Noise::default() }),
             Trend::Level
         );
     }

@@ -157,8 +157,9 @@ impl Trial {
     pub fn noise_of(&self, keys: &[Key]) -> Noise {
         match keys {
             [key] if key.is_count() => Noise::default(),
+            [Key::Gauge(_)] => Noise { fixed: self.noise.kernel, ..Noise::default() },
             [_] => self.noise,
-            _ => Noise { fixed: 4 * self.noise.fixed, per_reading: 4 * self.noise.per_reading },
+            _ => Noise { fixed: 4 * self.noise.fixed, per_reading: 4 * self.noise.per_reading, ..self.noise },
         }
     }
 
@@ -202,8 +203,13 @@ impl Trial {
         suspects
     }
 
-    /// Whether a level suspect ended clearly above where it began, rather than wandering about.
-    pub fn settled_higher(&self, suspect: &Suspect) -> bool {
+    /// Whether a level suspect is one place that ended at least `bytes` above where it began, rather than
+    /// wandering about.
+    pub fn is_bounded_growth(&self, suspect: &Suspect, bytes: i64) -> bool {
+        let is_one_place = matches!(suspect.keys[..], [Key::Site(..) | Key::Gauge(Gauge::Anonymous)]);
+        if !is_one_place || self.growth(&suspect.keys).bytes < bytes {
+            return false;
+        }
         let values = self.values(&suspect.keys);
         let late = &values[values.len() * 2 / 3..];
         let (Some(low), Some(high)) = (late.iter().min(), late.iter().max()) else { return false };

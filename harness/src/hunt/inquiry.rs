@@ -17,11 +17,12 @@ use crate::workload::drive::Halt;
 use crate::{Cause, Finding, Hunt, Unit, Workload};
 
 /// No trend is decided in fewer rounds than this, unless time runs out.
-const MIN_ROUNDS: usize = 9;
+pub(crate) const MIN_ROUNDS: usize = 9;
 /// The repeat control goes round the rounds in which growth was first seen.
 const CYCLE: usize = 3;
 /// A trial stops before leaked threads or descriptors reach the usual limits.
 const MAX_LEAKED_HANDLES: i64 = 400;
+pub(crate) const FAINT_BYTES_PER_REQUEST: i64 = 1 << 10;
 /// Bounded growth below this is not worth a finding.
 const SMALLEST_BOUNDED: i64 = 4 << 10;
 
@@ -57,6 +58,9 @@ pub(crate) struct Horizon {
     pub requests: u64,
     pub steps: u64,
     pub tokens: u64,
+    /// Growth of less than this, and of less than [`FAINT_BYTES_PER_REQUEST`], is too faint to call a leak.
+    /// A server's log buffers and the like take thousands of requests to fill.
+    pub faint_bytes: i64,
 }
 
 impl Horizon {
@@ -72,12 +76,16 @@ pub(crate) struct Inquiry {
     /// What one experiment may take, where the horizon would take longer.
     share: Duration,
     horizon: Horizon,
-    judged_rounds: usize,
+    /// The rounds that a workload gets at least, where no survey has run it.
+    pub judged_rounds: usize,
     cache_limit: Option<u64>,
     /// Keys that are settled as leaks, or left open.
     known: BTreeSet<Key>,
     /// Keys that are settled as bounded, and the most they held. Another workload may yet make them leak.
     bounded: BTreeMap<Key, i64>,
+    /// Keys that grew too faintly to judge, and by how much in all.
+    faint: BTreeSet<Key>,
+    pub faint_bytes: i64,
     pub findings: Vec<Finding>,
     pub notes: Vec<String>,
 }
@@ -98,7 +106,7 @@ impl Inquiry {
             judged_rounds: hunt.rounds,
             cache_limit: hunt.cache_limit,
             known: BTreeSet::new(),
-            bounded: BTreeMap::new(),
+            bounded: BTreeMap::new(), faint: BTreeSet::new(), faint_bytes: 0,
             findings: Vec::new(),
             notes: Vec::new(),
         }
@@ -136,6 +144,11 @@ impl Inquiry {
         let mut judged: Vec<(Suspect, Trend, Controls)> = Vec::new();
         for suspect in trial.suspects(&self.known) {
             let trend = trial.trend(&suspect, horizon);
+            if trend != Trend::Level && self.is_faint(&trial, &suspect) {
+                self.faint_bytes += trial.growth(&suspect.keys).bytes * i64::from(suspect.keys.len() == 1);
+                self.faint.extend(suspect.keys);
+                continue;
+            }
             judged.extend(self.matters(&trial, &suspect, trend).then_some((
                 suspect,
                 trend,
@@ -202,13 +215,17 @@ impl Inquiry {
                     self.notes.extend((!is_explained).then_some(note));
                     return Evidence { trial, horizon: Some(round), halt: None };
                 }
-            } else if round >= MIN_ROUNDS {
+            } else if round >= MIN_ROUNDS && (survey.is_some() || round + 1 >= seen) {
                 let is_under_cap = self.can_reach_cap(&trial, &suspects, stop);
                 if horizon.is_none() && is_long_enough(self.share) || is_under_cap || was_under_cap {
                     horizon = Some(round + usize::from(is_under_cap));
                 }
                 was_under_cap = is_under_cap;
                 let trend = |suspect: &Suspect| match horizon {
+                    _ if self.is_faint(&trial, suspect) => match start.elapsed() >= self.share / 5 || self.faint.contains(&suspect.key()) {
+                        true => Trend::Level,
+                        false => trial.trend(suspect, Some(round)).min(Trend::Undecided),
+                    },
                     Some(horizon) => trial.trend(suspect, Some(horizon.min(round))),
                     None if self.bounded.contains_key(&suspect.key()) => trial.trend(suspect, Some(round)),
                     None => Trend::Undecided,
@@ -229,7 +246,9 @@ impl Inquiry {
             let has_many_handles = suspects
                 .iter()
                 .any(|s| s.key().is_count() && trial.growth(&s.keys).count > MAX_LEAKED_HANDLES);
-            if round + 1 >= seen.min(CYCLE) && Instant::now() >= stop || has_many_handles {
+            if round + 1 >= if survey.is_some() { seen.min(CYCLE) } else { seen } && Instant::now() >= stop
+                || has_many_handles
+            {
                 break;
             }
         }
@@ -250,14 +269,17 @@ impl Inquiry {
             && needed < stop.saturating_duration_since(Instant::now()).as_secs_f64()
     }
 
+    fn is_faint(&self, trial: &Trial, suspect: &Suspect) -> bool {
+        let requests = (trial.marks[trial.len() - 1].0.requests - trial.marks[0].0.requests) as i64;
+        let limit = self.horizon.faint_bytes.min(FAINT_BYTES_PER_REQUEST * requests);
+        matches!(suspect.key(), Key::Site(..)) && trial.growth(&suspect.keys).bytes < limit
+    }
+
     fn matters(&self, trial: &Trial, suspect: &Suspect, trend: Trend) -> bool {
         let (key, last) = (suspect.key(), trial.live(&suspect.keys, trial.len() - 1));
         match (trend, self.bounded.get(&key)) {
             (Trend::Level, None) => {
-                let is_one_site = suspect.keys.len() == 1 && (key.is_heap() || matches!(key, Key::Site(..)));
-                is_one_site
-                    && trial.growth(&suspect.keys).bytes >= SMALLEST_BOUNDED
-                    && trial.settled_higher(suspect)
+                trial.is_bounded_growth(suspect, SMALLEST_BOUNDED.max(16 * trial.noise.fixed))
             }
             (Trend::Level, Some(_)) => false,
             (_, Some(most)) => last.bytes > *most,

@@ -79,6 +79,7 @@ impl Lab for LocalLab<'_, '_> {
         // Loading is not traced: what it makes and never changes cannot be growth.
         running.driver.load(self.loader, &mut |_| {})?;
         drive::end_stacks_at_the_subject();
+        trace::stop_in_children();
         running.start = Instant::now();
         trace::start(shared).then_some(()).ok_or_else(no_memory)
     }

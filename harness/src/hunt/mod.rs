@@ -22,7 +22,7 @@ use crate::workload::drive::{Halt, Loader};
 use crate::{Error, Probe, Setup, Subject, Workload};
 
 /// A trial runs for at least this much, if time allows, before a rise counts as one that does not stop.
-const HORIZON: Horizon = Horizon { requests: 200, steps: 2000, tokens: 40_000 };
+const HORIZON: Horizon = Horizon { requests: 200, steps: 2000, tokens: 40_000, faint_bytes: 0 };
 
 #[derive(Debug, Clone)]
 pub struct Hunt {

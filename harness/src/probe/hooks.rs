@@ -155,13 +155,7 @@ pub fn allocate_pages(size: usize) -> *mut c_void {
 pub fn reallocate(old: *mut c_void, size: usize, call: impl FnOnce() -> *mut c_void) -> *mut c_void {
     let Some(known) = trace::freed(old.addr()) else { return allocate(size, call) };
     ALLOCATIONS.fetch_add(1, Relaxed);
-    let block = in_allocator(call);
-    if !block.is_null() {
-        trace::moved(known, block.addr(), size);
-    } else if size > 0 {
-        trace::moved(known, known.address, known.size);
-    }
-    block
+    trace::resized(known, in_allocator(call), size)
 }
 
 #[doc(hidden)]

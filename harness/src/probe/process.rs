@@ -75,6 +75,24 @@ impl Process {
         Some(self.entries("fd")?.len() as u64)
     }
 
+    pub fn parent(&self) -> Option<u32> {
+        self.stat_field(4)?.try_into().ok()
+    }
+
+    pub fn is_older_than_a_second(&self) -> bool {
+        const TICKS_PER_SECOND: f64 = 100.0;
+        let uptime = || fs::read_to_string("/proc/uptime").ok()?.split(' ').next()?.parse::<f64>().ok();
+        uptime()
+            .zip(self.stat_field(22))
+            .is_some_and(|(now, start)| now - start as f64 / TICKS_PER_SECOND > 1.0)
+    }
+
+    /// Numbered as in proc(5). The second field is a name in brackets, which may hold anything.
+    fn stat_field(&self, number: usize) -> Option<u64> {
+        let stat = fs::read(self.folder.join("stat")).ok()?;
+        String::from_utf8_lossy(&stat).rsplit_once(") ")?.1.split(' ').nth(number - 3)?.parse().ok()
+    }
+
     pub fn children(&self) -> Vec<u32> {
         let lists = self
             .entries("task")

@@ -102,11 +102,28 @@ impl Report {
         let facts = [
             ("Subject", subject.reduce(|subject, model| format!("{subject}, {model}"))),
             ("Load", self.runs.first().map(load)),
+            (
+                "Requests",
+                self.requests.map(|r| {
+                    format!(
+                        "{} completed, {} hung up on purpose, {} failed",
+                        number(r.completed),
+                        number(r.hung_up),
+                        number(r.failed)
+                    )
+                }),
+            ),
             ("Heap", self.heap()),
             ("Stayed up", self.runs.first().filter(|run| !run.calls.is_empty()).map(stayed_higher)),
             ("Speed", self.speed()),
             ("Memory", self.memory()),
             ("Also run", names(others.collect())),
+            (
+                "On glibc",
+                self.system_allocator
+                    .as_ref()
+                    .map(|second| format!("{}: {}", second.verdict, second.headline())),
+            ),
             ("Not run", names(self.skipped.clone())),
             ("Sensitivity", self.detection_limit.clone()),
         ];
@@ -226,19 +243,31 @@ impl Report {
     /// A row for each of the first calls that a watched program marked.
     pub(super) fn marked_calls(&self, limit: usize) -> Option<Table> {
         let run = self.runs.first().filter(|run| run.calls.iter().any(|call| call.label.is_some()))?;
-        let rows = run.calls.windows(2).zip(run.kept().into_iter().skip(1)).filter_map(|(pair, kept)| {
-            let (before, after) = (&pair[0], &pair[1]);
-            let (heap, rss) = (
-                after.level() as i64 - before.level() as i64,
-                after.anonymous_bytes as i64 - before.anonymous_bytes as i64,
-            );
-            let came_back = match (heap, kept) {
-                (..=0, _) => "".into(),
-                (_, 0) => "yes".into(),
-                (_, kept) if kept as i64 >= heap => "no".into(),
-                (_, kept) => format!("all but {}", size(kept)),
+        let rows = run.calls.iter().zip(run.kept()).enumerate().filter_map(|(index, (after, kept))| {
+            let (label, tokens) = (after.label.clone()?, number(after.prefill_tokens));
+            let Some(before) = run.calls[..index].last() else {
+                return Some([
+                    label,
+                    tokens,
+                    size(after.level()),
+                    size(after.anonymous_bytes),
+                    "baseline".into(),
+                ]);
             };
-            Some([after.label.clone()?, number(after.prefill_tokens), change(heap), change(rss), came_back])
+            let heap = after.level() as i64 - before.level() as i64;
+            let came_back = match (heap, kept as i64) {
+                (..=0, _) => "".into(),
+                (_, kept) if kept * 100 <= heap => "yes".into(),
+                (_, kept) if kept * 100 >= heap * 99 => "no".into(),
+                _ => format!("all but {}", size(kept)),
+            };
+            Some([
+                label,
+                tokens,
+                change(heap),
+                change(after.anonymous_bytes as i64 - before.anonymous_bytes as i64),
+                came_back,
+            ])
         });
         Some(Table::new(
             "Calls",

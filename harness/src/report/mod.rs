@@ -30,6 +30,15 @@ pub struct Steps {
     pub allocations: u64,
 }
 
+/// What became of the requests sent to a server.
+#[derive(Debug, Clone, Copy, Default, Serialize)]
+pub struct Requests {
+    pub completed: u64,
+    /// By the harness, on purpose.
+    pub hung_up: u64,
+    pub failed: u64,
+}
+
 /// What a run needs to be repeated or compared. It holds no prompt and nothing from the environment.
 #[derive(Debug, Clone, Default, Serialize, Deserialize)]
 #[serde(default)]
@@ -92,6 +101,7 @@ pub struct Report {
     pub notes: Vec<String>,
     /// Over every untraced run.
     pub steps: Option<Steps>,
+    pub requests: Option<Requests>,
     /// This and the next six are of the first run.
     pub heap_growth_bytes: Option<i64>,
     pub peak_anonymous_bytes: u64,
@@ -106,6 +116,8 @@ pub struct Report {
     pub skipped: Vec<Pattern>,
     /// The load that was asked for comes first.
     pub runs: Vec<Run>,
+    /// The run on glibc's allocator that follows a flat run of a server on jemalloc.
+    pub system_allocator: Option<Box<Report>>,
 }
 
 impl Report {
@@ -130,6 +142,8 @@ impl Report {
             provenance,
             skipped: Vec::new(),
             runs: Vec::new(),
+            requests: None,
+            system_allocator: None,
         }
     }
 

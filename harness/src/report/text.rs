@@ -41,7 +41,10 @@ impl Report {
         );
         let accounts = self.accounts();
         for (index, account) in accounts.iter().take(FINDINGS).enumerate() {
-            lines.push(format!("\n{}: {}", account.name, account.summary));
+            // The headline is often the first finding's title already.
+            if index > 0 || !lines[0].ends_with(account.summary) {
+                lines.push(format!("\n{}: {}", account.name, account.summary));
+            }
             let frames = if index == 0 || account.verdict != Verdict::Clean { FRAMES } else { 1 };
             lines.extend(account.stack.iter().take(frames).map(|frame| format!("    {frame}")));
             lines.extend(account.details.iter().map(|detail| format!("  {detail}")));

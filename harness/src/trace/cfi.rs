@@ -104,8 +104,8 @@ pub fn hold_loader() {
 }
 
 #[allow(dead_code, reason = "for the shim")]
-pub fn release_loader() {
-    IN_LOADER.fetch_sub(FORKING, SeqCst);
+pub fn release_loader(in_child: bool) {
+    IN_LOADER.fetch_sub(if in_child { IN_LOADER.load(SeqCst) } else { FORKING }, SeqCst);
 }
 
 #[repr(C)]

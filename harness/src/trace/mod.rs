@@ -11,6 +11,7 @@ pub mod sys;
 pub mod table;
 pub mod unwind;
 
+use std::ffi::c_void;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicBool, AtomicUsize};
 
@@ -24,14 +25,18 @@ use unwind::Stack;
 /// The kernel's default limit on a process's mappings.
 const MAX_MAPPINGS: usize = 1 << 16;
 
-pub struct State {
+struct State {
     table: &'static Table,
     blocks: Blocks,
     mappings: Mapped<Ranges<MAX_MAPPINGS>>,
 }
 
-pub static STATE: SpinLock<Option<State>> = SpinLock::new(None);
-static ACTIVE: AtomicBool = AtomicBool::new(false);
+/// A flag with a page of any size to itself.
+#[repr(align(65536))]
+struct Page(AtomicBool);
+
+static STATE: SpinLock<Option<State>> = SpinLock::new(None);
+static ACTIVE: Page = Page(AtomicBool::new(false));
 /// A thread whose allocations are not the subject's.
 static IGNORED_THREAD: AtomicUsize = AtomicUsize::new(0);
 
@@ -41,13 +46,13 @@ pub fn start(table: &'static Table) -> bool {
     let state = State { table, blocks, mappings };
     state.publish_overhead();
     *STATE.lock() = Some(state);
-    ACTIVE.store(true, Release);
+    ACTIVE.0.store(true, Release);
     true
 }
 
 /// Stops recording. Nothing writes to the table afterwards, and `survivor` sees each block still live.
 pub fn stop(mut survivor: impl FnMut(&Block)) {
-    ACTIVE.store(false, Release);
+    ACTIVE.0.store(false, Release);
     let state = STATE.lock().take();
     if let Some(state) = state {
         state.blocks.iter().for_each(&mut survivor);
@@ -62,6 +67,25 @@ pub fn stop(mut survivor: impl FnMut(&Block)) {
     }
 }
 
+/// Has the kernel switch recording off in any child of a fork, before any of its code runs. The tables
+/// are shared memory, and the lock may be held by a thread that the child does not have.
+pub fn stop_in_children() {
+    sys::zero_in_children(&ACTIVE);
+}
+
+/// Lets a new child [`start`] on tables of its own.
+///
+/// # Safety
+/// The caller must be the process's only thread.
+#[allow(dead_code, reason = "for the shim")]
+pub unsafe fn forget_parent() {
+    ACTIVE.0.store(false, Release);
+    // SAFETY: whichever thread held the lock does not exist here.
+    unsafe { STATE.unlock() };
+    // That thread may have been halfway through replacing a table, so they cannot be unmapped.
+    std::mem::forget(STATE.lock().take());
+}
+
 /// Says whether the calling thread's new allocations are to be left out. One thread can be, at a time.
 pub fn ignore_this_thread(ignore: bool) {
     IGNORED_THREAD.store(if ignore { sys::current_thread() } else { 0 }, Relaxed);
@@ -70,11 +94,11 @@ pub fn ignore_this_thread(ignore: bool) {
 /// Whether an allocation made now should be recorded.
 #[inline]
 pub fn is_recording() -> bool {
-    ACTIVE.load(Acquire) && IGNORED_THREAD.load(Relaxed) != sys::current_thread()
+    ACTIVE.0.load(Acquire) && IGNORED_THREAD.load(Relaxed) != sys::current_thread()
 }
 
 fn with_state<T>(action: impl FnOnce(&mut State) -> T) -> Option<T> {
-    if ACTIVE.load(Acquire) { STATE.lock().as_mut().map(action) } else { None }
+    if ACTIVE.0.load(Acquire) { STATE.lock().as_mut().map(action) } else { None }
 }
 
 /// Call after the allocator has returned the block.
@@ -95,9 +119,14 @@ pub fn freed(address: usize) -> Option<Block> {
     })?
 }
 
-/// Puts back a block that [`freed`] gave, after a reallocation. It stays with the site that first made it.
-pub fn moved(block: Block, address: usize, size: usize) {
-    with_state(|state| state.insert(Block { address, size, ..block }));
+/// Takes the result of reallocating a block that [`freed`] gave. It stays with the site that first made it.
+pub fn resized(old: Block, new: *mut c_void, size: usize) -> *mut c_void {
+    match new.addr() {
+        0 if size == 0 => None,
+        0 => with_state(|state| state.insert(old)),
+        address => with_state(|state| state.insert(Block { address, size, ..old })),
+    };
+    new
 }
 
 pub fn mapped(start: usize, length: usize, stack: &Stack) {

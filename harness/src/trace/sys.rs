@@ -8,6 +8,7 @@ use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
 unsafe extern "C" {
     fn syscall(number: c_long, ...) -> c_long;
+    fn madvise(at: *const c_void, length: usize, advice: c_int) -> c_int;
     safe fn pthread_self() -> usize;
     safe fn getpagesize() -> c_int;
 }
@@ -52,6 +53,13 @@ pub unsafe fn remap(
 ) -> *mut c_void {
     // SAFETY: the caller's.
     unsafe { syscall(SYSCALLS[2], at, length, new_length, c_long::from(flags), to) as *mut c_void }
+}
+
+/// `pages` must be a zero-initialised static that fills whole pages.
+pub fn zero_in_children<T>(pages: &'static T) {
+    const WIPE_ON_FORK: c_int = 18;
+    // SAFETY: a child sees the static as it was before the program ran.
+    unsafe { madvise((&raw const *pages).cast(), size_of::<T>(), WIPE_ON_FORK) };
 }
 
 #[inline]
@@ -157,7 +165,7 @@ impl<T> SpinLock<T> {
     }
 
     /// # Safety
-    /// The caller must have locked it and forgotten the guard, as a handler of `fork` does.
+    /// No guard may be in use.
     #[allow(dead_code, reason = "for the shim")]
     pub unsafe fn unlock(&self) {
         drop(Guard(self));

@@ -40,6 +40,8 @@ pub struct Table {
     pub phase: AtomicU32,
     /// Address space taken by the tracer's other tables.
     pub overhead_bytes: AtomicU64,
+    /// The total of all sites, by [`Kind`].
+    pub live_bytes: [AtomicI64; 2],
     last_site: AtomicU32,
     frames_used: AtomicU32,
     buckets: [AtomicU32; BUCKETS],
@@ -87,6 +89,8 @@ impl Table {
 
     pub(super) fn change(&self, site: u32, bytes: i64, blocks: i64) {
         let site = &self.sites[site as usize];
+        let total = &self.live_bytes[site.kind() as usize];
+        total.store(total.load(Relaxed) + bytes, Relaxed);
         site.bytes.store(site.bytes.load(Relaxed) + bytes, Relaxed);
         site.blocks.store(site.blocks.load(Relaxed) + blocks, Relaxed);
     }

@@ -86,7 +86,7 @@ pub fn forget_code() {}
 #[cfg(not(target_arch = "x86_64"))]
 pub fn hold_loader() {}
 #[cfg(not(target_arch = "x86_64"))]
-pub fn release_loader() {}
+pub fn release_loader(_in_child: bool) {}
 
 #[cfg(test)]
 mod tests {

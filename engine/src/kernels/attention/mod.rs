@@ -137,7 +137,8 @@ impl Kernels {
         }
         let tasks = runs.len() * shape.kv_heads;
         let segments = rows.iter().map(|row| row.position / SEGMENT + 1).max().unwrap_or(0);
-        let split = runs.len() == rows.len() && tasks <= split_below(threads) && segments > 1;
+        let has_room = tasks * segments * shape.group * shape.record() <= partials.len();
+        let split = runs.len() == rows.len() && tasks <= split_below(threads) && segments > 1 && has_room;
         let parts = if split { segments } else { 1 };
 
         let (pairs_each, records_each) = (pairs.len() / threads, records.len() / threads);

@@ -14,7 +14,9 @@ use crate::sampler::Sampler;
 use crate::scheduler::Scheduler;
 use crate::sequence::Sequence;
 use crate::step::Outputs;
-use crate::{Error, Footprint, Options, Region, Request, RequestId, Result, Stage, Step, check_context};
+use crate::{
+    Error, Footprint, Options, Region, Request, RequestId, Result, Stage, Step, StepShape, check_context,
+};
 
 /// The state of the queue and the KV pool.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
@@ -105,7 +107,7 @@ impl Engine {
     pub fn step(&mut self) -> Step<'_> {
         self.profiler.start_step();
         let decode_tokens = self.scheduler.schedule(&mut self.batch);
-        let prefill_tokens = self.batch.rows.len() - decode_tokens;
+        let (prefill_tokens, shape) = (self.batch.rows.len() - decode_tokens, StepShape::of(&self.batch));
         self.profiler.finish(Op::Schedule);
 
         if !self.batch.rows.is_empty() {
@@ -117,7 +119,14 @@ impl Engine {
         self.scheduler
             .complete(|sequence| self.outputs.take(sequence, logits, &mut self.sampler, &self.tokenizer));
         self.profiler.finish(Op::Sample);
-        Step { prefill_tokens, decode_tokens, spans: &self.profiler.spans, outputs: &self.outputs, logits }
+        Step {
+            prefill_tokens,
+            decode_tokens,
+            shape,
+            spans: &self.profiler.spans,
+            outputs: &self.outputs,
+            logits,
+        }
     }
 
     /// Whether every request has ended.

@@ -22,8 +22,6 @@ pub enum Error {
     Threads(io::Error),
     #[error("this CPU cannot run the {0} kernels")]
     MissingInstructions(Isa),
-    #[error("{tensor:?} has the type {dtype}, which is not supported")]
-    TensorType { tensor: String, dtype: &'static str },
     #[error(
         "a prompt of {prompt} tokens and {output} more to generate exceed the model's context of {context}"
     )]

@@ -22,9 +22,11 @@
 //! ```
 
 mod batch;
+mod benchmark;
 mod blocks;
 #[cfg(feature = "cli")]
 pub mod cli;
+mod cost;
 mod engine;
 mod error;
 mod footprint;
@@ -39,18 +41,22 @@ mod request;
 mod sampler;
 mod scheduler;
 mod sequence;
+#[cfg(feature = "server")]
+pub mod server;
 mod step;
 mod text;
 mod threads;
 mod weights;
 
+pub use benchmark::{Benchmark, Profile};
 pub use blocks::BLOCK_TOKENS;
+pub use cost::{Cost, CostModel, StepShape};
 pub use engine::{Counters, Engine};
 pub use error::{Error, Result};
 pub use footprint::{Footprint, Stage};
-pub use kernels::Isa;
 pub use kernels::attention::KvType;
-pub use limits::Available;
+pub use kernels::{Isa, Peaks};
+pub use limits::{Available, peak_rss};
 pub use memory::{Purpose, Region};
 pub use options::Options;
 pub use profile::{Op, Span};

@@ -35,6 +35,11 @@ impl Available {
     }
 }
 
+/// The most memory that this process has had resident.
+pub fn peak_rss() -> Option<Bytes> {
+    field(&fs::read_to_string("/proc/self/status").ok()?, "VmHWM:").map(Bytes::kib)
+}
+
 /// The least room in the group that a line of /proc/self/cgroup names, or in any group above it.
 fn tightest_cgroup(mount: &Path, line: &str) -> Option<Available> {
     let (controllers, path) = line.split_once(':')?.1.split_once(':')?;
@@ -62,8 +67,9 @@ fn tightest_cgroup(mount: &Path, line: &str) -> Option<Available> {
 }
 
 fn field(text: &str, name: &str) -> Option<u64> {
-    let value =
-        |line: &str| line.strip_prefix(name)?.strip_prefix(' ')?.split_whitespace().next()?.parse().ok();
+    let value = |line: &str| {
+        line.strip_prefix(name)?.strip_prefix([' ', '\t'])?.split_whitespace().next()?.parse().ok()
+    };
     text.lines().find_map(value)
 }
 

@@ -9,7 +9,7 @@ use crate::request::MAX_STOP_BYTES;
 use crate::sampler::Sampler;
 use crate::sequence::Sequence;
 use crate::text::TextStream;
-use crate::{Event, Finish, RequestId, Span};
+use crate::{Event, Finish, RequestId, Span, StepShape};
 
 /// An [`Event`] without its borrows. The n-th belongs to the n-th row of logits.
 struct Record {
@@ -98,6 +98,7 @@ pub struct Step<'a> {
     pub prefill_tokens: usize,
     /// Sequences that fed back a token they had generated.
     pub decode_tokens: usize,
+    pub shape: StepShape,
     /// The time of each operation, if [`Options::profile`](crate::Options::profile) is set.
     pub spans: &'a [Span],
     pub(crate) outputs: &'a Outputs,

@@ -3,13 +3,13 @@
 use std::cmp::Reverse;
 use std::ops::Range;
 
-use plateau_models::gguf::{dequantize, type_name};
+use plateau_models::gguf::dequantize;
 use plateau_models::{Blueprint, Model, Role, TensorSpec};
 
+use crate::Result;
 use crate::kernels::matmul::{Layout, Matrix, Norm};
 use crate::kernels::{BLOCK, Isa, Kernels};
 use crate::memory::{Buffer, Memory, Purpose};
-use crate::{Error, Result};
 
 struct Tensor {
     spec: TensorSpec,
@@ -31,15 +31,13 @@ impl Weights {
     pub fn new(memory: &mut Memory, blueprint: &Blueprint, isa: Isa) -> Result<Self> {
         let mut end = 0;
         let place = |spec: &TensorSpec| {
-            let unsupported = || Error::TensorType { tensor: spec.name(), dtype: type_name(spec.dtype) };
-            let layout =
-                (!spec.role.is_norm()).then(|| Layout::new(spec, isa).ok_or_else(unsupported)).transpose()?;
+            let layout = (!spec.role.is_norm()).then(|| Layout::new(spec, isa));
             let start = end;
             end +=
                 layout.map_or(spec.cols.next_multiple_of(BLOCK) * size_of::<f32>(), |layout| layout.bytes());
-            Ok(Tensor { spec: *spec, layout, bytes: start..end })
+            Tensor { spec: *spec, layout, bytes: start..end }
         };
-        let mut tensors: Vec<Tensor> = blueprint.tensors.iter().map(place).collect::<Result<_>>()?;
+        let mut tensors: Vec<Tensor> = blueprint.tensors.iter().map(place).collect();
         tensors.sort_by_key(|tensor| (tensor.spec.layer, tensor.spec.role));
         let data: Buffer<u8> = memory.reserve("weights", end)?;
         for Tensor { spec, bytes, .. } in &tensors {

@@ -43,6 +43,17 @@ impl Role {
         matches!(self, Self::AttentionNorm | Self::FfnNorm | Self::OutputNorm)
     }
 
+    /// The part of the model that it belongs to, as reports group weights.
+    pub fn part(self) -> &'static str {
+        match self {
+            Self::Embedding => "embedding",
+            Self::Query | Self::Key | Self::Value | Self::AttentionOutput => "attention",
+            Self::Gate | Self::Up | Self::Down => "feed-forward",
+            Self::AttentionNorm | Self::FfnNorm | Self::OutputNorm => "norms",
+            Self::Output => "output head",
+        }
+    }
+
     /// The name in a GGUF file, and the name in a transformers checkpoint.
     fn names(self) -> (&'static str, &'static str) {
         match self {

@@ -34,6 +34,13 @@ impl ChatTemplate {
         Self(source.into())
     }
 
+    /// What llama.cpp uses for a model that has no template.
+    pub fn chat_ml() -> Self {
+        Self::new(
+            "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}<|im_start|>assistant{{ '\n' }}",
+        )
+    }
+
     /// The prompt that asks for the assistant's next message. Only the template can write control
     /// tokens: a message that spells one stays text.
     pub fn encode(&self, messages: &[Message], tokenizer: &Tokenizer) -> Result<Vec<TokenId>> {

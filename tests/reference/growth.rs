@@ -57,7 +57,10 @@ fn llama_servers_prompt_cache_is_bounded_or_left_open_by_its_cap() {
         let mut command = harness(&format!(
             "watch --url 127.0.0.1:{port} --workload steady --prompt-len 48 --gen-len 2 --budget 2m --json - --"
         ));
-        command.arg(llama_cpp("llama-server").get_program()).args(["-t", "2", "-c",
+        command.arg(llama_cpp("llama-server").get_program()).args([
+            "-t",
+            "2",
+            "-c",
             "4096",
             "--port",
             &port.to_string(),

@@ -7,9 +7,10 @@ use anyhow::Result;
 use clap::Args;
 use plateau_models::TokenId;
 use serde::Serialize;
+use serde_json::json;
 
-use super::shared::{EngineArgs, ModelArg, output, positive, report};
-use crate::{Engine, Op, Options, Request};
+use super::shared::{EngineArgs, ModelArg, output, positive, report, write_json};
+use crate::{Benchmark, Engine, Options, Peaks, Request, Span, Step};
 
 /// Time all prompts, then all decoding, as llama-batched-bench does
 #[derive(Args)]
@@ -25,11 +26,18 @@ pub struct Bench {
     /// Decode steps
     #[arg(long, value_name = "N", default_value_t = 64, value_parser = positive)]
     gen_len: usize,
+    /// Print time, calls, MACs and bytes for each kind of operation, beside the machine's limits
+    #[arg(long)]
+    profile: bool,
+    /// Also time the gaps between the tokens of a sequence that decodes while the prompts prefill
+    #[arg(long)]
+    gaps: bool,
+    /// Write a Chrome trace of every operation, for Perfetto
+    #[arg(long, value_name = "FILE")]
+    trace: Option<PathBuf>,
     /// Write the figures as JSON; - is standard output
     #[arg(long, value_name = "FILE")]
     json: Option<PathBuf>,
-    #[arg(long)]
-    profile: bool,
     #[command(flatten)]
     engine: EngineArgs,
 }
@@ -38,46 +46,130 @@ pub struct Bench {
 struct Figures {
     prefill_tokens_per_s: f64,
     decode_tokens_per_s: f64,
+    peak_rss_bytes: Option<u64>,
+    threads: usize,
+    kernels: String,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    gaps: Option<Gaps>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    profile: Option<serde_json::Value>,
+}
+
+#[derive(Serialize)]
+struct Gaps {
+    /// Steps with prompt tokens, and those of them in which the sequence got a token.
+    steps: usize,
+    tokens: usize,
+    p50_seconds: f64,
+    p99_seconds: f64,
+}
+
+/// A complete event of the Chrome trace format, in microseconds.
+#[derive(Serialize)]
+struct TraceEvent {
+    name: &'static str,
+    ph: char,
+    pid: u8,
+    tid: u8,
+    ts: f64,
+    dur: f64,
 }
 
 impl Bench {
     pub fn run(self) -> Result<()> {
-        let json = output(&self.json)?;
-        let options = Options { prefill_first: true, profile: self.profile, ..self.engine.options() };
-        let options = options.sized_for(self.parallel, self.prompt_len + self.gen_len);
-        self.model.check_load(&options, self.prompt_len, self.gen_len + 1)?;
-        let mut engine = Engine::new(&self.model.open()?, &options)?;
-        let (mut rng, vocab) = (fastrand::Rng::with_seed(0), engine.tokenizer().len() as u32);
-        for _ in 0..self.parallel {
-            let prompt = (0..self.prompt_len).map(|_| TokenId(rng.u32(..vocab))).collect();
-            // The first token comes with the prompt, and each decode step gives one more.
-            engine.submit(Request {
-                ignore_end: true,
-                reuse_prefix: false,
-                ..Request::new(prompt, self.gen_len + 1)
-            })?;
+        let (json, trace_file) = (output(&self.json)?, output(&self.trace)?);
+        let load = Benchmark { parallel: self.parallel, prompt_len: self.prompt_len, gen_len: self.gen_len };
+        let options = Options { profile: self.profile || trace_file.is_some(), ..self.engine.options() };
+        self.model.check_load(&load.options(options.clone()), self.prompt_len, self.gen_len + 1)?;
+
+        let (origin, mut trace) = (Instant::now(), Vec::new());
+        let phases = load.run(self.model.open()?, options.clone(), |step| {
+            trace.extend(trace_file.iter().flat_map(|_| trace_events(step, origin)));
+        })?;
+        let [prefill, decode] = phases.each_ref().map(|phase| phase.tokens_per_second());
+        let (peak_rss_bytes, threads, isa) =
+            (crate::peak_rss().map(|bytes| bytes.0), options.threads, options.isa);
+        let mut text = format!("prefill {prefill:9.1} tokens/s\ndecode  {decode:9.1} tokens/s\n");
+        trace_file.map_or(Ok(()), |file| write_json(&file, &trace))?;
+
+        let gaps = self.gaps.then(|| self.time_gaps(&load, options.clone())).transpose()?;
+        if let Some(Gaps { steps, tokens, p50_seconds, p99_seconds }) = &gaps {
+            let (p50, p99) = (p50_seconds * 1e3, p99_seconds * 1e3);
+            text += &format!(
+                "a decoding sequence got {tokens} tokens in {steps} prefill steps: gaps p50 {p50:.1} ms, p99 {p99:.1} ms\n"
+            );
         }
-        let mut times = [Duration::ZERO; 2];
-        let mut ops = [[Duration::ZERO; Op::ALL.len()]; 2];
-        while !engine.is_idle() {
-            let start = Instant::now();
-            let step = engine.step();
-            let phase = usize::from(step.decode_tokens > 0);
-            times[phase] += start.elapsed();
-            step.spans.iter().for_each(|span| ops[phase][span.op as usize] += span.duration);
-        }
-        if self.profile {
-            for op in Op::ALL {
-                println!("{:14} {:10.1?} {:10.1?}", op.name(), ops[0][op as usize], ops[1][op as usize]);
-            }
-        }
-        let rate = |tokens: usize, time: Duration| (self.parallel * tokens) as f64 / time.as_secs_f64();
-        let (prefill, decode) = (rate(self.prompt_len, times[0]), rate(self.gen_len, times[1]));
-        let figures = Figures { prefill_tokens_per_s: prefill, decode_tokens_per_s: decode };
+        let peaks = self.profile.then(|| Peaks::measure(isa, threads)).transpose()?;
+        let profile = peaks.map(|peaks| {
+
+            text += &format!("\n{}\n{}\n", phases[0].table("prefill", &peaks), phases[1].table("decode", &peaks));
+            text += &format!("limits on {threads} threads of {isa}: {peaks}\n");
+            let [prefill, decode] = phases.each_ref().map(|phase| {
+                let op = |(op, (time, cost)): (crate::Op, &(Duration, crate::Cost))| {
+                    json!({"op": op.name(), "seconds": time.as_secs_f64(), "calls": cost.calls as u64, "macs": cost.macs as u64, "bytes": cost.bytes as u64})
+                };
+                json!({"share_of_limit": phase.share_of_limit(&peaks), "ops": Vec::from_iter(crate::Op::ALL.into_iter().zip(&phase.ops).map(op))})
+            });
+            json!({"prefill": prefill, "decode": decode})
+        });
+        let kernels = isa.to_string();
         report(
             json.as_ref(),
-            &figures,
-            &format!("prefill {prefill:.1} tokens/s\ndecode  {decode:.1} tokens/s\n"),
+            &Figures {
+                prefill_tokens_per_s: prefill,
+                decode_tokens_per_s: decode,
+                peak_rss_bytes,
+                threads,
+                kernels,
+                gaps,
+                profile,
+            },
+            &text,
         )
     }
+
+    /// Prefills the prompts again, this time beside a sequence that is already decoding.
+    fn time_gaps(&self, load: &Benchmark, base: Options) -> Result<Gaps> {
+        let model = self.model.open()?;
+        let steps = (load.parallel * load.prompt_len)
+            .div_ceil(base.batch_tokens.saturating_sub(load.parallel).max(1))
+            + 1;
+        let length = steps.min(model.config().context);
+        let mut engine = Engine::new(
+            &model,
+            &base.sized_for(load.parallel + 1, length.max(load.prompt_len + load.gen_len)),
+        )?;
+        let watched =
+            engine.submit(Request { ignore_end: true, ..Request::new(vec![TokenId(0)], length) })?;
+        engine.step();
+        load.submit(&mut engine)?;
+        let (mut gaps, mut steps, mut last) = (Vec::new(), 0, Instant::now());
+        while let step = engine.step()
+            && step.prefill_tokens > 0
+        {
+            steps += 1;
+            if step.events().any(|event| event.request == watched) {
+                gaps.push(std::mem::replace(&mut last, Instant::now()).elapsed());
+            }
+        }
+        gaps.sort_unstable();
+        let percentile = |percent: usize| {
+            gaps.get((gaps.len() * percent).div_ceil(100).saturating_sub(1))
+                .map_or(0.0, Duration::as_secs_f64)
+        };
+        Ok(Gaps { steps, tokens: gaps.len(), p50_seconds: percentile(50), p99_seconds: percentile(99) })
+    }
+}
+
+/// The step, then its operations, which a viewer nests inside it.
+fn trace_events<'a>(step: &Step<'a>, origin: Instant) -> impl Iterator<Item = TraceEvent> + use<'a> {
+    // Whole eighths of a microsecond are exact in floating point, so neighbours never seem to overlap.
+    let microseconds = move |time: Instant| ((time - origin).as_nanos() / 125) as f64 / 8.0;
+    let event = move |name, first: &Span, last: &Span| {
+        let ts = microseconds(first.start);
+        TraceEvent { name, ph: 'X', pid: 1, tid: 1, ts, dur: microseconds(last.start + last.duration) - ts }
+    };
+    let name = if step.decode_tokens > 0 { "decode step" } else { "prefill step" };
+    let whole = step.spans.first().zip(step.spans.last()).map(|(first, last)| event(name, first, last));
+    whole.into_iter().chain(step.spans.iter().map(move |span| event(span.op.name(), span, span)))
 }

@@ -3,6 +3,7 @@
 mod bench;
 mod run;
 mod score;
+mod serve;
 pub mod shared;
 
 use std::path::PathBuf;
@@ -24,6 +25,7 @@ struct Cli {
 #[derive(Subcommand)]
 enum Command {
     Run(run::Run),
+    Serve(serve::Serve),
     Bench(bench::Bench),
     Score(score::Score),
     Tokenize(Tokenize),
@@ -65,9 +67,10 @@ struct Convert {
     out: PathBuf,
 }
 
-pub fn main() -> ExitCode {
+pub fn main(heap_figures: crate::server::HeapFigures) -> ExitCode {
     let outcome = match Cli::parse().command {
         Command::Run(command) => command.run(),
+        Command::Serve(command) => command.run(heap_figures),
         Command::Bench(command) => command.run(),
         Command::Score(command) => command.run(),
         Command::Tokenize(command) => command.run(),

@@ -2,7 +2,7 @@
 
 use std::f32::consts::{LN_2, LOG2_E};
 
-use super::simd::{Lanes, Simd};
+use super::simd::{LANES, Lanes, Simd};
 
 /// Floats from 2²³ to 2²⁴ are the integers, so adding this rounds a small number and leaves the result in
 /// the low bits; the other way round, an integer added to its bits needs no conversion.
@@ -48,10 +48,26 @@ pub(super) fn largest_magnitude<S: Simd>(s: S, values: &[Lanes]) -> f32 {
     s.max_lane(largest)
 }
 
-/// The step that maps `magnitude` to the integer `limit`. It is never so small that its inverse overflows.
+/// Each vector's largest lane, or else the sum of its lanes, as the lanes of one vector. Reducing
+/// sixteen at once takes three operations each, and none waits for another.
+#[inline(always)]
+pub(super) fn reduce_each<S: Simd, const LARGEST: bool>(s: S, mut vectors: [S::F; LANES]) -> S::F {
+    for count in [8, 4, 2, 1] {
+        for index in 0..count {
+            let [even, odd] = s.unzip(vectors[2 * index], vectors[2 * index + 1]);
+            vectors[index] = if LARGEST { s.max(even, odd) } else { s.add(even, odd) };
+        }
+    }
+    vectors[0]
+}
+
+/// So that an inverse never overflows.
+pub(super) const SMALLEST_STEP: f32 = 1e-30;
+
+/// The step that maps `magnitude` to the integer `limit`.
 #[inline(always)]
 pub(super) fn step(magnitude: f32, limit: f32) -> f32 {
-    (magnitude * limit.recip()).max(1e-30)
+    (magnitude * limit.recip()).max(SMALLEST_STEP)
 }
 
 #[cfg(test)]

@@ -6,8 +6,10 @@
 pub(crate) mod attention;
 mod math;
 pub(crate) mod matmul;
+mod peaks;
 mod simd;
 
+pub use peaks::Peaks;
 pub use simd::Isa;
 use simd::{Cpu, LANES, Lanes};
 

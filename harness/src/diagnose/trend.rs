@@ -43,7 +43,8 @@ pub(crate) fn rises(values: &[i64]) -> impl Iterator<Item = usize> {
 fn is_slowing(values: &[i64]) -> bool {
     let (end, span) = (values.len() - 1, (values.len() - 1) / 3);
     let (start, middle) = (end - 2 * span, end - span);
-    rises(&values[start..=middle]).count() >= 8 && 4 * (values[end] - values[middle]) < 3 * (values[middle] - values[start])
+    rises(&values[start..=middle]).count() >= 8
+        && 4 * (values[end] - values[middle]) < 3 * (values[middle] - values[start])
 }
 
 impl Trend {
@@ -64,7 +65,11 @@ impl Trend {
             let (count, last) = rises(values).fold((0, 0), |(count, _), index| (count + 1, index));
             // A full cache of entries of different sizes still sets a record now and then, by a little.
             let crawls = has_fallen && (highest(late) - late[0]) * 10 < highest(late) - values[0];
-            if count >= 2 && last >= horizon && !crawls && !is_slowing(values) { Self::Rising } else { Self::Undecided }
+            if count >= 2 && last >= horizon && !crawls && !is_slowing(values) {
+                Self::Rising
+            } else {
+                Self::Undecided
+            }
         } else if has_fallen || highest(late) <= final_ceiling {
             Self::Level
         } else {
@@ -127,7 +132,10 @@ mod tests {
 
     #[test]
     fn a_cache_that_fills_ever_more_slowly_is_waited_for() {
-        assert_eq!(decide(60, |n| (100.0 * (1.0 - (-(n as f64) / 20.0).exp())).round() as i64).0, Trend::Level);
+        assert_eq!(
+            decide(60, |n| (100.0 * (1.0 - (-(n as f64) / 20.0).exp())).round() as i64).0,
+            Trend::Level
+        );
     }
 
     #[test]

@@ -6,8 +6,8 @@ use std::fmt;
 use std::time::{Duration, Instant};
 
 use crate::diagnose::{
-    Controls, Key, Noise, Origin, Reading, Suspect, Trend, Trial, Work, consolidate, name_cause, rises,
-    unit_of_rounds,
+    Controls, Frame, Key, Noise, Origin, Reading, Suspect, Trend, Trial, Work, consolidate, name_cause,
+    rises, unit_of_rounds,
 };
 use crate::probe::process::available_memory;
 use crate::report::Run;
@@ -83,6 +83,7 @@ pub(crate) struct Inquiry {
     known: BTreeSet<Key>,
     /// Keys that are settled as bounded, and the most they held. Another workload may yet make them leak.
     bounded: BTreeMap<Key, i64>,
+    bounded_lines: BTreeMap<String, i64>,
     /// Keys that grew too faintly to judge, and by how much in all.
     faint: BTreeSet<Key>,
     pub faint_bytes: i64,
@@ -106,7 +107,10 @@ impl Inquiry {
             judged_rounds: hunt.rounds,
             cache_limit: hunt.cache_limit,
             known: BTreeSet::new(),
-            bounded: BTreeMap::new(), faint: BTreeSet::new(), faint_bytes: 0,
+            bounded: BTreeMap::new(),
+            bounded_lines: BTreeMap::new(),
+            faint: BTreeSet::new(),
+            faint_bytes: 0,
             findings: Vec::new(),
             notes: Vec::new(),
         }
@@ -159,6 +163,13 @@ impl Inquiry {
             self.leave_open(run);
         }
         let origins = lab.origins(&judged.iter().map(|(suspect, ..)| suspect.key()).collect::<Vec<_>>());
+        // A bounded cache may be filled by way of another caller. Below its known size that is no news.
+        let is_news = |((suspect, ..), origin): &((Suspect, Trend, Controls), Origin)| {
+            let most =
+                Frame::show(&origin.stack).first().and_then(|line| self.bounded_lines.get(line).copied());
+            most.is_none_or(|most| trial.growth(&suspect.keys).bytes > most)
+        };
+        let (mut judged, origins): (Vec<_>, Vec<_>) = judged.into_iter().zip(origins).filter(is_news).unzip();
 
         // A subject that has filled its memory can be started again.
         halt = halt.filter(|halt| survey.is_none() || !matches!(halt, Halt::Full(_)));
@@ -174,8 +185,11 @@ impl Inquiry {
             origin.unit = origin.unit.or_else(|| unit_of_rounds(&trial, &suspect.keys));
             let finding = Finding::new(cause, &trial, &suspect, controls, origin, Unit::Request);
             if finding.verdict() == crate::Verdict::Clean {
-                self.bounded
-                    .insert(suspect.key(), trial.values(&suspect.keys).into_iter().max().unwrap_or(0));
+                let most = trial.values(&suspect.keys).into_iter().max().unwrap_or(0);
+                self.bounded.insert(suspect.key(), most);
+                if let Some(line) = finding.stack.first() {
+                    *self.bounded_lines.entry(line.clone()).or_default() += most;
+                }
             } else {
                 self.known.extend(&suspect.keys);
             }
@@ -222,10 +236,12 @@ impl Inquiry {
                 }
                 was_under_cap = is_under_cap;
                 let trend = |suspect: &Suspect| match horizon {
-                    _ if self.is_faint(&trial, suspect) => match start.elapsed() >= self.share / 5 || self.faint.contains(&suspect.key()) {
-                        true => Trend::Level,
-                        false => trial.trend(suspect, Some(round)).min(Trend::Undecided),
-                    },
+                    _ if self.is_faint(&trial, suspect) => {
+                        match start.elapsed() >= self.share / 5 || self.faint.contains(&suspect.key()) {
+                            true => Trend::Level,
+                            false => trial.trend(suspect, Some(round)).min(Trend::Undecided),
+                        }
+                    }
                     Some(horizon) => trial.trend(suspect, Some(horizon.min(round))),
                     None if self.bounded.contains_key(&suspect.key()) => trial.trend(suspect, Some(round)),
                     None => Trend::Undecided,

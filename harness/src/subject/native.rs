@@ -114,12 +114,6 @@ fn owner(purpose: Purpose) -> Owner {
     match purpose {
         Purpose::KvCache => Owner::KvCache,
         Purpose::Scratch => Owner::Scratch,
-        Purpose::Weights(role) => Owner::Weights(match role {
-            Role::Embedding => "embedding",
-            Role::Query | Role::Key | Role::Value | Role::AttentionOutput => "attention",
-            Role::Gate | Role::Up | Role::Down => "feed-forward",
-            Role::AttentionNorm | Role::FfnNorm | Role::OutputNorm => "norms",
-            Role::Output => "output head",
-        }),
+        Purpose::Weights(role) => Owner::Weights(role.part()),
     }
 }

@@ -55,7 +55,8 @@ impl ResidentMemory {
         let start = self.start.get_or_insert_with(|| Residency { files: self.files.clone(), ..now.clone() });
         // A child's RSS includes the pages that it shares with its parent.
         let is_alike = totals.processes <= *self.processes.get_or_insert(totals.processes);
-        if self.readings == 1 || is_alike && now.touched_since(start) > self.most_touched.touched_since(start) {
+        if self.readings == 1 || is_alike && now.touched_since(start) > self.most_touched.touched_since(start)
+        {
             self.most_touched = now;
         }
         self.last = totals.clone();

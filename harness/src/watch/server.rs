@@ -279,7 +279,7 @@ impl Lab for ServerLab<'_> {
     }
 
     fn origins(&mut self, keys: &[Key]) -> Vec<Origin> {
-        if self.runs.is_empty() {
+        if self.runs.is_empty() && self.guard.check(0).is_ok() {
             let anonymous = || self.target.tracker().totals().status.anonymous_bytes as i64;
             let before = anonymous();
             self.run_errand(Errand::Purge);
@@ -374,7 +374,8 @@ pub(super) fn watch(program: &Program, client: &Client, hunt: &Hunt) -> Result<R
         let judged = (work.steps - rounds[0].call) as f64;
         let faint = HORIZON.faint_bytes.min(FAINT_BYTES_PER_REQUEST * judged as i64) / 3;
         let noise = Noise { fixed: lab.noise().fixed.max(faint), ..lab.noise() };
-        report.detection_limit = Some(super::detection_limit(noise, rounds.len(), judged, Unit::Request, untraced.is_some()));
+        report.detection_limit =
+            Some(super::detection_limit(noise, rounds.len(), judged, Unit::Request, untraced.is_some()));
         report.throughput = Some(Throughput {
             seconds_in_steps: *seconds,
             mean_seconds_to_first_token: lab
@@ -387,7 +388,10 @@ pub(super) fn watch(program: &Program, client: &Client, hunt: &Hunt) -> Result<R
         });
     }
     report.notes.extend((inquiry.faint_bytes > 0).then(|| {
-        format!("{} of growth was too faint to judge. Ten times the --requests would settle it.", size(inquiry.faint_bytes as u64))
+        format!(
+            "{} of growth was too faint to judge. Ten times the --requests would settle it.",
+            size(inquiry.faint_bytes as u64)
+        )
     }));
     report.notes.extend(untraced.map(super::untraced_note));
     report.findings.extend(lab.resident.findings());

@@ -183,7 +183,7 @@ impl Tracker {
             // The tracer's tables are shared memory, and are left out.
             totals.status.rss_bytes += status.anonymous_bytes + status.file_bytes;
             totals.status.threads += status.threads;
- totals.processes += 1;
+            totals.processes += 1;
             let live = |kind: Kind| {
                 shared.map(|shared| shared.table.live_bytes[kind as usize].load(Relaxed).max(0) as u64)
             };

@@ -232,6 +232,11 @@ impl Tokenizer {
         self.ends.contains(&token)
     }
 
+    /// Whether the model wants its BOS token at the start of a text.
+    pub fn adds_bos(&self) -> bool {
+        self.add_bos
+    }
+
     pub fn bos(&self) -> Option<TokenId> {
         self.bos
     }

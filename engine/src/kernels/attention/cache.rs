@@ -41,6 +41,11 @@ impl KvType {
         Bytes((2 * config.layers * config.kv_heads * config.head_dim * self.element_bytes()) as u64)
     }
 
+    /// The scales of one token in every layer, whatever the type.
+    pub fn scale_bytes(config: &Config) -> Bytes {
+        Bytes((2 * config.layers * config.kv_heads * size_of::<f32>()) as u64)
+    }
+
     fn element_bytes(self) -> usize {
         match self {
             Self::I16 => 2,

@@ -157,6 +157,12 @@ fn score<S: Simd, C: Cell, const W: usize, const N: usize>(
     let page = segment.keys[block];
     let mut dots = [[s.splat_int(0); W]; N];
     let mut ahead = segment.values[block].cells.as_ptr().wrapping_add(first * queries.pairs.len());
+    if let Some(next_keys) = segment.next_keys.as_ref().filter(|_| first == 0) {
+        for vector in 0..BLOCK_VECTORS {
+            prefetch(segment.values[block].scales[vector].as_ptr().cast());
+            prefetch(next_keys[block].scales[vector].as_ptr().cast());
+        }
+    }
     for (keys, pairs) in page.cells.as_chunks::<BLOCK_VECTORS>().0.iter().zip(queries.pairs) {
         if segment.next_keys.is_some() {
             fetch::<C, W>(&mut ahead);

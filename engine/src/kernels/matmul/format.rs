@@ -7,9 +7,10 @@ use std::marker::PhantomData;
 
 use bytemuck::{Pod, Zeroable};
 use half::{bf16, f16};
+use plateau_models::DType;
 
 use super::input::Form;
-use crate::kernels::math::{ROUNDER, largest_magnitude, step};
+use crate::kernels::math::{ROUNDER, SMALLEST_STEP, largest_magnitude, reduce_each, step};
 use crate::kernels::simd::{LANES, Lanes, Simd};
 use crate::kernels::{BLOCK, TILE};
 
@@ -23,7 +24,7 @@ pub(super) trait Format {
     type Input: Encoding;
 
     /// Puts one row of a GGUF tensor into lane `row` of a strip.
-    fn pack(source: &[u8], row: usize, strip: &mut [Self::Weights]);
+    fn pack(dtype: DType, source: &[u8], row: usize, strip: &mut [Self::Weights]);
 
     fn unpack(block: &Self::Weights, row: usize) -> [f32; BLOCK];
 
@@ -93,25 +94,60 @@ pub(super) struct ByteBlock {
     offset: f32,
 }
 
+/// Up to sixteen blocks of activations as bytes. Lane n of the other fields belongs to block n.
+pub(super) struct Rounded {
+    pub quants: [[[i8; LANES]; 2]; LANES],
+    pub scales: Lanes,
+    /// Of the bytes in each half of a block.
+    pub sums: [Lanes; 2],
+}
+
+impl Rounded {
+    #[inline(always)]
+    pub fn of<S: Simd>(s: S, blocks: &[[Lanes; 2]]) -> Self {
+        let mut magnitudes = [s.splat(0.0); LANES];
+        for (magnitude, [low, high]) in magnitudes.iter_mut().zip(blocks) {
+            *magnitude = s.max(s.abs(s.load(low)), s.abs(s.load(high)));
+        }
+        let exact = s.max(
+            s.mul(reduce_each::<S, true>(s, magnitudes), s.splat(127f32.recip())),
+            s.splat(SMALLEST_STEP),
+        );
+        // ROUNDER has two significant bits. Rounding two away here makes their product exact.
+        let spread = s.mul(exact, s.splat(5.0));
+        let scales = s.sub(spread, s.sub(spread, exact));
+        let inverses = s.store(s.div(s.splat(1.0), scales));
+
+        let (mut quants, mut whole) = ([[[0; LANES]; 2]; LANES], [[s.splat(0.0); LANES]; 2]);
+        for (index, (block, inverse)) in blocks.iter().zip(inverses).enumerate() {
+            for half in 0..2 {
+                whole[half][index] = s.sub(
+                    s.mul_add(s.load(&block[half]), s.splat(inverse), s.splat(ROUNDER)),
+                    s.splat(ROUNDER),
+                );
+                quants[index][half] = s.round_i8(whole[half][index]);
+            }
+        }
+        let sums =
+            [s.store(reduce_each::<S, false>(s, whole[0])), s.store(reduce_each::<S, false>(s, whole[1]))];
+        Self { quants, scales: s.store(scales), sums }
+    }
+}
+
 impl Encoding for ByteBlock {
     const FORM: Form = Form::Bytes;
 
     #[inline(always)]
     fn encode<S: Simd>(s: S, row: &[Lanes], token: usize, tile: &mut [[Self; TILE]]) {
-        for (values, block) in row.as_chunks::<2>().0.iter().zip(tile) {
-            // ROUNDER has two significant bits. Dropping two here makes their product exact.
-            let scale = f32::from_bits(step(largest_magnitude(s, values), 127.0).to_bits() & !3);
-            let inverse = s.splat(scale.recip());
-            let quants = [
-                s.round_i8(s.mul(s.load(&values[0]), inverse)),
-                s.round_i8(s.mul(s.load(&values[1]), inverse)),
-            ];
-            let mut total = 0;
-            for quant in quants.as_flattened() {
-                total += i32::from(*quant);
+        for (values, blocks) in row.as_chunks().0.chunks(LANES).zip(tile.chunks_mut(LANES)) {
+            let Rounded { quants, scales, sums } = Rounded::of(s, values);
+            let totals = s.add(s.load(&sums[0]), s.load(&sums[1]));
+            let starts = s.store(s.mul_add(totals, s.splat(-128.0), s.splat(ROUNDER)));
+            for (index, block) in (0..LANES).zip(blocks) {
+                let (start, scale) = (starts[index].to_bits() as i32, scales[index]);
+                block[token] =
+                    Self { quads: bytemuck::cast(quants[index]), start, scale, offset: -ROUNDER * scale };
             }
-            let start = ROUNDER.to_bits() as i32 - 128 * total;
-            block[token] = Self { quads: bytemuck::cast(quants), start, scale, offset: -ROUNDER * scale };
         }
     }
 }
@@ -120,7 +156,7 @@ impl Format for Q8Quads {
     type Weights = Q8Weights;
     type Input = ByteBlock;
 
-    fn pack(source: &[u8], row: usize, strip: &mut [Q8Weights]) {
+    fn pack(_: DType, source: &[u8], row: usize, strip: &mut [Q8Weights]) {
         Q8Weights::pack::<4>(source, row, strip, 0x80);
     }
 
@@ -196,7 +232,7 @@ impl Format for Q8Pairs {
     type Weights = Q8Weights;
     type Input = WordBlock;
 
-    fn pack(source: &[u8], row: usize, strip: &mut [Q8Weights]) {
+    fn pack(_: DType, source: &[u8], row: usize, strip: &mut [Q8Weights]) {
         Q8Weights::pack::<2>(source, row, strip, 0);
     }
 
@@ -269,7 +305,7 @@ impl<T: Float> Format for Floats<T> {
     type Weights = [[[T; LANES]; 2]; BLOCK];
     type Input = FloatBlock;
 
-    fn pack(source: &[u8], row: usize, strip: &mut [Self::Weights]) {
+    fn pack(_: DType, source: &[u8], row: usize, strip: &mut [Self::Weights]) {
         for (column, bytes) in strip.as_flattened_mut().iter_mut().zip(source.chunks_exact(size_of::<T>())) {
             column.as_flattened_mut()[row] = bytemuck::pod_read_unaligned(bytes);
         }

@@ -1,6 +1,7 @@
 //! The right-hand side of a product: normalised and encoded once, however many matrices then read it.
 
 use super::format::{ByteBlock, Encoding, FloatBlock, WordBlock};
+use super::planes::SummedBlock;
 use crate::Result;
 use crate::kernels::math::sum_of_squares;
 use crate::kernels::simd::{Kernel, LANES, Lanes, Simd};
@@ -11,6 +12,7 @@ use crate::threads::Disjoint;
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Form {
     Bytes,
+    SummedBytes,
     Words,
     Floats,
 }
@@ -24,7 +26,7 @@ pub(crate) struct Norm<'a> {
 
 pub(crate) struct Input {
     /// For each [`Form`], by tile, then block, then token; empty if no matrix of the model takes it.
-    forms: [Buffer<u8>; 3],
+    forms: [Buffer<u8>; 4],
     /// A row for each thread.
     normalised: Buffer<Lanes>,
     pub(super) rows: usize,
@@ -48,6 +50,7 @@ impl Input {
         };
         let forms = [
             buffer("8-bit inputs", Form::Bytes, size_of::<ByteBlock>())?,
+            buffer("8-bit inputs with sums", Form::SummedBytes, size_of::<SummedBlock>())?,
             buffer("16-bit inputs", Form::Words, size_of::<WordBlock>())?,
             buffer("float inputs", Form::Floats, size_of::<FloatBlock>())?,
         ];
@@ -83,7 +86,7 @@ struct PrepareTile<'a> {
     tile: usize,
     norm: Option<Norm<'a>>,
     normalised: &'a mut [Lanes],
-    forms: &'a [Option<Disjoint<'a, u8>>; 3],
+    forms: &'a [Option<Disjoint<'a, u8>>; 4],
 }
 
 impl Kernel for PrepareTile<'_> {
@@ -100,6 +103,7 @@ impl Kernel for PrepareTile<'_> {
                 row = self.normalised;
             }
             encode::<S, ByteBlock>(s, row, index, self.forms);
+            encode::<S, SummedBlock>(s, row, index, self.forms);
             encode::<S, WordBlock>(s, row, index, self.forms);
             encode::<S, FloatBlock>(s, row, index, self.forms);
         }
@@ -107,7 +111,7 @@ impl Kernel for PrepareTile<'_> {
 }
 
 #[inline(always)]
-fn encode<S: Simd, E: Encoding>(s: S, row: &[Lanes], index: usize, forms: &[Option<Disjoint<u8>>; 3]) {
+fn encode<S: Simd, E: Encoding>(s: S, row: &[Lanes], index: usize, forms: &[Option<Disjoint<u8>>; 4]) {
     if let Some(form) = &forms[E::FORM as usize] {
         let (tile, size) = (index / TILE, row.len() * LANES / BLOCK * size_of::<[E; TILE]>());
         // SAFETY: each task encodes the rows of its own tile.

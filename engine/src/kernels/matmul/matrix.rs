@@ -7,29 +7,32 @@ use super::format::Format;
 use super::input::Form;
 use crate::kernels::{BLOCK, Isa, Kernels};
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub(super) enum Kind {
-    Q8Quads,
-    Q8Pairs,
-    F32,
-    F16,
-    Bf16,
-}
-
-/// Evaluates an expression with `$format` standing for the [`Format`] of a [`Kind`].
+/// Evaluates an expression with `$format` standing for the [`Format`] of a [`Layout`].
 macro_rules! with_format {
-    ($kind:expr, $format:ident => $value:expr) => {{
-        use $crate::kernels::matmul::format::*;
-        use $crate::kernels::matmul::matrix::Kind;
-        with_format!(@match $kind, $format, $value,
-            Q8Quads: Q8Quads, Q8Pairs: Q8Pairs, F32: Floats<f32>, F16: Floats<half::f16>, Bf16: Floats<half::bf16>)
+    ($layout:expr, $format:ident => $value:expr) => {{
+        use plateau_models::DType::*;
+        use $crate::kernels::matmul::{format::*, planes::Planes};
+        with_format!(@match ($layout.dtype, $layout.has_byte_dot), $format, $value,
+            (Q8_0, true) => Q8Quads,
+            (Q8_0, false) => Q8Pairs,
+            (F32, _) => Floats<f32>,
+            (F16, _) => Floats<half::f16>,
+            (BF16, _) => Floats<half::bf16>,
+            (Q2K, _) => Planes<2, 2, true, 8>,
+            (Q3K, _) => Planes<3, 2, false, 8>,
+            (Q4_0, _) => Planes<4, 1, false, 9>,
+            (Q4_1 | Q4K, _) => Planes<4, 1, true, 10>,
+            (Q5_0, _) => Planes<5, 1, false, 11>,
+            (Q5_1 | Q5K, _) => Planes<5, 1, true, 12>,
+            (Q6K, _) => Planes<6, 2, false, 14>)
     }};
-    (@match $kind:expr, $format:ident, $value:expr, $($name:ident: $type:ty),*) => {
-        match $kind {
-            $(Kind::$name => {
+    (@match $key:expr, $format:ident, $value:expr, $($pattern:pat => $type:ty),*) => {
+        match $key {
+            $($pattern => {
                 type $format = $type;
                 $value
             })*
+            (Q8_1 | Q8K, _) => unreachable!("no file holds these, and opening one that claims to fails"),
         }
     };
 }
@@ -38,29 +41,20 @@ pub(super) use with_format;
 /// The shape and format of a packed matrix.
 #[derive(Debug, Clone, Copy)]
 pub(crate) struct Layout {
-    pub(super) kind: Kind,
-    dtype: DType,
+    pub(super) dtype: DType,
+    pub(super) has_byte_dot: bool,
     rows: usize,
     cols: usize,
 }
 
 impl Layout {
-    /// `None` if there is no kernel for the tensor's type.
-    pub fn new(spec: &TensorSpec, isa: Isa) -> Option<Self> {
-        let kind = match spec.dtype {
-            DType::Q8_0 if isa.has_byte_dot() => Kind::Q8Quads,
-            DType::Q8_0 => Kind::Q8Pairs,
-            DType::F32 => Kind::F32,
-            DType::F16 => Kind::F16,
-            DType::BF16 => Kind::Bf16,
-            _ => return None,
-        };
-        Some(Self { kind, dtype: spec.dtype, rows: spec.rows, cols: spec.cols })
+    pub fn new(spec: &TensorSpec, isa: Isa) -> Self {
+        Self { dtype: spec.dtype, has_byte_dot: isa.has_byte_dot(), rows: spec.rows, cols: spec.cols }
     }
 
     /// The form that its input must take.
     pub fn form(&self) -> Form {
-        with_format!(self.kind, F => <F as Format>::Input::FORM)
+        with_format!(self, F => <F as Format>::Input::FORM)
     }
 
     pub fn bytes(&self) -> usize {
@@ -73,7 +67,7 @@ impl Layout {
 
     #[inline]
     fn strip_bytes(&self) -> usize {
-        self.cols.div_ceil(BLOCK) * with_format!(self.kind, F => size_of::<<F as Format>::Weights>())
+        self.cols.div_ceil(BLOCK) * with_format!(self, F => size_of::<<F as Format>::Weights>())
     }
 }
 
@@ -92,7 +86,7 @@ impl Matrix<'_> {
 
     /// Decodes one row, which is how an embedding is looked up.
     pub fn read_row(&self, row: usize, out: &mut [f32]) {
-        with_format!(self.layout.kind, F => {
+        with_format!(self.layout, F => {
             for (values, block) in out.chunks_mut(BLOCK).zip(self.strip::<F>(row / BLOCK)) {
                 values.copy_from_slice(&F::unpack(block, row % BLOCK)[..values.len()]);
             }
@@ -106,7 +100,7 @@ impl Kernels {
         let width = row_bytes(layout.dtype, layout.cols);
         self.pool.run_chunks(packed, layout.strip_bytes(), |strip, packed| {
             for (row, source) in source[strip * BLOCK * width..].chunks_exact(width).take(BLOCK).enumerate() {
-                with_format!(layout.kind, F => F::pack(source, row, bytemuck::cast_slice_mut(packed)));
+                with_format!(layout, F => F::pack(layout.dtype, source, row, bytemuck::cast_slice_mut(packed)));
             }
         });
     }

@@ -1,8 +1,10 @@
 //! Products of weight matrices with a batch of activations.
 
+mod blocks;
 mod format;
 mod input;
 mod matrix;
+mod planes;
 #[cfg(test)]
 mod tests;
 
@@ -20,7 +22,7 @@ use super::{Kernels, Rows, TASKS_PER_THREAD, TILE, with_tile_rows};
 use crate::threads::Disjoint;
 
 const CACHE_LINE: usize = 64;
-/// How far ahead a strip that is read only once is fetched.
+/// How far ahead of its first use a weight is fetched, at least.
 const STREAM_AHEAD: usize = 4096;
 
 /// What becomes of a product and the value already in its place.
@@ -95,7 +97,7 @@ struct Task<'a> {
 
 impl Task<'_> {
     fn multiply(&self, matrix: &Matrix, out: &Output, finish: Finish) {
-        with_format!(matrix.layout.kind, F => {
+        with_format!(matrix.layout, F => {
             let weights = matrix.strip::<F>(self.strip);
             assert_eq!(weights.len(), self.input.blocks);
             self.cpu.run(StripProduct::<F> { task: self, weights, out, finish, format: PhantomData });
@@ -125,8 +127,7 @@ impl<F: Format> Kernel for StripProduct<'_, F> {
         // A strip that is read several times stays in cache, and the next one is fetched a little on each pass.
         let passes = tiles.len() * if S::WIDE || input.rows <= TILE / 2 { 1 } else { 2 };
         let size = size_of_val(self.weights);
-        let next =
-            self.weights.as_ptr().cast::<u8>().wrapping_add(if passes == 1 { STREAM_AHEAD } else { size });
+        let next = self.weights.as_ptr().cast::<u8>().wrapping_add(size - size / passes + STREAM_AHEAD);
         let lines_per_block = size_of::<F::Weights>().div_ceil(CACHE_LINE * passes);
         let mut ahead = Ahead { next, end: next.wrapping_add(size), lines_per_block };
         for tile in tiles.clone() {

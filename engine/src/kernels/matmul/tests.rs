@@ -1,4 +1,4 @@
-//! Every format on every instruction set, against sums in `f64`.
+//! Every format on every instruction set, against sums in `f64` of what candle decodes the weights to.
 
 use fastrand::Rng;
 use plateau_models::gguf::dequantize;
@@ -9,7 +9,10 @@ use super::{Input, Layout, Matrix, Norm};
 use crate::kernels::{Isa, Kernels, Rows};
 use crate::memory::{Buffer, Memory};
 
-const TYPES: [DType; 4] = [DType::Q8_0, DType::F16, DType::BF16, DType::F32];
+const TYPES: [DType; 13] = {
+    use DType::*;
+    [Q8_0, F16, BF16, F32, Q4_0, Q4_1, Q5_0, Q5_1, Q2K, Q3K, Q4K, Q5K, Q6K]
+};
 
 struct Packed {
     layout: Layout,
@@ -27,7 +30,7 @@ impl Packed {
     ) -> Self {
         let spec = TensorSpec { role: Role::Up, layer: None, dtype, rows, cols };
         let source: Vec<Vec<u8>> = (0..rows).map(|_| random_row(&spec, rng)).collect();
-        let layout = Layout::new(&spec, isa).unwrap();
+        let layout = Layout::new(&spec, isa);
         let mut data = Memory::new(false).scratch("matrix", layout.bytes()).unwrap();
         kernels.pack(layout, &source.concat(), &mut data);
         Self { layout, data, rows: source.iter().map(|row| dequantize(dtype, row)).collect() }
@@ -75,7 +78,11 @@ fn products_match_a_naive_reference_at_ragged_sizes() {
             kernels.project_gated(&input, a.matrix(), b.matrix(), &mut gated);
 
             // Rounding activations to 8 bits moves an output by about 0.002, and to 16 bits by 0.00001.
-            let tolerance = if dtype.block_size() > 1 && isa.has_byte_dot() { 0.03 } else { 2e-4 };
+            let tolerance = if dtype.block_size() > 1 && (isa.has_byte_dot() || dtype != DType::Q8_0) {
+                0.03
+            } else {
+                2e-4
+            };
             for token in 0..tokens {
                 let (x, y) = (a.times(source.row(token)), b.times(source.row(token)));
                 assert_close(first.row(token), x.clone(), tolerance, &case);

@@ -3,7 +3,7 @@ use std::arch::x86_64::*;
 use bytemuck::cast;
 use half::{bf16, f16};
 
-use super::{Kernel, LANES, Lanes, Simd, intrinsics};
+use super::{Kernel, LANES, Lanes, Simd, byte_mask, intrinsics};
 
 /// AVX2 with FMA and F16C, and with the 256-bit dot products of AVX-VNNI if `VNNI`.
 #[derive(Clone, Copy)]
@@ -97,6 +97,11 @@ impl<const VNNI: bool> Simd for Avx2<VNNI> {
         mul_add(a: F, b: F, c: F) -> F { halves!(h => _mm256_fmadd_ps(a[h], b[h], c[h])) }
         max(a: F, b: F) -> F { halves!(h => _mm256_max_ps(a[h], b[h])) }
         abs(a: F) -> F { halves!(h => _mm256_andnot_ps(_mm256_set1_ps(-0.0), a[h])) }
+        unzip(a: F, b: F) -> [F; 2] {
+            let even = halves!(h => _mm256_shuffle_ps::<0b10_00_10_00>([a, b][h][0], [a, b][h][1]));
+            let odd = halves!(h => _mm256_shuffle_ps::<0b11_01_11_01>([a, b][h][0], [a, b][h][1]));
+            halves!(which => halves!(h => cast(_mm256_permute4x64_pd::<0b11_01_10_00>(cast([even, odd][which][h])))))
+        }
         sum_lanes(a: F) -> f32 { reduce!(a, _mm256_add_ps, _mm_add_ps) }
         max_lane(a: F) -> f32 { reduce!(a, _mm256_max_ps, _mm_max_ps) }
         into_exponent(a: F) -> F { halves!(h => _mm256_castsi256_ps(_mm256_slli_epi32::<23>(_mm256_castps_si256(a[h])))) }
@@ -121,8 +126,15 @@ impl<const VNNI: bool> Simd for Avx2<VNNI> {
             halves!(h => if VNNI { fused_pairs(sum[h], a[h], b[h]) } else { split_pairs(sum[h], a[h], b[h]) })
         }
         dot_quads(sum: I, a: I, b: I) -> I {
-            assert!(VNNI);
-            halves!(h => _mm256_dpbusd_avx_epi32(sum[h], a[h], b[h]))
+            halves!(h => match VNNI {
+                true => _mm256_dpbusd_avx_epi32(sum[h], a[h], b[h]),
+                false => split_pairs(sum[h], _mm256_maddubs_epi16(a[h], b[h]), _mm256_set1_epi16(1)),
+            })
+        }
+        insert_bits(into: I, source: I, from: u32, to: u32, width: u32) -> I {
+            let (distance, mask) = (_mm_cvtsi32_si128(from.abs_diff(to) as i32), _mm256_set1_epi32(byte_mask(to, width)));
+            let moved = halves!(h => if from > to { _mm256_srl_epi32(source[h], distance) } else { _mm256_sll_epi32(source[h], distance) });
+            halves!(h => _mm256_or_si256(into[h], _mm256_and_si256(moved[h], mask)))
         }
     }
 }

@@ -3,7 +3,7 @@ use std::arch::x86_64::*;
 use bytemuck::cast;
 use half::{bf16, f16};
 
-use super::{Kernel, LANES, Lanes, Simd, intrinsics};
+use super::{Kernel, LANES, Lanes, Simd, byte_mask, intrinsics};
 
 #[derive(Clone, Copy)]
 pub(crate) struct Avx512(());
@@ -54,6 +54,10 @@ impl Simd for Avx512 {
         mul_add(a: __m512, b: __m512, c: __m512) -> __m512 { _mm512_fmadd_ps(a, b, c) }
         max(a: __m512, b: __m512) -> __m512 { _mm512_max_ps(a, b) }
         abs(a: __m512) -> __m512 { _mm512_abs_ps(a) }
+        unzip(a: __m512, b: __m512) -> [__m512; 2] {
+            let even = _mm512_setr_epi32(0, 2, 4, 6, 8, 10, 12, 14, 16, 18, 20, 22, 24, 26, 28, 30);
+            [_mm512_permutex2var_ps(a, even, b), _mm512_permutex2var_ps(a, _mm512_add_epi32(even, _mm512_set1_epi32(1)), b)]
+        }
         sum_lanes(a: __m512) -> f32 { _mm512_reduce_add_ps(a) }
         max_lane(a: __m512) -> f32 { _mm512_reduce_max_ps(a) }
         into_exponent(a: __m512) -> __m512 { _mm512_castsi512_ps(_mm512_slli_epi32::<23>(_mm512_castps_si512(a))) }
@@ -67,6 +71,10 @@ impl Simd for Avx512 {
         as_float(a: __m512i) -> __m512 { _mm512_castsi512_ps(a) }
         dot_pairs(sum: __m512i, a: __m512i, b: __m512i) -> __m512i { dot_pairs(sum, a, b) }
         dot_quads(sum: __m512i, a: __m512i, b: __m512i) -> __m512i { _mm512_dpbusd_epi32(sum, a, b) }
+        insert_bits(into: __m512i, source: __m512i, from: u32, to: u32, width: u32) -> __m512i {
+            let moved = _mm512_rolv_epi32(source, _mm512_set1_epi32(to as i32 - from as i32));
+            _mm512_or_si512(into, _mm512_and_si512(moved, _mm512_set1_epi32(byte_mask(to, width))))
+        }
     }
 }
 

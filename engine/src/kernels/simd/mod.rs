@@ -37,6 +37,8 @@ pub(crate) trait Simd: Copy {
     fn mul_add(self, a: Self::F, b: Self::F, c: Self::F) -> Self::F;
     fn max(self, a: Self::F, b: Self::F) -> Self::F;
     fn abs(self, a: Self::F) -> Self::F;
+    /// The even lanes of `a` and then of `b`, and the odd ones.
+    fn unzip(self, a: Self::F, b: Self::F) -> [Self::F; 2];
     fn sum_lanes(self, a: Self::F) -> f32;
     fn max_lane(self, a: Self::F) -> f32;
     /// Moves each lane's lowest nine bits into its sign and exponent.
@@ -54,10 +56,16 @@ pub(crate) trait Simd: Copy {
     /// Adds to each lane the dot product of its two `i16` in `a` and in `b`.
     fn dot_pairs(self, sum: Self::I, a: Self::I, b: Self::I) -> Self::I;
     /// Adds to each lane the dot product of its four `u8` in `a` and four `i8` in `b`.
-    /// Only where [`Isa::has_byte_dot`].
-    fn dot_quads(self, _sum: Self::I, _a: Self::I, _b: Self::I) -> Self::I {
-        unreachable!("weights are packed in quads only for instruction sets with a byte dot product")
-    }
+    /// Unless [`Isa::has_byte_dot`], those in `a` must be below 128.
+    fn dot_quads(self, sum: Self::I, a: Self::I, b: Self::I) -> Self::I;
+    /// In each byte, ORs `width` bits of `source` into `into`, moved from bit `from` to bit `to`.
+    fn insert_bits(self, into: Self::I, source: Self::I, from: u32, to: u32, width: u32) -> Self::I;
+}
+
+/// In each byte, `width` bits from bit `first` up.
+#[inline(always)]
+fn byte_mask(first: u32, width: u32) -> i32 {
+    0x0101_0101 * (((1 << width) - 1) << first)
 }
 
 /// A computation that can be compiled for any instruction set.

@@ -5,7 +5,7 @@ use std::array::from_fn;
 use bytemuck::cast;
 use half::{bf16, f16};
 
-use super::{LANES, Lanes, Simd};
+use super::{LANES, Lanes, Simd, byte_mask};
 
 #[derive(Clone, Copy)]
 pub(crate) struct Portable;
@@ -38,6 +38,7 @@ impl Simd for Portable {
         mul_add(a: Lanes, b: Lanes, c: Lanes) -> Lanes { from_fn(|i| a[i] * b[i] + c[i]) }
         max(a: Lanes, b: Lanes) -> Lanes { from_fn(|i| if a[i] > b[i] { a[i] } else { b[i] }) }
         abs(a: Lanes) -> Lanes { a.map(f32::abs) }
+        unzip(a: Lanes, b: Lanes) -> [Lanes; 2] { from_fn(|odd| from_fn(|i| [a, b].as_flattened()[2 * i + odd])) }
         sum_lanes(a: Lanes) -> f32 { a.iter().sum() }
         max_lane(a: Lanes) -> f32 { a.into_iter().fold(f32::NEG_INFINITY, f32::max) }
         into_exponent(a: Lanes) -> Lanes { a.map(|lane| f32::from_bits(lane.to_bits() << 23)) }
@@ -49,6 +50,13 @@ impl Simd for Portable {
         widen(bytes: &[i8; 2 * LANES]) -> Ints { cast(bytes.map(i16::from)) }
         to_float(a: Ints) -> Lanes { a.map(|lane| lane as f32) }
         as_float(a: Ints) -> Lanes { cast(a) }
+        dot_quads(sum: Ints, a: Ints, b: Ints) -> Ints {
+            let (a, b): ([u8; 4 * LANES], [i8; 4 * LANES]) = (cast(a), cast(b));
+            from_fn(|i| (4 * i..4 * i + 4).fold(sum[i], |sum, j| sum.wrapping_add(i32::from(a[j]) * i32::from(b[j]))))
+        }
+        insert_bits(into: Ints, source: Ints, from: u32, to: u32, width: u32) -> Ints {
+            from_fn(|i| into[i] | (source[i] >> from << to & byte_mask(to, width)))
+        }
         dot_pairs(sum: Ints, a: Ints, b: Ints) -> Ints {
             let (a, b): ([i16; 2 * LANES], [i16; 2 * LANES]) = (cast(a), cast(b));
             let product = |i: usize| i32::from(a[i]) * i32::from(b[i]);

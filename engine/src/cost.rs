@@ -1,0 +1,123 @@
+//! The arithmetic and the memory traffic of a step, from its shape alone.
+
+use std::ops::AddAssign;
+
+use plateau_models::{Blueprint, Config, Role};
+
+use crate::batch::Batch;
+use crate::{KvType, Op};
+
+/// The sizes that decide what a step costs.
+#[derive(Debug, Clone, Copy, Default, PartialEq)]
+pub struct StepShape {
+    /// Tokens in the batch, and how many of them have logits.
+    pub rows: u64,
+    pub outputs: u64,
+    /// Over all rows, the tokens that each attends to.
+    pub attended: u64,
+    /// Over all sequences, the tokens whose keys and values are read.
+    pub history: u64,
+}
+
+impl StepShape {
+    /// Adds a sequence that computes `tokens` from `position` on.
+    pub fn add(&mut self, position: u64, tokens: u64, outputs: u64) {
+        self.rows += tokens;
+        self.outputs += outputs;
+        self.attended += tokens * position + tokens * (tokens + 1) / 2;
+        self.history += position + tokens;
+    }
+
+    pub(crate) fn of(batch: &Batch) -> Self {
+        let mut shape = Self::default();
+        for rows in batch.rows.chunk_by(|a, b| a.table == b.table) {
+            shape.add(
+                rows[0].position as u64,
+                rows.len() as u64,
+                rows.iter().filter(|row| row.output).count() as u64,
+            );
+        }
+        shape
+    }
+}
+
+#[derive(Debug, Clone, Copy, Default, PartialEq)]
+pub struct Cost {
+    pub calls: f64,
+    /// Multiply-accumulates.
+    pub macs: f64,
+    /// Of weights and cache; for an operation that has neither, of activations.
+    pub bytes: f64,
+}
+
+impl AddAssign for Cost {
+    fn add_assign(&mut self, other: Self) {
+        *self = Self {
+            calls: self.calls + other.calls,
+            macs: self.macs + other.macs,
+            bytes: self.bytes + other.bytes,
+        };
+    }
+}
+
+#[derive(Debug, Clone)]
+pub struct CostModel {
+    config: Config,
+    kv_token_bytes: f64,
+    /// For each operation, the elements and the bytes of its matrices in all layers.
+    matrices: [(f64, f64); Op::ALL.len()],
+}
+
+impl CostModel {
+    pub fn new(blueprint: &Blueprint, kv_type: KvType) -> Self {
+        let (config, mut matrices) = (blueprint.config.clone(), [(0.0, 0.0); _]);
+        for tensor in &blueprint.tensors {
+            let op = match tensor.role {
+                Role::Query | Role::Key | Role::Value => Op::Qkv,
+                Role::AttentionOutput => Op::AttentionOutput,
+                Role::Gate | Role::Up => Op::GateUp,
+                Role::Down => Op::Down,
+                Role::Output => Op::Logits,
+                Role::Embedding if config.tied => Op::Logits,
+                _ => continue,
+            };
+            let (elements, bytes): &mut (f64, f64) = &mut matrices[op as usize];
+            (*elements, *bytes) =
+                (*elements + (tensor.rows * tensor.cols) as f64, *bytes + tensor.bytes().0 as f64);
+        }
+        let kv_token_bytes = (kv_type.token_bytes(&config) + KvType::scale_bytes(&config)).0 as f64;
+        Self { config, kv_token_bytes, matrices }
+    }
+
+    pub fn cost(&self, op: Op, shape: &StepShape) -> Cost {
+        const FLOAT: f64 = size_of::<f32>() as f64;
+        let Config { layers, dim, ffn_dim, heads, head_dim, vocab, .. } = self.config;
+        let (layers, rows, outputs) = (layers as f64, shape.rows as f64, shape.outputs as f64);
+        let ((elements, weight_bytes), query_dim) = (self.matrices[op as usize], (heads * head_dim) as f64);
+        // After its keys and values, the last layer goes on only with the rows that have logits.
+        let (has_outputs, kept) = (outputs.min(1.0), (layers - 1.0 + outputs / rows.max(1.0)) / layers);
+        let calls = layers - 1.0 + has_outputs;
+        let (calls, macs, bytes) = match op {
+            Op::Schedule => (1.0, 0.0, 0.0),
+            Op::Embed => (1.0, 0.0, rows * dim as f64 * FLOAT),
+            Op::Encode => (
+                layers + 3.0 * calls + has_outputs,
+                0.0,
+                layers * rows * ((2 * dim + ffn_dim) as f64 + query_dim) * FLOAT,
+            ),
+            Op::Qkv => (layers, rows * elements, weight_bytes),
+            Op::StoreKv => (layers, 0.0, rows * self.kv_token_bytes),
+            Op::Attention => (
+                calls,
+                2.0 * query_dim * shape.attended as f64 * layers * kept,
+                shape.history as f64 * self.kv_token_bytes * calls / layers,
+            ),
+            Op::AttentionOutput | Op::GateUp | Op::Down => {
+                (calls, rows * elements * kept, weight_bytes * calls / layers)
+            }
+            Op::Logits => (has_outputs, outputs * elements, has_outputs * weight_bytes),
+            Op::Sample => (1.0, 0.0, outputs * vocab as f64 * FLOAT),
+        };
+        Cost { calls, macs, bytes }
+    }
+}

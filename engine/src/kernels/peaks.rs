@@ -1,0 +1,104 @@
+//! What this machine can do at best, measured with loops that do nothing else.
+
+use std::hint::black_box;
+use std::time::Instant;
+
+use super::simd::{Kernel, LANES, Simd, prefetch};
+use super::{Isa, Kernels, TILE};
+use crate::memory::Memory;
+use crate::{Cost, Op, Result};
+
+/// Several times the last-level cache that a core can reach.
+const STREAM_BYTES: usize = 512 << 20;
+const ITERATIONS: usize = 1 << 20;
+const TRIES: usize = 5;
+
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub struct Peaks {
+    /// Multiply-accumulates a second, with the instruction that q8_0 products use.
+    pub matmul_macs: f64,
+    /// The same with 16-bit operands, as attention has.
+    pub attention_macs: f64,
+    /// Bytes read from memory a second.
+    pub memory_bytes: f64,
+}
+
+impl Peaks {
+    /// It takes a fraction of a second, and 512 MiB meanwhile.
+    pub fn measure(isa: Isa, threads: usize) -> Result<Self> {
+        let Kernels { cpu, mut pool } = Kernels::new(isa, threads)?;
+        let mut best = |amount: usize, job: &(dyn Fn(usize) + Sync)| {
+            let rate = |_| {
+                let start = Instant::now();
+                pool.run(threads, |task, _| job(task));
+                amount as f64 / start.elapsed().as_secs_f64()
+            };
+            (0..TRIES).map(rate).fold(0.0, f64::max)
+        };
+        let products = threads * ITERATIONS * TILE * LANES * if isa == Isa::Avx512Vnni { 2 } else { 1 };
+        let attention_macs = best(2 * products, &|_| cpu.run(Dots::<false>));
+        let matmul_macs =
+            if isa.has_byte_dot() { best(4 * products, &|_| cpu.run(Dots::<true>)) } else { attention_macs };
+        let stream = Memory::new(false)
+            .scratch::<[f32; LANES]>("bandwidth test", STREAM_BYTES / size_of::<[f32; LANES]>())?;
+        let share = stream.len() / threads;
+        let memory_bytes = best(STREAM_BYTES, &|task| cpu.run(Read(&stream[task * share..][..share])));
+        Ok(Self { matmul_macs, attention_macs, memory_bytes })
+    }
+
+    /// The least time that compute alone, and memory alone, would take for this cost.
+    pub fn seconds(&self, op: Op, cost: &Cost) -> [f64; 2] {
+        [
+            cost.macs / if op == Op::Attention { self.attention_macs } else { self.matmul_macs },
+            cost.bytes / self.memory_bytes,
+        ]
+    }
+}
+
+impl std::fmt::Display for Peaks {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        let [matmul, attention, memory] =
+            [self.matmul_macs, self.attention_macs, self.memory_bytes].map(|rate| rate / 1e9);
+        write!(f, "products {matmul:.0} GMAC/s, attention {attention:.0} GMAC/s, memory {memory:.1} GB/s")
+    }
+}
+
+/// Twelve registers of independent sums.
+struct Dots<const QUADS: bool>;
+
+impl<const QUADS: bool> Kernel for Dots<QUADS> {
+    #[inline(always)]
+    fn run<S: Simd>(self, s: S) {
+        let (a, b) = (s.splat_int(black_box(1)), s.splat_int(black_box(2)));
+        let mut sums = black_box([[a; 2]; TILE]);
+        for _ in 0..ITERATIONS {
+            for row in 0..TILE {
+                for w in 0..if S::WIDE { 2 } else { 1 } {
+                    sums[row][w] =
+                        if QUADS { s.dot_quads(sums[row][w], a, b) } else { s.dot_pairs(sums[row][w], a, b) };
+                }
+            }
+        }
+        for row in 0..TILE {
+            black_box([s.store(s.to_float(sums[row][0])), s.store(s.to_float(sums[row][1]))]);
+        }
+    }
+}
+
+/// Reads four streams at once, which one core does faster than a single one.
+struct Read<'a>(&'a [[f32; LANES]]);
+
+impl Kernel for Read<'_> {
+    #[inline(always)]
+    fn run<S: Simd>(self, s: S) {
+        let (mut sums, length) = ([s.splat(0.0); 4], self.0.len() / 4);
+        for index in 0..length {
+            for stream in 0..4 {
+                let lanes = &self.0[stream * length + index];
+                prefetch(lanes.as_ptr().wrapping_byte_add(2048).cast());
+                sums[stream] = s.add(sums[stream], s.load(lanes));
+            }
+        }
+        black_box(s.store(s.add(s.add(sums[0], sums[1]), s.add(sums[2], sums[3]))));
+    }
+}

@@ -83,11 +83,9 @@ impl Entry {
         let [prefill, decode] = rates(&out)
             .or(rates(&errors))
             .ok_or_else(|| format!("no figures from {:?}:\n{errors}", self.command))?;
-        eprintln!(
-            "{:13}{:24}{:?}: prefill {prefill:.1}, decode {decode:.1}",
-            self.peer, self.setting, self.load
-        );
-        self.runs.push([prefill, decode, usage.ru_maxrss as f64 / 1024.0]);
+        let (Self { peer, setting, load, .. }, rss) = (&*self, usage.ru_maxrss as f64 / 1024.0);
+        eprintln!("{peer:13}{setting:24}{load:?}: prefill {prefill:.1}, decode {decode:.1}, {rss:.0} MiB");
+        self.runs.push([prefill, decode, rss]);
         Ok(())
     }
 
@@ -173,19 +171,18 @@ impl Row {
         )
     }
 
-    /// Prefill is judged against each peer, and the rest against the better one.
+    /// Prefill is judged against each peer, and decode against the better one. Memory needs no repeats.
     fn runs_wanted(&self, entry: &Entry, entries: &[Entry]) -> usize {
         let rivals = |peer: &str| {
             peer == entry.peer || self.figure != Figure::Prefill && entry.peer != OURS && peer != OURS
         };
-        match self.best(entries, rivals) {
+        match self.best(entries, rivals).filter(|_| self.figure != Figure::PeakRss) {
             Some(best)
                 if self.has(entry)
                     && entry.peer != "candle"
                     && entry.merit(self.figure) >= CONTENDER * best.merit(self.figure) =>
             {
-                let is_close = self.figure != Figure::PeakRss
-                    && self.margin(entries).is_some_and(|margin| margin < WIDE_MARGIN);
+                let is_close = self.margin(entries).is_some_and(|margin| margin < WIDE_MARGIN);
                 if is_close { 7 } else { 3 }
             }
             _ => 1,
@@ -206,8 +203,8 @@ fn main() -> Result<()> {
         row("decode, 1, short prompt".into(), Figure::Decode, &[short]),
         row(format!("peak RSS in MiB, {parallel} × ({prompt_len} + {gen_len})"), Figure::PeakRss, &[many]),
     ];
-    let mut entries: Vec<Entry> =
-        [many, one, short].into_iter().flat_map(|load| entries(&arguments, &model, load)).collect();
+    let loads = [many, one, short].into_iter().skip(usize::from(many == one));
+    let mut entries: Vec<Entry> = loads.flat_map(|load| entries(&arguments, &model, load)).collect();
     entries.iter_mut().try_for_each(Entry::run)?;
     for _ in 1..7 {
         for index in 0..entries.len() {

@@ -47,6 +47,8 @@ pub mod cli;
 mod compare;
 mod diagnose;
 mod hunt;
+#[cfg(feature = "cli")]
+mod plan;
 #[doc(hidden)]
 pub mod probe;
 pub mod report;

@@ -114,6 +114,11 @@ pub(crate) fn user_cache() -> Result<PathBuf> {
         .ok_or_else(|| invalid!("there is no folder to cache models in: set HOME or XDG_CACHE_HOME"))
 }
 
+/// Where converted and synthetic models are kept. It may not exist yet.
+pub fn cache_folder() -> Result<PathBuf> {
+    env_path("PLATEAU_CACHE").map_or_else(|| user_cache().map(|base| base.join("plateau")), Ok)
+}
+
 /// Holds an exclusive lock on `path` until the returned file is dropped or the process ends.
 pub(crate) fn lock(path: &Path) -> Result<File> {
     create_parent(path)?;
@@ -134,9 +139,7 @@ pub(crate) fn cached_model(
     stem: &str,
     build: impl FnOnce(&mut dyn Write) -> io::Result<()>,
 ) -> Result<PathBuf> {
-    let folder =
-        env_path("PLATEAU_CACHE").map_or_else(|| user_cache().map(|base| base.join("plateau")), Ok)?;
-    let path = folder.join(format!("{stem}.gguf"));
+    let path = cache_folder()?.join(format!("{stem}.gguf"));
     if path.is_file() {
         return Ok(path);
     }

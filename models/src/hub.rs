@@ -2,7 +2,7 @@
 //! `blobs/ETAG` holds the bytes, `snapshots/COMMIT/NAME` links to them, and `refs/main` names the commit.
 
 use std::fs::{self, File};
-use std::io::{self, Write};
+use std::io::{self, Read, Write};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
@@ -14,7 +14,7 @@ use ureq::{Agent, Body, RequestBuilder, typestate::WithoutBody};
 use crate::convert::{self, WEIGHT_INDEX};
 use crate::error::{Error, Result, invalid};
 use crate::files::{self, OutputFile, env_path};
-use crate::gguf::byte_progress;
+use crate::gguf::{self, byte_progress};
 use crate::source::is_plain_name;
 
 const ATTEMPTS: usize = 4;
@@ -105,20 +105,63 @@ impl Repo {
         Ok(snapshot)
     }
 
+    /// The start of a file, long enough to hold its GGUF header, without downloading the rest.
+    pub fn gguf_header(&self, name: &str) -> Result<Vec<u8>> {
+        const PIECE: u64 = 4 << 20;
+        const LONGEST: usize = 256 << 20;
+        let pinned = self.pinned();
+        let url = self.url(pinned.as_deref(), name);
+        let mut source: Box<dyn Read> = match pinned
+            .map(|commit| self.snapshot(&commit).join(name))
+            .and_then(|path| File::open(path).ok())
+        {
+            Some(cached) => Box::new(cached),
+            None => {
+                let remote = self
+                    .describe(url.clone())?
+                    .ok_or_else(|| invalid!("hf:{} has no file {name}", self.id))?;
+                Box::new(
+                    self.send(self.agent.get(&remote.url))
+                        .map_err(|cause| failed(&url, cause))?
+                        .into_body()
+                        .into_reader(),
+                )
+            }
+        };
+        let mut start = Vec::new();
+        while !gguf::has_header(&start) && start.len() < LONGEST {
+            if source.by_ref().take(PIECE).read_to_end(&mut start).map_err(|cause| failed(&url, cause))? == 0
+            {
+                break;
+            }
+        }
+        Ok(start)
+    }
+
+    fn pinned(&self) -> Option<String> {
+        fs::read_to_string(self.folder.join("refs/main")).ok().map(|commit| commit.trim().to_owned())
+    }
+
+    fn snapshot(&self, commit: &str) -> PathBuf {
+        self.folder.join("snapshots").join(commit)
+    }
+
+    fn url(&self, commit: Option<&str>, name: &str) -> String {
+        format!("{}/{}/resolve/{}/{name}", self.endpoint, self.id, commit.unwrap_or("main"))
+    }
+
     pub fn required(&self, name: &str) -> Result<PathBuf> {
         self.file(name)?.ok_or_else(|| invalid!("hf:{} has no file {name}", self.id))
     }
 
     /// A file of the cached commit, or of the newest if none is cached. `None` if the repository lacks it.
     fn file(&self, name: &str) -> Result<Option<PathBuf>> {
-        let reference = self.folder.join("refs/main");
-        let pinned = fs::read_to_string(&reference).ok().map(|commit| commit.trim().to_owned());
-        let path = |commit: &str| self.folder.join("snapshots").join(commit).join(name);
+        let (reference, pinned) = (self.folder.join("refs/main"), self.pinned());
+        let path = |commit: &str| self.snapshot(commit).join(name);
         if let Some(cached) = pinned.as_deref().map(path).filter(|path| path.is_file()) {
             return Ok(Some(cached));
         }
-        let url = |revision: &str| format!("{}/{}/resolve/{revision}/{name}", self.endpoint, self.id);
-        let Some(remote) = self.describe(url(pinned.as_deref().unwrap_or("main")))? else { return Ok(None) };
+        let Some(remote) = self.describe(self.url(pinned.as_deref(), name))? else { return Ok(None) };
 
         let _lock = files::lock(&self.locks.join(format!("{}.lock", remote.etag)))?;
         let blob = self.folder.join("blobs").join(&remote.etag);

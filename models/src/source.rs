@@ -8,7 +8,7 @@ use crate::convert::{self, Checkpoint};
 use crate::error::{Error, Result, invalid};
 use crate::gguf::{self, Gguf};
 use crate::hub::Repo;
-use crate::{Blueprint, OutputFile, files, synthetic};
+use crate::{Blueprint, Outline, OutputFile, files, synthetic};
 
 pub const DEFAULT_MODEL: &str = "hf:HuggingFaceTB/SmolLM2-135M-Instruct";
 
@@ -107,6 +107,24 @@ impl Source {
                 Blueprint::from_gguf(&Gguf::open(&path)?, &self.short_name()).map_err(Error::in_file(&path))
             }
         }
+    }
+
+    /// As [`Self::blueprint`], but for any dense decoder, and from no more of a GGUF file than its header.
+    pub fn outline(&self) -> Result<Outline> {
+        let name = self.short_name();
+        let (path, file) = match self {
+            Self::Synthetic(name) => return Ok(Outline::of(synthetic::blueprint(name)?, None)),
+            Self::Hub { repo, file: None } => return convert::outline(&Repo::new(repo)?.config()?, &name),
+            Self::Path(folder) if folder.is_dir() => return convert::outline(folder, &name),
+            Self::Hub { repo, file: Some(file) } => {
+                let repo = Repo::new(repo)?;
+                (file.into(), Gguf::headers(file.as_ref(), |part| repo.gguf_header(&part.to_string_lossy()))?)
+            }
+            Self::Path(_) => {
+                self.gguf_file().and_then(|path| Ok((path.clone(), Gguf::headers(&path, files::map)?)))?
+            }
+        };
+        Outline::from_gguf(&file, &name).map_err(Error::in_file(&path))
     }
 
     fn checkpoint(&self) -> Result<Option<Checkpoint>> {

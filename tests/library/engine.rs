@@ -118,7 +118,7 @@ fn under_random_submits_and_cancels_every_request_ends_and_every_block_returns()
 fn a_step_allocates_nothing_and_a_request_gives_everything_back() {
     Hunt::alone(|| {
         let (probe, mut rng) = (Probe::new().unwrap(), Rng::with_seed(2));
-        for dtype in [DType::Q8_0, DType::F16] {
+        for dtype in [DType::Q8_0, DType::F16, DType::Q4_1, DType::Q6K] {
             let model =
                 Model::open(&Folder::new().model(&Blueprint::uniform("tiny", tiny().config, dtype))).unwrap();
             let mut engine = Engine::new(

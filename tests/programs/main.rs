@@ -3,7 +3,9 @@
 mod bad_input;
 mod downloads;
 mod hunts;
+mod plan;
 mod reports;
+mod serve;
 #[path = "../support/mod.rs"]
 mod support;
 mod tools;

@@ -2,6 +2,8 @@
 //! programs, so they run only with `--ignored`; `.ci/run` sets them up. See docs/development.md.
 
 mod accuracy;
+mod clients;
+mod family;
 mod growth;
 #[path = "../support/mod.rs"]
 mod support;

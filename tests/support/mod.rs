@@ -2,8 +2,9 @@
 #![allow(dead_code, reason = "each test program uses some")]
 
 use std::fs::{self, File};
+use std::io::{BufRead, BufReader};
 use std::path::{Path, PathBuf};
-use std::process::{Command, Output};
+use std::process::{Child, Command, Output, Stdio};
 
 use candle_core::quantized::gguf_file::Content;
 use candle_core::{Device, Tensor};
@@ -93,6 +94,27 @@ pub fn causes(report: &Value) -> Vec<&str> {
 pub fn finding<'a>(report: &'a Value, cause: &str) -> &'a Value {
     let found = report["findings"].as_array().unwrap().iter().find(|finding| finding["cause"] == cause);
     found.unwrap_or_else(|| panic!("no {cause} in {:#} or {:#}", report["findings"], report["undecided"]))
+}
+
+/// A `plateau serve` on a free port of loopback, which ends when this is dropped.
+pub struct Server {
+    pub process: Child,
+    pub address: String,
+}
+
+impl Server {
+    pub fn start(mut command: Command) -> Self {
+        let mut process = command.args(["--port", "0"]).stderr(Stdio::piped()).spawn().unwrap();
+        let mut lines = BufReader::new(process.stderr.take().unwrap()).lines().map(Result::unwrap);
+        let address = lines.find_map(|line| Some(line.strip_prefix("listening on http://")?.to_owned()));
+        Self { address: address.expect("the server starts"), process }
+    }
+}
+
+impl Drop for Server {
+    fn drop(&mut self) {
+        let _ = self.process.kill().and_then(|()| self.process.wait());
+    }
 }
 
 /// A temporary folder.

@@ -6,7 +6,7 @@ use std::time::Instant;
 use super::simd::{Kernel, LANES, Simd, prefetch};
 use super::{Isa, Kernels, TILE};
 use crate::memory::Memory;
-use crate::{Cost, Op, Result};
+use crate::{Available, Cost, Op, Result};
 
 /// Several times the last-level cache that a core can reach.
 const STREAM_BYTES: usize = 512 << 20;
@@ -24,7 +24,7 @@ pub struct Peaks {
 }
 
 impl Peaks {
-    /// It takes a fraction of a second, and 512 MiB meanwhile.
+    /// It takes a fraction of a second, and up to 512 MiB meanwhile.
     pub fn measure(isa: Isa, threads: usize) -> Result<Self> {
         let Kernels { cpu, mut pool } = Kernels::new(isa, threads)?;
         let mut best = |amount: usize, job: &(dyn Fn(usize) + Sync)| {
@@ -39,10 +39,12 @@ impl Peaks {
         let attention_macs = best(2 * products, &|_| cpu.run(Dots::<false>));
         let matmul_macs =
             if isa.has_byte_dot() { best(4 * products, &|_| cpu.run(Dots::<true>)) } else { attention_macs };
+        let bytes = Available::now()
+            .map_or(STREAM_BYTES, |available| STREAM_BYTES.min(available.bytes.0 as usize / 2));
         let stream = Memory::new(false)
-            .scratch::<[f32; LANES]>("bandwidth test", STREAM_BYTES / size_of::<[f32; LANES]>())?;
+            .scratch::<[f32; LANES]>("bandwidth test", bytes / size_of::<[f32; LANES]>())?;
         let share = stream.len() / threads;
-        let memory_bytes = best(STREAM_BYTES, &|task| cpu.run(Read(&stream[task * share..][..share])));
+        let memory_bytes = best(bytes, &|task| cpu.run(Read(&stream[task * share..][..share])));
         Ok(Self { matmul_macs, attention_macs, memory_bytes })
     }
 

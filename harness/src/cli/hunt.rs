@@ -60,6 +60,7 @@ impl HuntArgs {
             pool_tokens: self.ctx_size,
             ..self.load.workload(blueprint.config.vocab as u32, context)
         };
+        self.load.ask_about_each_document(&mut workload);
         if let Some(file) = &self.load.prompts {
             self.load.use_prompts(&mut workload, self.tokenize(file, context)?);
         }

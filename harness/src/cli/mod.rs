@@ -3,6 +3,7 @@
 mod compare;
 mod hunt;
 mod options;
+mod plan;
 mod prompts;
 mod sweep;
 mod watch;
@@ -16,7 +17,7 @@ use plateau_engine::cli::shared::exit_code;
 #[derive(Parser)]
 #[command(name = "harness", version, args_conflicts_with_subcommands = true)]
 #[command(
-    after_help = "Exit status: 0 clean, 1 leak or regression, 2 bad usage or input, 3 inconclusive, 4 the subject failed."
+    after_help = "Exit status: 0 clean, 1 leak, regression or does not fit, 2 bad usage or input, 3 inconclusive, 4 the subject failed."
 )]
 struct Cli {
     #[command(subcommand)]
@@ -32,6 +33,7 @@ enum Command {
     Guard(watch::Guard),
     Compare(compare::Compare),
     Sweep(sweep::Sweep),
+    Plan(plan::PlanArgs),
 }
 
 pub fn main() -> ExitCode {
@@ -41,6 +43,7 @@ pub fn main() -> ExitCode {
         Some(Command::Watch(command)) => command.run(),
         Some(Command::Guard(command)) => command.run(),
         Some(Command::Compare(command)) => command.run(),
+        Some(Command::Plan(command)) => command.run(),
         Some(Command::Sweep(command)) => command.run(),
     })
 }

@@ -94,6 +94,13 @@ impl LoadArgs {
         }
     }
 
+    /// Gives a round of the documents workload four questions for each document that the pool holds.
+    pub fn ask_about_each_document(&self, workload: &mut Workload) {
+        if workload.pattern == Pattern::Documents {
+            workload.requests = self.requests.unwrap_or(4 * workload.documents());
+        }
+    }
+
     /// Makes `workload` go through `prompts`: all of them in the usual rounds, unless told otherwise.
     pub fn use_prompts(&self, workload: &mut Workload, prompts: Vec<Vec<u32>>) {
         let lengths = || prompts.iter().map(Vec::len);

@@ -13,6 +13,7 @@ use crate::watch::{self, Allocator, Client, Program, VOCABULARY, guardian};
 
 /// Each request in flight is a thread and a socket.
 const MAX_PARALLEL: usize = 1000;
+const MAX_REQUESTS: usize = 1_000_000;
 /// A server is assumed to take at least this many tokens in a request.
 const LEAST_CONTEXT: usize = 128;
 
@@ -53,6 +54,10 @@ impl Watch {
             "--parallel is {}, and a server is sent at most {MAX_PARALLEL} at once",
             self.load.parallel
         );
+        ensure!(
+            self.load.requests <= Some(MAX_REQUESTS),
+            "a round has at most {MAX_REQUESTS} requests; use --rounds or --duration"
+        );
         ensure!(self.load.workload != Some(Pattern::Reload), "a server cannot be made to reload its model");
         ensure!(
             client.is_some() || (self.load.workload, &self.load.prompts) == (None, &None),
@@ -62,6 +67,7 @@ impl Watch {
         // The server's context is unknown, so no workload goes beyond what was asked for.
         let mut workload = self.load.workload(VOCABULARY, usize::MAX);
         workload.context = workload.longest().max(LEAST_CONTEXT);
+        self.load.ask_about_each_document(&mut workload);
         if let Some(file) = &self.load.prompts {
             let characters =
                 prompts::read(file)?.into_iter().map(|(_, text)| text.chars().map(u32::from).collect());

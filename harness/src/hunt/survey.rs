@@ -38,7 +38,8 @@ struct Recorder<'a> {
     stages: Vec<Stage>,
     classes: Vec<u64>,
     class_changes: Vec<ClassChange>,
-    speed: Speed,
+    /// Of the whole run, and of the current round.
+    speed: [Speed; 2],
     allocations: u64,
     probe_time: Duration,
 }
@@ -57,7 +58,7 @@ impl<'a> Recorder<'a> {
             stages: resident(MAX_STAGES),
             classes: vec![0; classes],
             class_changes: resident(classes + CLASS_CHANGES_PER_CALL * calls),
-            speed: Speed::default(),
+            speed: Default::default(),
             allocations: 0,
             probe_time: Duration::ZERO,
         }
@@ -103,7 +104,7 @@ impl<'a> Recorder<'a> {
             free_kv_blocks: subject.kv_pool().map(|pool| pool.free_blocks),
             ..Sample::default()
         });
-        self.speed.add(call.prefill_tokens, call.generated_tokens, call.duration);
+        self.speed.iter_mut().for_each(|speed| speed.add(call));
         self.allocations += call.allocations;
         self.probe_time += began.elapsed();
         status.rss_bytes
@@ -122,6 +123,7 @@ impl<'a> Recorder<'a> {
             descriptors: process.descriptors(),
             children: process.children().len() as u64,
             kv_blocks_held: subject.kv_pool().map(|pool| pool.total_blocks - pool.free_blocks),
+            throughput: Some(std::mem::take(&mut self.speed[1]).throughput()),
         });
         self.probe_time += began.elapsed();
     }
@@ -178,9 +180,6 @@ impl Survey<'_, '_> {
         }
         recorder.stage("steady state");
         let (seconds, work) = (recorder.start.elapsed().as_secs_f64(), driver.work);
-        // A cancelled prompt is not computed either.
-        let (first_tokens, prompt_tokens) =
-            (driver.first_tokens, (work.cancels == 0 && outcome.is_ok()).then_some(driver.prompt_tokens));
 
         if let Some(subject) = &driver.subject {
             let holdings = subject.holdings();
@@ -200,7 +199,7 @@ impl Survey<'_, '_> {
         (steps.count, steps.allocations) =
             (steps.count + work.steps, steps.allocations + recorder.allocations);
         if main {
-            self.report.throughput = Some(recorder.speed.throughput(first_tokens, prompt_tokens));
+            self.report.throughput = Some(recorder.speed[0].throughput());
             self.report.probe_share = Some(recorder.probe_time.as_secs_f64() / seconds);
             self.report.stages = recorder.stages;
         }

@@ -116,6 +116,7 @@ impl Report {
             ("Heap", self.heap()),
             ("Stayed up", self.runs.first().filter(|run| !run.calls.is_empty()).map(stayed_higher)),
             ("Speed", self.speed()),
+            ("Documents", self.runs.first().and_then(documents)),
             ("Memory", self.memory()),
             ("Also run", names(others.collect())),
             (
@@ -287,6 +288,21 @@ fn load(run: &Run) -> String {
         if counts.is_empty() { "sampled by time".into() } else { counts.join(", ") },
         run.seconds
     )
+}
+
+/// The prefix cache in the last round whose documents fitted the pool, and the last with twice as many.
+fn documents(run: &Run) -> Option<String> {
+    let fitting =
+        run.workload.as_ref().filter(|workload| workload.pattern == Pattern::Documents)?.documents();
+    let describe = |overflow: u64, name: &str| {
+        let last = run.rounds.iter().rfind(|end| end.round % 2 == overflow)?.throughput.as_ref()?;
+        let (hits, wait) = (
+            100.0 * last.prefix_hit_rate?,
+            std::time::Duration::from_secs_f64(last.mean_seconds_to_first_token?),
+        );
+        Some(format!("{} {name}: {hits:.0}% hits, first token in {wait:.1?}", fitting << overflow))
+    };
+    Some(format!("{}; {}", describe(0, "that fit")?, describe(1, "that do not")?))
 }
 
 fn stayed_higher(run: &Run) -> String {

@@ -5,6 +5,7 @@ use std::time::Duration;
 use serde::Serialize;
 
 use crate::probe::SizeClass;
+use crate::workload::drive::{Call, FirstTokens};
 use crate::{HeapStats, Work, Workload};
 
 /// The probe's reading after one call.
@@ -50,6 +51,8 @@ pub struct RoundEnd {
     pub descriptors: Option<u64>,
     pub children: u64,
     pub kv_blocks_held: Option<u64>,
+    /// Of this round alone.
+    pub throughput: Option<Throughput>,
 }
 
 /// A size class whose live blocks differ from the last entry for it, or from 0.
@@ -115,27 +118,32 @@ pub struct Throughput {
     pub prefix_hit_rate: Option<f64>,
 }
 
-/// Tokens and time so far, in steps with prompt tokens and in the others.
 #[derive(Debug, Clone, Copy, Default)]
-pub(crate) struct Speed([(u64, Duration); 2]);
+pub(crate) struct Speed {
+    /// Tokens and time, in steps with prompt tokens and in the others.
+    steps: [(u64, Duration); 2],
+    first_tokens: FirstTokens,
+}
 
 impl Speed {
-    pub fn add(&mut self, prefill_tokens: u64, generated_tokens: u64, duration: Duration) {
-        let (kind, tokens) = if prefill_tokens > 0 { (0, prefill_tokens) } else { (1, generated_tokens) };
-        self.0[kind] = (self.0[kind].0 + tokens, self.0[kind].1 + duration);
+    pub fn add(&mut self, call: &Call) {
+        let (kind, tokens) =
+            if call.prefill_tokens > 0 { (0, call.prefill_tokens) } else { (1, call.generated_tokens) };
+        self.steps[kind] = (self.steps[kind].0 + tokens, self.steps[kind].1 + call.duration);
+        self.first_tokens.add(call.first_tokens);
     }
 
-    pub fn throughput(&self, (requests, waited): (u32, Duration), prompt_tokens: Option<u64>) -> Throughput {
+    pub fn throughput(&self) -> Throughput {
         let [prefill, decode] =
-            self.0.map(|(tokens, time)| (tokens > 0).then(|| tokens as f64 / time.as_secs_f64()));
+            self.steps.map(|(tokens, time)| (tokens > 0).then(|| tokens as f64 / time.as_secs_f64()));
+        let FirstTokens { requests, waited, prompt_tokens } = self.first_tokens;
+        let computed = self.steps[0].0 as f64 / prompt_tokens as f64;
         Throughput {
             prefill_tokens_per_s: prefill,
             decode_tokens_per_s: decode,
-            seconds_in_steps: (self.0[0].1 + self.0[1].1).as_secs_f64(),
+            seconds_in_steps: (self.steps[0].1 + self.steps[1].1).as_secs_f64(),
             mean_seconds_to_first_token: waited.checked_div(requests).map(|mean| mean.as_secs_f64()),
-            prefix_hit_rate: prompt_tokens
-                .filter(|_| prefill.is_some())
-                .map(|all| (1.0 - self.0[0].0 as f64 / all as f64).max(0.0)),
+            prefix_hit_rate: prefill.map(|_| (1.0 - computed).max(0.0)),
         }
     }
 }

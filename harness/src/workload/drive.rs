@@ -39,6 +39,23 @@ pub(crate) struct Call {
     pub generated_tokens: u64,
     pub allocations: u64,
     pub duration: Duration,
+    pub first_tokens: FirstTokens,
+}
+
+/// The requests that got their first token: how long they had waited, and the size of their prompts.
+#[derive(Debug, Clone, Copy, Default)]
+pub(crate) struct FirstTokens {
+    pub requests: u32,
+    pub waited: Duration,
+    pub prompt_tokens: u64,
+}
+
+impl FirstTokens {
+    pub fn add(&mut self, more: Self) {
+        self.requests = self.requests.saturating_add(more.requests);
+        self.waited += more.waited;
+        self.prompt_tokens += more.prompt_tokens;
+    }
 }
 
 /// Every call into the subject goes through this frame, and traced stacks end at it.
@@ -57,6 +74,7 @@ struct Active {
     id: u64,
     cancel: Option<Cancel>,
     submitted: Instant,
+    prompt_tokens: u64,
     has_token: bool,
 }
 
@@ -65,9 +83,6 @@ pub(crate) struct Driver {
     workload: Workload,
     pub subject: Option<Box<dyn Subject>>,
     pub work: Work,
-    /// Tokens of the prompts that were submitted, and the time that requests waited for their first token.
-    pub prompt_tokens: u64,
-    pub first_tokens: (u32, Duration),
     /// Where the call and the phase are noted while allocations are traced.
     pub table: Option<&'static Table>,
     prompt: Vec<u32>,
@@ -83,8 +98,6 @@ impl Driver {
             workload: workload.clone(),
             subject: None,
             work: Work::default(),
-            prompt_tokens: 0,
-            first_tokens: (0, Duration::ZERO),
             table: None,
             prompt: resident(workload.longest()),
             active: resident(workload.parallel),
@@ -131,14 +144,20 @@ impl Driver {
                 workload.write_prompt(&job, prompt);
                 let (id, reuse_prefix) = (work.requests, !matches!(round, Round::Repeat(_)));
                 work.requests += 1;
-                self.prompt_tokens += prompt.len() as u64;
+
                 let submitted = Instant::now();
                 enter(*table, work, Phase::Submit, || {
                     subject.submit(&Request { id, prompt, gen_len: job.gen_len, reuse_prefix })
                 })?;
                 match job.cancel {
                     Some(Cancel::Queued) => cancel(subject, work, id)?,
-                    when => active.push(Active { id, cancel: when, submitted, has_token: false }),
+                    when => active.push(Active {
+                        id,
+                        cancel: when,
+                        submitted,
+                        prompt_tokens: prompt.len() as u64,
+                        has_token: false,
+                    }),
                 }
             }
             if active.is_empty() {
@@ -148,7 +167,8 @@ impl Driver {
 
             let (allocations, start) = (hooks::allocations(), Instant::now());
             enter(*table, work, Phase::Step, || subject.step(progress))?;
-            let call = Call {
+            let mut call = Call {
+                first_tokens: FirstTokens::default(),
                 duration: start.elapsed(),
                 allocations: hooks::allocations() - allocations,
                 prefill_tokens: std::mem::take(&mut progress.prefill_tokens) as u64,
@@ -161,8 +181,11 @@ impl Driver {
                     index.ok().map(|index| &mut active[index]).filter(|request| !request.has_token)
                 {
                     request.has_token = true;
-                    self.first_tokens =
-                        (self.first_tokens.0 + 1, self.first_tokens.1 + request.submitted.elapsed());
+                    call.first_tokens.add(FirstTokens {
+                        requests: 1,
+                        waited: request.submitted.elapsed(),
+                        prompt_tokens: request.prompt_tokens,
+                    });
                 }
             }
             active.retain(|request| !progress.finished.contains(&request.id));

@@ -263,6 +263,11 @@ impl Workload {
         (self.pattern == Pattern::Cancels).then(|| (self.prompt_len.min / 2).clamp(1, 240))
     }
 
+    /// How many documents the KV pool holds, if its blocks are of up to 64 tokens.
+    pub(crate) fn documents(&self) -> usize {
+        self.pool_tokens.map_or(self.parallel, |tokens| (tokens / self.longest().next_multiple_of(64)).max(1))
+    }
+
     /// How many rounds it takes before inputs come round again.
     pub(crate) fn new_rounds(&self) -> usize {
         match self.pattern {
@@ -310,8 +315,8 @@ impl Workload {
             Pattern::SharedPrefix => job.prefix = (self.seed, min - min / 16),
             Pattern::Documents => {
                 // Even rounds go through as many documents as the pool holds, and odd ones twice as many.
-                let fit = (self.pool().unwrap_or(0) / self.longest()).max(self.parallel);
-                let document = index % (fit << (round % 2));
+
+                let document = index % (self.documents() << (round % 2));
                 job.prefix = (mix(self.seed, document as u64 + 1), min - min / 32);
             }
         }

@@ -13,13 +13,20 @@ pub(super) struct CheckpointConfig {
     #[serde(skip)]
     path: PathBuf,
     model_type: String,
+    #[serde(alias = "n_layer")]
     num_hidden_layers: usize,
+    #[serde(alias = "n_embd")]
     hidden_size: usize,
-    intermediate_size: usize,
+    #[serde(alias = "n_inner", alias = "ffn_dim")]
+    intermediate_size: Option<usize>,
+    #[serde(alias = "n_head")]
     num_attention_heads: usize,
+    #[serde(alias = "num_experts", alias = "n_routed_experts")]
+    num_local_experts: Option<usize>,
     num_key_value_heads: Option<usize>,
     head_dim: Option<usize>,
     vocab_size: usize,
+    #[serde(alias = "n_positions")]
     max_position_embeddings: usize,
     sliding_window: Option<usize>,
     rms_norm_eps: Option<f32>,
@@ -28,8 +35,7 @@ pub(super) struct CheckpointConfig {
     rope_scaling: Option<Rope>,
     /// Where transformers 5 keeps the last two.
     rope_parameters: Option<Rope>,
-    #[serde(default)]
-    tie_word_embeddings: bool,
+    tie_word_embeddings: Option<bool>,
     pub bos_token_id: Option<usize>,
     /// One id or a list.
     #[serde(default)]
@@ -63,9 +69,11 @@ impl CheckpointConfig {
             ));
         }
         let json: serde_json::Value = files::read_json(&path)?;
-        let config = Self::deserialize(&json).map_err(|cause| match json["model_type"].as_str() {
-            Some(other) if !is_llama(other) => unsupported_architecture(other),
-            _ => invalid!("{cause}"),
+        let config = Self::deserialize(json.get("text_config").unwrap_or(&json)).map_err(|cause| {
+            match json["model_type"].as_str() {
+                Some(other) if !is_llama(other) => unsupported_architecture(other),
+                _ => invalid!("{cause}"),
+            }
         });
         Ok(Self { path: path.clone(), ..config.map_err(Error::in_file(&path))? })
     }
@@ -76,32 +84,47 @@ impl CheckpointConfig {
 
     /// The hyperparameters, if the engine computes this model as transformers would.
     pub fn runnable(&self) -> Result<Config> {
-        let scaling = self.rope().map_or("default", Rope::kind);
-        let activation = self.hidden_act.as_deref().unwrap_or("silu");
-        let config = if !is_llama(&self.model_type) {
-            Err(unsupported_architecture(&self.model_type))
-        } else if !["default", "linear", "llama3"].contains(&scaling) {
-            Err(unsupported!("{scaling:?} rope scaling is not supported; linear and llama3 are"))
-        } else if activation != "silu" {
-            Err(unsupported!("the activation {activation:?} is not supported; only \"silu\" is"))
-        } else {
-            self.shape()
-        };
-        config.map_err(Error::in_file(&self.path))
+        self.obstacle().map_or_else(|| self.shape(), Err).map_err(Error::in_file(&self.path))
     }
 
-    fn shape(&self) -> Result<Config> {
+    pub fn obstacle(&self) -> Option<Error> {
+        match (self.rope().map_or("default", Rope::kind), self.hidden_act.as_deref().unwrap_or("silu")) {
+            _ if !is_llama(&self.model_type) => Some(unsupported_architecture(&self.model_type)),
+            ("default" | "linear" | "llama3", "silu") => None,
+            (scaling, "silu") => {
+                Some(unsupported!("{scaling:?} rope scaling is not supported; linear and llama3 are"))
+            }
+            (_, activation) => {
+                Some(unsupported!("the activation {activation:?} is not supported; only \"silu\" is"))
+            }
+        }
+    }
+
+    /// Whether the feed-forward network has three matrices, not two.
+    pub fn has_gate(&self) -> bool {
+        !["gpt2", "gpt_bigcode", "gpt_neox", "gptj", "opt", "phi", "starcoder2"]
+            .contains(&self.model_type.as_str())
+    }
+
+    pub fn shape(&self) -> Result<Config> {
+        if let Some(experts @ 2..) = self.num_local_experts {
+            return Err(unsupported!(
+                "mixtures of experts are not supported, and this model has {experts} experts"
+            ));
+        }
         let head_dim = self.head_dim.unwrap_or(self.hidden_size / self.num_attention_heads.max(1));
         Config {
             layers: self.num_hidden_layers,
             dim: self.hidden_size,
-            ffn_dim: self.intermediate_size,
+            ffn_dim: self.intermediate_size.unwrap_or(self.hidden_size.saturating_mul(4)),
             heads: self.num_attention_heads,
             kv_heads: self.num_key_value_heads.unwrap_or(self.num_attention_heads),
             head_dim,
             vocab: self.vocab_size,
             // Inside its window, sliding attention is full attention; beyond it the two differ.
-            context: self.max_position_embeddings.min(self.sliding_window.unwrap_or(usize::MAX)),
+            context: self
+                .max_position_embeddings
+                .min(self.sliding_window.filter(|_| is_llama(&self.model_type)).unwrap_or(usize::MAX)),
             norm_eps: self.rms_norm_eps.unwrap_or(1e-6),
             rope_base: self.rope().and_then(|rope| rope.rope_theta).or(self.rope_theta).unwrap_or(10_000.0),
             rope_dims: head_dim,
@@ -110,7 +133,7 @@ impl CheckpointConfig {
                 .filter(|rope| rope.kind() == "linear")
                 .and_then(|rope| rope.factor)
                 .unwrap_or(1.0),
-            tied: self.tie_word_embeddings,
+            tied: self.tie_word_embeddings.unwrap_or(!is_llama(&self.model_type)),
         }
         .checked()
     }

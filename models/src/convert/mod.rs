@@ -18,7 +18,7 @@ use crate::blueprint::ROPE_FACTORS;
 use crate::error::{Error, Result, invalid, unsupported};
 use crate::gguf::{self, Metadata, TensorEntry};
 use crate::source::is_plain_name;
-use crate::{Blueprint, DType, Role, TensorSpec, files};
+use crate::{Blueprint, DType, Outline, Role, TensorSpec, files};
 
 pub(crate) const WEIGHT_INDEX: &str = "model.safetensors.index.json";
 const TEXT_FILES: [&str; 4] =
@@ -29,6 +29,14 @@ const FILE_TYPE: usize = 7;
 /// What the checkpoint in `folder` would convert to. Only its config.json is read.
 pub(crate) fn blueprint(folder: &Path, name: &str) -> Result<Blueprint> {
     Ok(Blueprint::uniform(name, CheckpointConfig::read(folder)?.runnable()?, DType::Q8_0))
+}
+
+pub(crate) fn outline(folder: &Path, name: &str) -> Result<Outline> {
+    let config = CheckpointConfig::read(folder)?;
+    let mut blueprint =
+        Blueprint::uniform(name, config.shape().map_err(Error::in_file(folder))?, DType::Q8_0);
+    blueprint.tensors.retain(|spec| config.has_gate() || spec.role != Role::Gate);
+    Ok(Outline::of(blueprint, config.obstacle().map(|obstacle| obstacle.to_string())))
 }
 
 pub(crate) fn weight_files(folder: &Path) -> Result<BTreeSet<String>> {

@@ -7,7 +7,7 @@ mod write;
 
 use std::collections::HashMap;
 use std::io::Cursor;
-use std::ops::Range;
+use std::ops::{Deref, Range};
 use std::path::{Path, PathBuf};
 
 use candle_core::quantized::gguf_file::Content;
@@ -47,10 +47,24 @@ pub struct Gguf {
 impl Gguf {
     /// Opens a file, and the rest of its set if it is the first part of a split model.
     pub fn open(path: &Path) -> Result<Self> {
+        Self::from_parts(path, Tensors::add_shard)
+    }
+
+    /// Reads only headers, which is all that `bytes` need give of each part. No tensor can be read.
+    pub(crate) fn headers<B: Deref<Target = [u8]>>(
+        path: &Path,
+        bytes: impl Fn(&Path) -> Result<B>,
+    ) -> Result<Self> {
+        Self::from_parts(path, |tensors, path| {
+            tensors.index(&bytes(path)?, usize::MAX).map_err(Error::in_file(path))
+        })
+    }
+
+    fn from_parts(path: &Path, add: impl Fn(&mut Tensors, &Path) -> Result<Metadata>) -> Result<Self> {
         let mut tensors = Tensors { shards: Vec::new(), infos: HashMap::new() };
-        let metadata = tensors.add_shard(path)?;
+        let metadata = add(&mut tensors, path)?;
         for sibling in later_shards(path, &metadata).map_err(Error::in_file(path))? {
-            tensors.add_shard(&sibling)?;
+            add(&mut tensors, &sibling)?;
         }
         Ok(Self { metadata, tensors })
     }
@@ -59,13 +73,13 @@ impl Gguf {
 impl Tensors {
     fn add_shard(&mut self, path: &Path) -> Result<Metadata> {
         let map = files::map(path)?;
-        let metadata = self.index(&map).map_err(Error::in_file(path))?;
+        let metadata = self.index(&map, map.len()).map_err(Error::in_file(path))?;
         release(&map, 0..map.len());
         self.shards.push(map);
         Ok(metadata)
     }
 
-    fn index(&mut self, file: &[u8]) -> Result<Metadata> {
+    fn index(&mut self, file: &[u8], size: usize) -> Result<Metadata> {
         preflight::check(file)?;
         let content = Content::read(&mut Cursor::new(file)).map_err(|cause| invalid!("{cause}"))?;
         for (name, tensor) in content.tensor_infos {
@@ -73,8 +87,7 @@ impl Tensors {
             let rows = tensor.shape.elem_count() / cols;
             let start = (content.tensor_data_offset as usize).saturating_add(tensor.offset as usize);
             let end = start.saturating_add(rows * row_bytes(tensor.ggml_dtype, cols));
-            if end > file.len() {
-                let size = file.len();
+            if end > size {
                 return Err(invalid!(
                     "the file is truncated: it has {size} bytes, but {name:?} ends at {end}"
                 ));
@@ -116,6 +129,11 @@ fn release(map: &Mmap, bytes: Range<usize>) {
     // Advice is a hint: if it is refused, the pages stay until the mapping goes.
     let _ =
         unsafe { map.unchecked_advise_range(memmap2::UncheckedAdvice::DontNeed, bytes.start, bytes.len()) };
+}
+
+/// Whether `start` holds a whole, valid header.
+pub(crate) fn has_header(start: &[u8]) -> bool {
+    preflight::check(start).is_ok()
 }
 
 /// The names of all parts of a split model, given the name of the first: `NAME-00001-of-00003.gguf`.

@@ -1,0 +1,123 @@
+//! `harness plan`.
+
+use std::path::PathBuf;
+use std::process::ExitCode;
+
+use anyhow::{Context, Result};
+use clap::Args;
+use plateau_engine::cli::shared::{EngineArgs, ModelArg, output, positive, report};
+use plateau_engine::{Available, Benchmark, Footprint, KvType, check_context};
+use plateau_models::{Bytes, Source};
+
+use super::options::{quote, size};
+use crate::plan::{Calibration, Commands, Device, Plan, Question};
+
+/// Say what will fit and how fast it will run, without loading the weights
+#[derive(Args)]
+pub struct PlanArgs {
+    #[command(flatten)]
+    model: ModelArg,
+    /// Sequences at once
+    #[arg(long, value_name = "N", default_value_t = 4, value_parser = positive)]
+    parallel: usize,
+    /// Tokens in each prompt
+    #[arg(long, value_name = "N", default_value_t = 256, value_parser = positive)]
+    prompt_len: usize,
+    /// Tokens to generate for each
+    #[arg(long, value_name = "N", default_value_t = 64, value_parser = positive)]
+    gen_len: usize,
+    /// The memory to fit into, such as 16G or "16 GiB" [default: the device's, or what is available here]
+    #[arg(long, value_name = "SIZE", value_parser = size)]
+    memory: Option<Bytes>,
+    /// Memory to leave for other things
+    #[arg(long, value_name = "SIZE", default_value = "0", value_parser = size)]
+    reserve: Bytes,
+    /// Other hardware: a profile's name, or a TOML file [default: this machine, measured]
+    #[arg(long, visible_alias = "device", value_name = "NAME")]
+    profile: Option<String>,
+    /// Measure this machine again, instead of using the saved calibration
+    #[arg(long, conflicts_with = "profile")]
+    recalibrate: bool,
+    /// Write the plan as JSON; - is standard output
+    #[arg(long, value_name = "FILE")]
+    json: Option<PathBuf>,
+    #[command(flatten)]
+    engine: EngineArgs,
+}
+
+impl PlanArgs {
+    pub fn run(self) -> Result<ExitCode> {
+        let (json, other) = (output(&self.json)?, self.profile.as_deref().map(Device::named).transpose()?);
+        let (outline, options) = (self.model.model.outline()?, self.engine.options());
+        let load = Benchmark { parallel: self.parallel, prompt_len: self.prompt_len, gen_len: self.gen_len };
+        // What cannot be planned is refused before the seconds that a calibration takes.
+        check_context(load.prompt_len, load.gen_len + 1, outline.blueprint.config.context)?;
+        Footprint::predict(&outline.blueprint, &load.options(options.clone()))?;
+
+        let available = Available::now();
+        let here = available.map(|here| {
+            (
+                here.bytes.0,
+                if here.cgroup_limit.is_some() { "the cgroup's limit" } else { "available memory" },
+            )
+        });
+        let own = other
+            .as_ref()
+            .map(Device::memory_bytes)
+            .transpose()?
+            .flatten()
+            .map(|bytes| (bytes, "the device's memory"));
+        let (room, source) = self
+            .memory
+            .map(|bytes| (bytes.0, "--memory"))
+            .or(own)
+            .or(here)
+            .context("this system does not say how much memory it has: give --memory")?;
+        let (device, calibration) = match other {
+            Some(device) => (device, None),
+            None => {
+                let calibration = Calibration::get(&options, self.recalibrate)?;
+                (Device::measured(calibration.machine.clone(), calibration.peaks()), Some(calibration))
+            }
+        };
+        let mut plan = Plan::new(&Question {
+            outline: &outline,
+            load,
+            options,
+            device: &device,
+            calibration: calibration.as_ref(),
+            room: (room, source.into()),
+            reserve_bytes: self.reserve.0,
+            host_bytes: here.map(|here| here.0),
+        })?;
+        plan.commands = self.commands(&plan, device.is_gpu());
+        report(json.as_ref(), &plan, &plan.to_text())?;
+        Ok(ExitCode::from(u8::from(!plan.fits)))
+    }
+
+    fn commands(&self, plan: &Plan, is_gpu: bool) -> Commands {
+        let Self { parallel, prompt_len, gen_len, engine, .. } = self;
+        let (source, pool) = (&self.model.model, plan.memory.pool_tokens);
+        let model = quote([source.to_string().as_str()]);
+        let threads = engine.threads.map_or(String::new(), |threads| format!(" --threads {threads}"));
+        let (ours, theirs) = match engine.kv_type {
+            KvType::I16 => ("", ""),
+            KvType::Q8 => (" --kv-type q8_0", " --cache-type-k q8_0 --cache-type-v q8_0"),
+        };
+        let sizes = format!("--parallel {parallel} --ctx-size {pool}{threads}");
+        let is_runnable = plan.obstacle.is_none() && plan.fits;
+        let file = match source {
+            Source::Path(path) if path.is_file() => Some(format!("--model {model}")),
+            Source::Hub { repo, file: Some(file) } => Some(format!("--hf-repo {repo} --hf-file {file}")),
+            _ => None,
+        };
+        let layers = if is_gpu { " --n-gpu-layers 999" } else { "" };
+        Commands {
+            serve: is_runnable.then(|| format!("plateau serve --model {model} {sizes}{ours}")),
+            convert: (file.is_none() && plan.obstacle.is_none()).then(|| format!("plateau convert {model} --out model.gguf")),
+            // Its prompt cache would take up to 8 GiB beyond the plan.
+            llama_server: format!("llama-server {} {sizes}{theirs}{layers} --kv-unified --cache-ram 0", file.unwrap_or("--model model.gguf".into())),
+            harness: is_runnable.then(|| format!("harness --model {model} {sizes}{ours} --workload documents --prompt-len {prompt_len} --gen-len {gen_len}")),
+        }
+    }
+}

@@ -1,0 +1,149 @@
+//! What fits. Every size of the engine's comes from a dry run of the code that allocates it.
+
+use plateau_engine::{BLOCK_TOKENS, Benchmark, Footprint, KvType, Options};
+use serde::Serialize;
+
+use super::Question;
+
+// The rest of the process, fitted to `plateau bench` on Linux x86-64: code and stacks; the tokenizer, with
+// what parsing it leaves in the allocator; and the requests.
+const PROGRAM_BYTES: u64 = 8_600_000;
+const THREAD_BYTES: u64 = 100_000;
+const BYTES_PER_VOCABULARY_TOKEN: u64 = 220;
+const BYTES_PER_POOL_TOKEN: u64 = 5;
+
+#[derive(Serialize)]
+pub(crate) struct MemoryPlan {
+    pub weights_bytes: u64,
+    pub pool_tokens: u64,
+    pub kv_type: String,
+    /// Keys and values alone.
+    pub kv_bytes: u64,
+    pub kv_bytes_per_token: u64,
+    /// Their scales, and any padding.
+    pub kv_scales_bytes: u64,
+    pub scratch_bytes: u64,
+    pub runtime_bytes: u64,
+    pub peak_bytes: u64,
+    pub reserve_bytes: u64,
+    pub room_bytes: u64,
+    pub room: String,
+    pub left_bytes: i64,
+    /// `RLIMIT_MEMLOCK`, if there is one. This engine locks nothing; `llama-server --mlock` does.
+    pub memlock_limit_bytes: Option<u64>,
+}
+
+/// The most that fits of each, with everything else as asked.
+#[derive(Serialize)]
+pub(super) struct Capacity {
+    pub kv_type: String,
+    pub pool_tokens: usize,
+    pub max_parallel: usize,
+    pub max_context: usize,
+}
+
+/// The load over several devices of one kind.
+#[derive(Serialize)]
+pub(super) struct Spread {
+    /// A power of two; `None` if no number would do.
+    pub devices: Option<u64>,
+    /// What this machine's own memory could hold as a second tier of prefix cache.
+    pub host_prefix_tokens: Option<u64>,
+}
+
+pub(super) struct Sizer<'a> {
+    pub question: &'a Question<'a>,
+}
+
+/// The largest number up to `limit` that `fits`, or 0.
+fn largest(limit: usize, fits: impl Fn(usize) -> bool) -> usize {
+    let (mut low, mut high) = (0, limit);
+    while low < high {
+        let middle = (low + high).div_ceil(2);
+        (low, high) = if fits(middle) { (middle, high) } else { (low, middle - 1) };
+    }
+    low
+}
+
+impl Sizer<'_> {
+    pub fn plan(&self) -> plateau_engine::Result<MemoryPlan> {
+        self.size(&self.question.load.options(self.question.options.clone()))
+    }
+
+    fn size(&self, options: &Options) -> plateau_engine::Result<MemoryPlan> {
+        let Question { outline, room: (room_bytes, room), reserve_bytes, .. } = self.question;
+        let (footprint, config) =
+            (Footprint::predict(&outline.blueprint, options)?, &outline.blueprint.config);
+        let weights_bytes =
+            if outline.obstacle.is_some() { outline.weight_bytes } else { footprint.weights }.0;
+        let (pool_tokens, kv_bytes_per_token) = (
+            options.pool_tokens.next_multiple_of(BLOCK_TOKENS) as u64,
+            options.kv_type.token_bytes(config).0,
+        );
+        let runtime_bytes = PROGRAM_BYTES
+            + THREAD_BYTES * options.threads as u64
+            + BYTES_PER_VOCABULARY_TOKEN * config.vocab as u64
+            + BYTES_PER_POOL_TOKEN * pool_tokens;
+        let peak_bytes = weights_bytes + footprint.kv_cache.0 + footprint.scratch.0 + runtime_bytes;
+        Ok(MemoryPlan {
+            weights_bytes,
+            pool_tokens,
+            kv_type: options.kv_type.to_string(),
+            kv_bytes: pool_tokens * kv_bytes_per_token,
+            kv_bytes_per_token,
+            kv_scales_bytes: footprint.kv_cache.0 - pool_tokens * kv_bytes_per_token,
+            scratch_bytes: footprint.scratch.0,
+            runtime_bytes,
+            peak_bytes,
+            reserve_bytes: *reserve_bytes,
+            room_bytes: *room_bytes,
+            room: room.clone(),
+            left_bytes: (i128::from(*room_bytes) - i128::from(peak_bytes) - i128::from(*reserve_bytes))
+                .clamp(i64::MIN.into(), i64::MAX.into()) as i64,
+            memlock_limit_bytes: memlock_limit(),
+        })
+    }
+
+    pub fn capacity(&self, kv_type: KvType) -> Capacity {
+        let (load, base) = (self.question.load, Options { kv_type, ..self.question.options.clone() });
+        let fits = |options: Options| self.size(&options).is_ok_and(|plan| plan.left_bytes >= 0);
+        let with_blocks =
+            |blocks: usize| Options { pool_tokens: blocks * BLOCK_TOKENS, ..load.options(base.clone()) };
+        Capacity {
+            kv_type: kv_type.to_string(),
+            pool_tokens: BLOCK_TOKENS * largest(1 << 26, |blocks| fits(with_blocks(blocks))),
+            max_parallel: largest(1 << 16, |parallel| {
+                fits(Benchmark { parallel, ..load }.options(base.clone()))
+            }),
+            max_context: largest(self.question.outline.blueprint.config.context, |tokens| {
+                fits(base.clone().sized_for(load.parallel, tokens))
+            }),
+        }
+    }
+
+    /// Weights and KV are divided among devices. Scratch, runtime and reserve are needed on each.
+    pub fn spread(&self, plan: &MemoryPlan) -> Option<Spread> {
+        let kv_bytes = plan.kv_bytes + plan.kv_scales_bytes;
+        let room_each = plan
+            .room_bytes
+            .saturating_sub(plan.scratch_bytes + plan.runtime_bytes)
+            .saturating_sub(plan.reserve_bytes);
+        let is_gpu = self.question.device.is_gpu();
+        (is_gpu || plan.left_bytes < 0).then(|| Spread {
+            devices: (room_each > 0)
+                .then(|| (plan.weights_bytes + kv_bytes).div_ceil(room_each).next_power_of_two()),
+            host_prefix_tokens: self
+                .question
+                .host_bytes
+                .filter(|_| is_gpu)
+                .map(|bytes| bytes / (kv_bytes / plan.pool_tokens)),
+        })
+    }
+}
+
+fn memlock_limit() -> Option<u64> {
+    let mut limit = libc::rlimit { rlim_cur: libc::RLIM_INFINITY, rlim_max: 0 };
+    // SAFETY: `limit` is a place for the answer.
+    unsafe { libc::getrlimit(libc::RLIMIT_MEMLOCK, &mut limit) };
+    (limit.rlim_cur != libc::RLIM_INFINITY).then_some(limit.rlim_cur)
+}

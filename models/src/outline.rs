@@ -1,0 +1,55 @@
+//! The size and shape of any dense decoder, whether or not the engine can run it.
+
+use crate::error::{Result, invalid};
+use crate::gguf::{self, Gguf};
+use crate::{Blueprint, Bytes, Config, DType, Role};
+
+#[derive(Debug, Clone)]
+pub struct Outline {
+    /// For another architecture, the nearest Llama: the same matrices, without its biases and extra norms.
+    pub blueprint: Blueprint,
+    /// In a GGUF file; as q8_0 if the model is not in one yet.
+    pub weight_bytes: Bytes,
+    /// Why the engine cannot run it, if it cannot.
+    pub obstacle: Option<String>,
+}
+
+impl Outline {
+    pub(crate) fn of(blueprint: Blueprint, obstacle: Option<String>) -> Self {
+        Self { weight_bytes: blueprint.weight_bytes(), blueprint, obstacle }
+    }
+
+    pub(crate) fn from_gguf(file: &Gguf, name: &str) -> Result<Self> {
+        let obstacle = match Blueprint::from_gguf(file, name) {
+            Ok(blueprint) => return Ok(Self::of(blueprint, None)),
+            Err(obstacle) => obstacle.to_string(),
+        };
+        let Gguf { metadata, tensors } = file;
+        let (Some(architecture), Some(embedding)) =
+            (metadata.text("general.architecture")?, tensors.get("token_embd.weight"))
+        else {
+            return Err(invalid!("{obstacle}"));
+        };
+        let config = Config::from_metadata(
+            metadata,
+            architecture,
+            embedding.rows,
+            tensors.get("output.weight").is_none(),
+        )?;
+        // Some architectures have no gate, and some keep it in the same tensor as the up projection.
+        let has_gate = tensors.get("blk.0.ffn_gate.weight").is_some()
+            || tensors.get("blk.0.ffn_up.weight").is_some_and(|up| up.rows > config.ffn_dim);
+        let usual = tensors.get("blk.0.ffn_up.weight").map_or(DType::Q8_0, |up| up.dtype);
+        let mut blueprint = Blueprint::uniform(metadata.text("general.name")?.unwrap_or(name), config, usual);
+        blueprint.tensors.retain(|spec| has_gate || spec.role != Role::Gate);
+        for spec in &mut blueprint.tensors {
+            spec.dtype = tensors
+                .get(&spec.name())
+                .filter(|found| found.cols == spec.cols)
+                .map_or(spec.dtype, |found| found.dtype);
+        }
+        let bytes =
+            tensors.iter().map(|(_, info)| (info.rows * gguf::row_bytes(info.dtype, info.cols)) as u64).sum();
+        Ok(Self { blueprint, weight_bytes: Bytes(bytes), obstacle: Some(obstacle) })
+    }
+}

@@ -1,0 +1,141 @@
+use plateau_models::gguf::{self, Metadata, TensorEntry, Value};
+use plateau_models::{DType, TensorSpec};
+use serde_json::json;
+
+use crate::support::{Folder, Run, Server, TINY, harness, plateau, tiny};
+
+const CODELLAMA: &str =
+    "plan --model synthetic:codellama-7b --parallel 1 --prompt-len 4032 --profile epyc-9654";
+
+#[test]
+fn codellama_is_sized_as_llama_cpp_sizes_it_without_being_generated() {
+    let folder = Folder::new();
+    let text =
+        harness(&format!("{CODELLAMA} --memory 16GiB")).env("PLATEAU_CACHE", folder.path("cache")).exits(0);
+    assert!(text.contains("2,048.0") && text.contains(" 6.67\n") && text.contains("unverified"), "{text}");
+    assert!(!folder.path("cache").exists());
+}
+
+#[test]
+fn a_plan_that_does_not_fit_says_what_would_and_that_does() {
+    let plan = |options: &str, code| {
+        harness(&format!("plan --model synthetic:codellama-7b --profile xeon-8480 --json - {options}"))
+            .json(code)
+    };
+    for memory in ["16G", "16GB"] {
+        let capacity = &plan(&format!("--parallel 64 --prompt-len 2000 --reserve 1G --memory {memory}"), 1)["capacity"]
+            [1];
+        let parallel = capacity["max_parallel"].as_u64().unwrap();
+        for (parallel, code) in [(parallel, 0), (parallel + 1, 1)] {
+            plan(
+                &format!(
+                    "--parallel {parallel} --prompt-len 2000 --reserve 1G --memory {memory} --kv-type q8_0"
+                ),
+                code,
+            );
+        }
+    }
+    assert!(
+        harness(&format!("{CODELLAMA} --memory"))
+            .arg("8 GiB")
+            .exits(1)
+            .contains("tokens in each sequence would fit")
+    );
+    harness("plan --profile cray").is_refused("rtx-4090");
+}
+
+#[test]
+fn a_load_too_large_for_one_gpu_is_spread_over_a_power_of_two() {
+    let plan = harness(
+        "plan --model synthetic:codellama-7b --parallel 16 --prompt-len 8000 --profile rtx-4090 --json -",
+    )
+    .json(1);
+    assert_eq!((&plan["spread"]["devices"], &plan["obstacle"]), (&json!(4), &json!("it runs only on CPUs")));
+    assert!(plan["spread"]["host_prefix_tokens"].as_u64() > Some(0) && plan["commands"]["serve"].is_null());
+}
+
+#[test]
+fn other_decoders_are_sized_from_a_config_or_a_bare_header() {
+    let folder = Folder::new();
+    let qwen3 = json!({
+        "model_type": "qwen3", "num_hidden_layers": 28, "hidden_size": 1024, "intermediate_size": 3072, "num_attention_heads": 16,
+        "num_key_value_heads": 8, "head_dim": 128, "vocab_size": 151_936, "max_position_embeddings": 40_960, "tie_word_embeddings": true,
+    });
+    folder.write("config.json", qwen3.to_string());
+    let plan = |model| harness("plan --profile l4 --json - --model").arg(model).json(0);
+    let from_config = plan(folder.path(""));
+    assert_eq!(from_config["memory"]["kv_bytes_per_token"], 2 * 28 * 8 * 128 * 2);
+    assert!(from_config["obstacle"].as_str().unwrap().contains("qwen3"));
+    // Qwen3-0.6B has 596 million parameters, and q8_0 takes 34 bytes for 32.
+    assert_eq!(from_config["memory"]["weights_bytes"].as_u64().unwrap() / 1_000_000, 633);
+
+    let (mut metadata, mut tensors): (_, Vec<_>) =
+        (Metadata::default(), tiny().tensors.iter().map(TensorSpec::entry).collect());
+    metadata.set_text("general.architecture", "qwen3");
+    metadata.set("qwen3.attention.layer_norm_rms_epsilon", Value::F32(1e-6));
+    for (key, count) in [
+        ("block_count", 2),
+        ("embedding_length", 128),
+        ("feed_forward_length", 256),
+        ("attention.head_count", 4),
+        ("context_length", 999),
+    ] {
+        metadata.set_count(&format!("qwen3.{key}"), count);
+    }
+    tensors.push(TensorEntry {
+        name: "blk.0.attn_q_norm.weight".into(),
+        dtype: DType::F32,
+        rows: 1,
+        cols: 32,
+    });
+    let mut file = Vec::new();
+    gguf::write(&mut file, &metadata, &tensors, |index, _| {
+        vec![0; gguf::row_bytes(tensors[index].dtype, tensors[index].cols)]
+    })
+    .unwrap();
+    assert_eq!(
+        plan(folder.write("header.gguf", &file[..4096]))["memory"]["weights_bytes"],
+        tiny().weight_bytes().0 + 128
+    );
+}
+
+#[test]
+fn the_commands_that_a_calibrated_plan_prints_run() {
+    let plan = harness(&format!("plan {TINY} --parallel 3 --prompt-len 700 --gen-len 8 --json -")).json(0);
+    let (limit, predicted) =
+        (&plan["analytic"]["prefill_tokens_per_s"], &plan["predicted"]["prefill_tokens_per_s"]);
+    assert!(
+        predicted.as_f64() > Some(0.0)
+            && limit.as_f64() > Some(0.0)
+            && plan["predicted"]["peak_rss_bytes"].is_u64()
+    );
+    let arguments =
+        |name: &str| plan["commands"][name].as_str().unwrap().split_once(' ').unwrap().1.replace('\'', "");
+
+    let server = Server::start(plateau(&arguments("serve")));
+    let memory = ureq::get(format!("http://{}/memory", server.address))
+        .call()
+        .unwrap()
+        .body_mut()
+        .read_to_string()
+        .unwrap();
+    let memory: serde_json::Value = serde_json::from_str(&memory).unwrap();
+    assert_eq!(
+        (&memory["weights_bytes"], &memory["scratch_bytes"]),
+        (&plan["memory"]["weights_bytes"], &plan["memory"]["scratch_bytes"])
+    );
+
+    let report = harness(&format!("{} --json -", arguments("harness"))).json(0);
+    let hit_rate =
+        |round: usize| report["runs"][0]["rounds"][round]["throughput"]["prefix_hit_rate"].as_f64().unwrap();
+    assert!(
+        hit_rate(2) > 0.6 && hit_rate(1) < hit_rate(2) - 0.2,
+        "{} when they fit, {} when not",
+        hit_rate(2),
+        hit_rate(1)
+    );
+
+    let folder = Folder::new();
+    plateau(&arguments("convert")).current_dir(folder.path("")).exits(0);
+    assert!(folder.path("model.gguf").is_file());
+}

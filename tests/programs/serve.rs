@@ -1,0 +1,228 @@
+use std::io::{Read, Write};
+use std::net::TcpStream;
+use std::time::{Duration, Instant};
+
+use serde_json::{Value, json};
+
+use crate::support::{Run, Server, TINY, free_port, harness, plateau};
+
+fn serve(options: &str) -> Server {
+    Server::start(plateau(&format!("serve {TINY} --threads 1 {options}")))
+}
+
+impl Server {
+    fn request(&self, path: &str, headers: &[(&str, &str)], body: Option<&str>) -> (u16, String) {
+        let agent: ureq::Agent =
+            ureq::Agent::config_builder().http_status_as_error(false).proxy(None).build().into();
+        let request = ureq::http::Request::builder()
+            .method(if body.is_some() { "POST" } else { "GET" })
+            .uri(format!("http://{}{path}", self.address));
+        let request = headers.iter().fold(request, |request, (name, value)| request.header(*name, *value));
+        let mut response = agent.run(request.body(body.unwrap_or_default()).unwrap()).unwrap();
+        (response.status().as_u16(), response.body_mut().read_to_string().unwrap())
+    }
+
+    #[track_caller]
+    fn post(&self, path: &str, body: &Value, status: u16) -> Value {
+        let (found, text) = self.request(path, &[], Some(&body.to_string()));
+        assert_eq!(found, status, "{text}");
+        serde_json::from_str(&text).unwrap()
+    }
+
+    /// Sends a long request, and reads nothing of the answer.
+    fn open(&self, stream: bool) -> TcpStream {
+        let body = json!({"prompt": "a", "max_tokens": 16_000, "ignore_eos": true, "logprobs": 20, "stream": stream}).to_string();
+        let mut connection = TcpStream::connect(&self.address).unwrap();
+        write!(
+            connection,
+            "POST /v1/completions HTTP/1.1\r\nconnection: close\r\ncontent-length: {}\r\n\r\n{body}",
+            body.len()
+        )
+        .unwrap();
+        connection
+    }
+
+    fn metric(&self, name: &str) -> u64 {
+        let (_, text) = self.request("/metrics", &[], None);
+        text.lines().find_map(|line| line.strip_prefix(&format!("plateau_{name} "))).unwrap().parse().unwrap()
+    }
+
+    #[track_caller]
+    fn wait_for(&self, name: &str, value: u64) {
+        let start = Instant::now();
+        while self.metric(name) != value {
+            assert!(start.elapsed() < Duration::from_secs(60), "{name} is {}", self.metric(name));
+        }
+    }
+}
+
+#[test]
+fn a_stream_is_the_whole_answer_in_pieces_without_split_characters_or_stop_strings() {
+    let server = serve("");
+    for seed in 0..20 {
+        let mut body = json!({"prompt": ["ab", [5, 6]], "n": 2, "seed": seed, "max_tokens": 60, "stop": ["a ", "d"], "logprobs": 1, "suffix": null});
+        let whole = server.post("/v1/completions", &body, 200);
+        (body["stream"], body["stream_options"]) = (true.into(), json!({"include_usage": true}));
+        let (_, stream) = server.request("/v1/completions", &[], Some(&body.to_string()));
+        let events = stream.strip_suffix("data: [DONE]\n\n").unwrap().split_terminator("\n\n");
+        let chunks: Vec<Value> =
+            events.map(|event| serde_json::from_str(&event["data: ".len()..]).unwrap()).collect();
+        assert_eq!(chunks[chunks.len() - 1]["usage"], whole["usage"]);
+        for (index, choice) in whole["choices"].as_array().unwrap().iter().enumerate() {
+            let own =
+                || chunks.iter().map(|chunk| &chunk["choices"][0]).filter(|piece| piece["index"] == index);
+            let text: String = own().map(|piece| piece["text"].as_str().unwrap()).collect();
+            assert!(choice["text"] == text && !text.contains("a ") && !text.contains('d'));
+            assert_eq!(own().next_back().unwrap()["finish_reason"], choice["finish_reason"]);
+            let tokens: Value =
+                own().flat_map(|piece| piece["logprobs"]["tokens"].as_array().unwrap().clone()).collect();
+            assert_eq!(tokens, choice["logprobs"]["tokens"]);
+        }
+    }
+}
+
+#[test]
+fn the_prefix_cache_changes_no_answer_and_is_counted() {
+    let (server, prefix) = (serve(""), Vec::from_iter((0..2000).map(|index| 300 + index % 199)));
+    let ask = |last: u32, cache: bool| {
+        let answer = server.post("/v1/completions", &json!({"prompt": ([&prefix[..], &[last]].concat()), "seed": 1, "logprobs": 3, "cache_prompt": cache}), 200);
+        (
+            answer["choices"].clone(),
+            answer["usage"]["prompt_tokens_details"]["cached_tokens"].as_u64().unwrap(),
+        )
+    };
+    let (cold, _, warm) = (ask(7, false), ask(8, true), ask(7, true));
+    assert_eq!((cold.1, warm.1, cold.0), (0, 1984, warm.0));
+}
+
+#[test]
+fn bad_requests_get_errors_that_name_the_cause() {
+    let server = serve("--ctx-size 256");
+    let user = json!([{"role": "user", "content": "hi"}]);
+    for (path, body, words) in [
+        ("completions", json!({}), "prompt is required"),
+        ("completions", json!({"prompt": [512]}), "vocabulary has 512"),
+        (
+            "completions",
+            json!({"prompt": "a", "max_tokens": 300}),
+            "2 tokens and 300 more to generate exceed the model's context of 256",
+        ),
+        ("completions", json!({"prompt": "a", "temperature": "hot"}), "temperature must be a number"),
+        ("completions", json!({"prompt": "a", "top_p": 2}), "top_p is 2"),
+        ("completions", json!({"prompt": "a", "n": 0}), "n must be"),
+        ("completions", json!({"prompt": "a", "logit_bias": {"x": 1}}), "logit_bias"),
+        ("completions", json!({"prompt": "a", "mirostat": 2}), "mirostat is not supported"),
+        ("chat/completions", json!({"messages": []}), "at least one message"),
+        (
+            "chat/completions",
+            json!({"messages": user, "tools": [{"type": "function"}]}),
+            "tools is not supported",
+        ),
+        (
+            "chat/completions",
+            json!({"messages": user, "response_format": {"type": "json_object"}}),
+            "response_format is not supported",
+        ),
+        (
+            "chat/completions",
+            json!({"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}),
+            "images",
+        ),
+    ] {
+        let error = &server.post(&format!("/v1/{path}"), &body, 400)["error"];
+        assert!(
+            error["message"].as_str().unwrap().contains(words) && error["type"] == "invalid_request_error",
+            "{error}"
+        );
+    }
+    server.post(
+        "/v1/chat/completions",
+        &json!({"messages": user, "tools": [], "response_format": {"type": "text"}, "typical_p": 1.0}),
+        200,
+    );
+    assert_eq!(server.request("/v1/completions", &[], Some(&"[".repeat(100_000))).0, 400);
+    assert_eq!(server.request("/v1/completions", &[], Some(&" ".repeat((8 << 20) + 1))).0, 413);
+    assert_eq!(server.request("/v1/embeddings", &[], Some("{}")).0, 404);
+    let tokens = server.post("/tokenize", &json!({"content": "né</s>"}), 200);
+    assert_eq!(server.post("/detokenize", &tokens, 200)["content"], "né</s>");
+}
+
+#[test]
+fn keys_and_origins_are_checked() {
+    let (server, key) = (
+        serve("--api-key one,two --alias mine --cors-origin http://app.test"),
+        ("authorization", "Bearer two"),
+    );
+    assert!(
+        server.address.starts_with("127.0.0.1:")
+            && server.request("/v1/models", &[key], None).1.contains("\"mine\"")
+    );
+    for (path, headers, status) in [
+        ("/health", &[][..], 200),
+        ("/metrics", &[], 401),
+        ("/v1/models", &[("authorization", "Bearer tw")], 401),
+        ("/v1/models", &[key, ("origin", "http://other.test")], 403),
+        ("/v1/models", &[key, ("origin", "http://app.test")], 200),
+    ] {
+        assert_eq!(server.request(path, headers, None).0, status, "{path} {headers:?}");
+    }
+    assert_eq!(
+        serve("").request("/v1/completions", &[("origin", "http://app.test")], Some("{\"prompt\": \"a\"}")).0,
+        403
+    );
+}
+
+#[test]
+fn a_full_queue_answers_429_and_a_hang_up_frees_its_blocks() {
+    let server = serve("--parallel 1 --max-queue 2 --ctx-size 16384");
+    let clients = [true, false, true].map(|stream| server.open(stream));
+    server.wait_for("requests_waiting", 2);
+    server.post("/v1/completions", &json!({"prompt": "a"}), 429);
+    drop(clients);
+    server.wait_for("requests_cancelled_total", 3);
+    server.wait_for("kv_blocks_free", 256);
+}
+
+#[test]
+fn a_client_that_stops_reading_stalls_nobody_and_sigterm_waits_for_it() {
+    let mut server = serve("--parallel 1 --ctx-size 16384");
+    let mut stalled = server.open(true);
+    server.wait_for("requests_running", 1);
+    server.post("/v1/completions", &json!({"prompt": "a"}), 200);
+    // SAFETY: the process is this test's child, and has not been waited for.
+    unsafe { libc::kill(server.process.id() as i32, libc::SIGTERM) };
+    let mut answer = String::new();
+    stalled.read_to_string(&mut answer).unwrap();
+    assert!(answer.contains("data: [DONE]") && server.process.wait().unwrap().success());
+}
+
+#[test]
+fn the_harness_finds_the_server_flat_and_no_request_fails() {
+    let port = free_port();
+    let mut command = harness(&format!(
+        "watch --url 127.0.0.1:{port} --api-key sesame --prompt-len 100 --gen-len 8 --json - --"
+    ));
+    command
+        .arg(env!("CARGO_BIN_EXE_plateau"))
+        .args(format!("serve {TINY} -t 1 --api-key sesame --port {port}").split(' '));
+    let report = command.json(0);
+    assert!(
+        report["requests"]["failed"] == 0 && report["requests"]["hung_up"].as_u64() > Some(0),
+        "{}",
+        report["requests"]
+    );
+    assert!(
+        report["notes"].to_string().contains("own allocator (jemalloc)")
+            && !report.to_string().contains("sesame")
+    );
+}
+
+#[test]
+fn a_wrong_key_or_an_occupied_address_is_bad_usage_for_watch() {
+    let server = serve("--api-key sesame");
+    let (url, pid) = (&server.address, server.process.id());
+    harness(&format!("watch --url {url} --pid {pid}")).is_refused("HTTP 401");
+    harness(&format!("watch --url {url} -- sleep 60")).is_refused("already answers");
+    harness(&format!("watch --url {url} --pid {pid} --api-key sesame --prompt-len 9000"))
+        .is_refused("refuses the load");
+}

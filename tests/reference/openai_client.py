@@ -1,0 +1,76 @@
+"""The official client against a running server of the default model: openai_client.py URL KEY"""
+
+import math
+import sys
+import unittest
+
+import openai
+
+URL, KEY = sys.argv[1:3]
+client = openai.OpenAI(base_url=URL, api_key=KEY, max_retries=0)
+QUESTION = [{"role": "user", "content": [{"type": "text", "text": "What is the capital of France?"}]}]
+
+
+def chat(**options):
+    return client.chat.completions.create(model="any", messages=QUESTION, temperature=0, **options)
+
+
+def complete(**options):
+    return client.completions.create(model="any", temperature=0, **options)
+
+
+class Client(unittest.TestCase):
+    def test_models(self):
+        self.assertEqual([model.id for model in client.models.list()], ["SmolLM2-135M-Instruct"])
+
+    def test_completion(self):
+        answer = complete(prompt="One, two, three,", max_tokens=20, stop=" six", seed=None)
+        self.assertEqual((answer.choices[0].text, answer.choices[0].finish_reason), (" four, five,", "stop"))
+        self.assertEqual(answer.usage.total_tokens, answer.usage.prompt_tokens + answer.usage.completion_tokens)
+
+    def test_chat_whole_and_streamed(self):
+        whole = chat(max_completion_tokens=30)
+        self.assertIn("Paris", whole.choices[0].message.content)
+        self.assertEqual((whole.choices[0].message.role, whole.choices[0].finish_reason), ("assistant", "stop"))
+        *chunks, last = chat(stream=True, stream_options={"include_usage": True})
+        self.assertEqual("".join(c.choices[0].delta.content for c in chunks), whole.choices[0].message.content)
+        self.assertEqual(last.usage.completion_tokens, whole.usage.completion_tokens)
+
+    def test_the_stream_helper(self):
+        with client.chat.completions.stream(model="any", messages=QUESTION, temperature=0, n=2) as stream:
+            choices = stream.get_final_completion().choices
+        self.assertEqual(["Paris" in choice.message.content for choice in choices], [True, True])
+
+    def test_chat_logprobs(self):
+        choice = chat(max_tokens=4, logprobs=True, top_logprobs=3).choices[0]
+        self.assertEqual(choice.finish_reason, "length")
+        self.assertEqual(b"".join(bytes(t.bytes) for t in choice.logprobs.content).decode(), choice.message.content)
+        for token in choice.logprobs.content:
+            self.assertEqual((len(token.top_logprobs), token.top_logprobs[0].token), (3, token.token))
+            self.assertLessEqual(sum(math.exp(top.logprob) for top in token.top_logprobs), 1.0001)
+
+    def test_echo_scores_the_prompt(self):
+        choice = complete(prompt="One, two, three", max_tokens=0, echo=True, logprobs=1).choices[0]
+        self.assertEqual((choice.text, "".join(choice.logprobs.tokens)), ("One, two, three", "One, two, three"))
+        self.assertEqual(choice.logprobs.text_offset, [0, 3, 4, 8, 9])
+        self.assertIsNone(choice.logprobs.token_logprobs[0])
+        self.assertGreater(choice.logprobs.token_logprobs[-1], -2)
+
+    def test_logit_bias(self):
+        self.assertEqual(complete(prompt="One,", max_tokens=3, logit_bias={"17": 100}).choices[0].text, "!!!")
+
+    def test_errors(self):
+        with self.assertRaises(openai.BadRequestError) as caught:
+            chat(tools=[{"type": "function", "function": {"name": "f"}}])
+        self.assertEqual(caught.exception.param, "tools")
+        with self.assertRaises(openai.BadRequestError) as caught:
+            complete(prompt="word " * 9000, stream=True)
+        self.assertEqual(caught.exception.code, "context_length_exceeded")
+        with self.assertRaises(openai.AuthenticationError):
+            client.with_options(api_key="wrong").models.list()
+        with self.assertRaises(openai.NotFoundError):
+            client.embeddings.create(model="any", input="a")
+
+
+if __name__ == "__main__":
+    unittest.main(argv=sys.argv[:1])

@@ -63,7 +63,6 @@ struct Entry {
 }
 
 impl Entry {
-    #[expect(clippy::zombie_processes, reason = "wait4 reaps it, and gives its peak RSS")]
     fn run(&mut self) -> Result<()> {
         let mut child = self.command.stdout(Stdio::piped()).stderr(Stdio::piped()).spawn()?;
         let (mut out, mut errors) =

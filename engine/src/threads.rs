@@ -7,9 +7,9 @@
 use std::marker::PhantomData;
 use std::ops::Range;
 use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::Arc;
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release, SeqCst};
 use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicU64, AtomicUsize};
-use std::sync::{Arc, Barrier};
 use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 use std::{hint, io};
@@ -33,6 +33,7 @@ struct State {
     /// Counts jobs, and points at the current one.
     posted: Padded<(AtomicU64, AtomicPtr<()>)>,
     unfinished: Padded<AtomicUsize>,
+    started: AtomicUsize,
     sleepers: AtomicUsize,
     panicked: AtomicBool,
     closing: AtomicBool,
@@ -49,15 +50,13 @@ impl ThreadPool {
         let queues = (0..threads).map(|_| Padded::default()).collect();
         let mut pool = Self { state: Arc::new(State { queues, ..State::default() }), workers: Vec::new() };
         for index in 1..threads {
-            let (state, started) = (pool.state.clone(), Arc::new(Barrier::new(2)));
-            let signal = started.clone();
-            pool.workers.push(thread::Builder::new().name(format!("plateau-{index}")).spawn(move || {
-                signal.wait();
-                drop(signal);
-                state.serve(index);
-            })?);
-            // A thread allocates as it starts, which must not happen during the first step.
-            started.wait();
+            let (state, builder) =
+                (pool.state.clone(), thread::Builder::new().name(format!("plateau-{index}")));
+            pool.workers.push(builder.spawn(move || state.serve(index))?);
+        }
+        // A thread allocates as it starts, which must not happen during the first step.
+        while pool.state.started.load(Acquire) < pool.workers.len() {
+            thread::yield_now();
         }
         Ok(pool)
     }
@@ -119,6 +118,7 @@ impl Drop for ThreadPool {
 
 impl State {
     fn serve(&self, thread: usize) {
+        self.started.fetch_add(1, Release);
         let posted = &self.posted.0.0;
         loop {
             let seen = posted.load(SeqCst);

@@ -45,8 +45,11 @@ fn the_default_model_answers_a_question() {
 #[ignore = "needs a model with the metadata of 2023"]
 fn an_old_file_agrees_with_candle() {
     let tokens = random_tokens(&mut fastrand::Rng::with_seed(1), 600, 32_000);
-    let error =
-        error_against_candle(&outside_file("reference/random-spm-q8_0.gguf"), &Options::default(), &tokens);
-    println!("relative error {error}");
-    assert!(error < 0.03);
+    for isa in Isa::available() {
+        let options = Options { isa, ..Options::default() };
+        let error = error_against_candle(&outside_file("reference/random-spm-q8_0.gguf"), &options, &tokens);
+        println!("{isa}: relative error {error}");
+        // candle rounds its activations to 8 bits, and so may we.
+        assert!(error < 0.04);
+    }
 }

@@ -43,8 +43,17 @@ pub(crate) fn rises(values: &[i64]) -> impl Iterator<Item = usize> {
 fn is_slowing(values: &[i64]) -> bool {
     let (end, span) = (values.len() - 1, (values.len() - 1) / 3);
     let (start, middle) = (end - 2 * span, end - span);
-    rises(&values[start..=middle]).count() >= 8
-        && 4 * (values[end] - values[middle]) < 3 * (values[middle] - values[start])
+    let (before, since) = (values[middle] - values[start], values[end] - values[middle]);
+    // With few steps, the gain in a third is mostly chance.
+    rises(&values[start..=middle]).count() >= 8 && 4 * since < 3 * before
+        || rises(values).count() >= 24 && 2 * since < before
+}
+
+/// Whether the wait since the last rise is longer than its steps so far would explain.
+fn has_stalled(values: &[i64]) -> bool {
+    let steps: Vec<usize> = [0].into_iter().chain(rises(values)).collect();
+    let longest_wait = steps.windows(2).map(|pair| pair[1] - pair[0]).max().unwrap_or(0);
+    values.len() - 1 - steps[steps.len() - 1] > 2 * longest_wait
 }
 
 impl Trend {
@@ -65,7 +74,7 @@ impl Trend {
             let (count, last) = rises(values).fold((0, 0), |(count, _), index| (count + 1, index));
             // A full cache of entries of different sizes still sets a record now and then, by a little.
             let crawls = has_fallen && (highest(late) - late[0]) * 10 < highest(late) - values[0];
-            if count >= 2 && last >= horizon && !crawls && !is_slowing(values) {
+            if count >= 2 && last >= horizon && !crawls && !is_slowing(values) && !has_stalled(values) {
                 Self::Rising
             } else {
                 Self::Undecided
@@ -79,16 +88,7 @@ impl Trend {
 
     /// The judgement when no more readings can be had.
     pub fn at_end(values: &[i64], noise: Noise) -> Self {
-        Self::of(values, values.len() / 2, noise).min_evidence(values)
-    }
-
-    /// A rise that stopped in the last half may be a cache that has just filled, unless it had been
-    /// stepping that rarely all along.
-    fn min_evidence(self, values: &[i64]) -> Self {
-        let steps: Vec<usize> = [0].into_iter().chain(rises(values)).collect();
-        let longest_wait = steps.windows(2).map(|pair| pair[1] - pair[0]).max().unwrap_or(0);
-        let waiting = values.len().saturating_sub(1) - steps[steps.len() - 1];
-        if self == Self::Rising && waiting > 2 * longest_wait { Self::Undecided } else { self }
+        Self::of(values, values.len() / 2, noise)
     }
 }
 

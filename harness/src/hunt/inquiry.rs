@@ -334,14 +334,15 @@ impl Inquiry {
         lab.begin(workload, experiment)?;
         let (mut trial, start) = (Trial::new(lab.noise()), Instant::now());
         let stop = self.deadline.min(start + 2 * self.share);
-        let has_risen = |trial: &Trial, suspect: &Suspect| {
-            let (values, keys) = (trial.values(&suspect.keys), &suspect.keys);
+        // A cache's entries may move from one site to another as they are used again, so those are added up.
+        let together: Vec<Key> =
+            open.iter().flat_map(|(suspect, ..)| suspect.keys.clone()).filter(|key| key.is_heap()).collect();
+        let has_risen = |trial: &Trial, Suspect { keys }: &Suspect| {
+            let (steps, growth) = (Vec::from_iter(rises(&trial.values(keys))), trial.growth(keys).bytes);
+            let keeps_rising = steps.len() >= 2 && 2 * steps[steps.len() - 1] >= trial.len() - 1;
+            let has_moved = keys[0].is_heap() && trial.growth(&together).bytes < growth / 2;
             trial.grew(keys)
-                && if repeats {
-                    rises(&values).count() >= 2
-                } else {
-                    4 * trial.growth(keys).bytes >= first.growth(keys).bytes
-                }
+                && if repeats { keeps_rising && !has_moved } else { 4 * growth >= first.growth(keys).bytes }
         };
         let mut is_complete = false;
         for index in 0.. {
@@ -362,7 +363,8 @@ impl Inquiry {
             };
             if is_complete
                 || Instant::now() >= self.deadline
-                || open.iter().all(|(suspect, ..)| has_risen(&trial, suspect))
+                || (!repeats || trial.len() > CYCLE + 1)
+                    && open.iter().all(|(suspect, ..)| has_risen(&trial, suspect))
             {
                 break;
             }

@@ -118,7 +118,10 @@ impl<const BITS: usize, const PARTS: usize, const OFFSETS: bool, const LINES: us
                     .get(Self::SCALES + which * PARTS + column * PARTS / BLOCK)
                     .map_or(0.0, |line| line[row].to_f32())
             };
-            factor(0) * (f32::from(Self::PLANES.map(bits).iter().sum::<u8>()) - Self::ZERO) + factor(1)
+            factor(0)
+                * (f32::from(Self::PLANES.into_iter().filter(|plane| plane.1 > 0).map(bits).sum::<u8>())
+                    - Self::ZERO)
+                + factor(1)
         })
     }
 

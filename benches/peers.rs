@@ -225,7 +225,7 @@ fn main() -> Result<()> {
         peers.join(" | "),
         "--:|".repeat(peers.len())
     );
-    for row in &rows {
+    for row in rows.iter().enumerate().filter(|(index, _)| *index != 1 || many != one).map(|(_, row)| row) {
         let cell = |peer: &&str| {
             let Some(entry) = row.best(&entries, |other| other == *peer) else { return String::new() };
             let ([low, median, high], digits) =

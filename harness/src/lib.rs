@@ -47,6 +47,7 @@ pub mod cli;
 mod compare;
 mod diagnose;
 mod hunt;
+mod named;
 #[cfg(feature = "cli")]
 mod plan;
 #[doc(hidden)]

@@ -167,12 +167,8 @@ fn a_leak_is_found_under_a_high_water_mark() {
 fn a_leak_in_c_on_cancel_is_found() {
     Hunt::alone(|| {
         // SAFETY: the argument is a C string.
-        let report = hunt(|| {
-            |event: Event| {
-                _ = matches!(event, Event::Cancel)
-                    .then(|| black_box(unsafe { libc::strdup(black_box(c"lost".as_ptr())) }))
-            }
-        });
+        let lose = || black_box(unsafe { libc::strdup(black_box(c"lost".as_ptr())) });
+        let report = hunt(|| move |event: Event| _ = matches!(event, Event::Cancel).then(lose));
         let leak = the_leak(&report, Cause::Leak);
         assert_eq!(
             (leak.per, leak.bytes_per, leak.workload.as_deref()),

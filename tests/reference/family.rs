@@ -8,7 +8,7 @@ use plateau_models::gguf::{self, Metadata, TensorEntry, Value};
 use plateau_models::{Blueprint, Config, DEFAULT_MODEL, DType, Model, Specials, TensorSpec, synthetic};
 
 use crate::support::{Folder, Run, logits, plateau, relative_error, tiny};
-use crate::{llama_cpp, outside_file};
+use crate::{assert_tokenizes_as_llama_cpp, llama_cpp, outside_file};
 
 const CHUNK: usize = 256;
 
@@ -179,14 +179,5 @@ fn llama_3_splits_text_as_in_llama_cpp() {
     let mut bytes = Vec::new();
     gguf::write(&mut bytes, &metadata, &[], |_, _| unreachable!()).unwrap();
     let (model, text) = (folder.write("vocab.gguf", bytes), outside_file("vocab/ggml-vocab-gpt-2.gguf.inp"));
-    let ours = plateau("tokenize --model").arg(&model).arg("--file").arg(&text).json(0);
-    assert_eq!(
-        llama_cpp("llama-tokenize")
-            .args(["--ids", "--no-escape", "-m"])
-            .arg(&model)
-            .arg("-f")
-            .arg(&text)
-            .json(0),
-        ours
-    );
+    assert_tokenizes_as_llama_cpp(&model, &text);
 }

@@ -9,7 +9,9 @@ mod growth;
 mod support;
 mod tokenizers;
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
+
+use support::{Run, plateau};
 
 /// A path that the environment must give.
 #[track_caller]
@@ -19,6 +21,20 @@ fn given(variable: &str, name: &str) -> PathBuf {
 
 fn outside_file(name: &str) -> PathBuf {
     given("PLATEAU_TEST_FILES", name)
+}
+
+#[track_caller]
+fn assert_tokenizes_as_llama_cpp(model: &Path, text: &Path) {
+    let ours = plateau("tokenize --model").arg(model).arg("--file").arg(text).json(0);
+    assert_eq!(
+        llama_cpp("llama-tokenize")
+            .args(["--ids", "--no-escape", "-m"])
+            .arg(model)
+            .arg("-f")
+            .arg(text)
+            .json(0),
+        ours
+    );
 }
 
 fn llama_cpp(program: &str) -> std::process::Command {

@@ -3,7 +3,7 @@ use std::fs;
 use plateau_models::{DEFAULT_MODEL, Specials, Tokenizer};
 
 use crate::support::{Folder, Run, plateau};
-use crate::{llama_cpp, outside_file};
+use crate::{assert_tokenizes_as_llama_cpp, llama_cpp, outside_file};
 
 const SEPARATOR: &str = "\n__ggml_vocab_test__\n";
 
@@ -42,16 +42,7 @@ fn llama_cpp_loads_what_convert_writes_and_tokenizes_the_same() {
         (folder.path("model.gguf"), folder.write("text", cases("gpt-2") + "<|im_start|>user</s> end"));
     for source in [DEFAULT_MODEL, "synthetic:tiny"] {
         plateau(&format!("convert {source} --out")).arg(&model).exits(0);
-        let ours = plateau("tokenize --model").arg(&model).arg("--file").arg(&text).json(0);
-        assert_eq!(
-            llama_cpp("llama-tokenize")
-                .args(["--ids", "--no-escape", "-m"])
-                .arg(&model)
-                .arg("-f")
-                .arg(&text)
-                .json(0),
-            ours
-        );
+        assert_tokenizes_as_llama_cpp(&model, &text);
         llama_cpp("llama-bench")
             .args(["-p", "8", "-n", "2", "-r", "1", "-t", "1", "-m"])
             .arg(&model)

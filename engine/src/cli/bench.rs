@@ -9,7 +9,7 @@ use plateau_models::TokenId;
 use serde::Serialize;
 use serde_json::json;
 
-use super::shared::{EngineArgs, ModelArg, output, positive, report, write_json};
+use super::shared::{BenchmarkArgs, EngineArgs, ModelArg, output, report, write_json};
 use crate::{Benchmark, Engine, Options, Peaks, Request, Span, Step};
 
 /// Time all prompts, then all decoding, as llama-batched-bench does
@@ -17,15 +17,8 @@ use crate::{Benchmark, Engine, Options, Peaks, Request, Span, Step};
 pub struct Bench {
     #[command(flatten)]
     model: ModelArg,
-    /// Sequences, each with a prompt of its own
-    #[arg(long, value_name = "N", default_value_t = 4, value_parser = positive)]
-    parallel: usize,
-    /// Tokens in each prompt
-    #[arg(long, value_name = "N", default_value_t = 256, value_parser = positive)]
-    prompt_len: usize,
-    /// Decode steps
-    #[arg(long, value_name = "N", default_value_t = 64, value_parser = positive)]
-    gen_len: usize,
+    #[command(flatten)]
+    load: BenchmarkArgs,
     /// Print time, calls, MACs and bytes for each kind of operation, beside the machine's limits
     #[arg(long)]
     profile: bool,
@@ -78,9 +71,9 @@ struct TraceEvent {
 impl Bench {
     pub fn run(self) -> Result<()> {
         let (json, trace_file) = (output(&self.json)?, output(&self.trace)?);
-        let load = Benchmark { parallel: self.parallel, prompt_len: self.prompt_len, gen_len: self.gen_len };
+        let load = Benchmark::from(self.load);
         let options = Options { profile: self.profile || trace_file.is_some(), ..self.engine.options() };
-        self.model.check_load(&load.options(options.clone()), self.prompt_len, self.gen_len + 1)?;
+        self.model.check_load(&load.options(options.clone()), load.prompt_len, load.gen_len + 1)?;
 
         let (origin, mut trace) = (Instant::now(), Vec::new());
         let phases = load.run(self.model.open()?, options.clone(), |step| {

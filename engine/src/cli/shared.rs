@@ -9,7 +9,7 @@ use clap::Args;
 use plateau_models::{DEFAULT_MODEL, Model, OutputFile, Source};
 use serde::Serialize;
 
-use crate::{Footprint, Isa, KvType, Options, check_context};
+use crate::{Benchmark, Footprint, Isa, KvType, Options, check_context};
 
 #[derive(Args, Clone)]
 pub struct ModelArg {
@@ -58,6 +58,25 @@ impl EngineArgs {
             batch_tokens: self.batch_size,
             ..defaults
         }
+    }
+}
+
+#[derive(Args, Clone, Copy)]
+pub struct BenchmarkArgs {
+    /// Sequences, each with a prompt of its own
+    #[arg(long, value_name = "N", default_value_t = 4, value_parser = positive)]
+    parallel: usize,
+    /// Tokens in each prompt
+    #[arg(long, value_name = "N", default_value_t = 256, value_parser = positive)]
+    prompt_len: usize,
+    /// Tokens to generate for each
+    #[arg(long, value_name = "N", default_value_t = 64, value_parser = positive)]
+    gen_len: usize,
+}
+
+impl From<BenchmarkArgs> for Benchmark {
+    fn from(BenchmarkArgs { parallel, prompt_len, gen_len }: BenchmarkArgs) -> Self {
+        Self { parallel, prompt_len, gen_len }
     }
 }
 

@@ -5,7 +5,7 @@ use std::process::ExitCode;
 
 use anyhow::{Context, Result};
 use clap::Args;
-use plateau_engine::cli::shared::{EngineArgs, ModelArg, output, positive, report};
+use plateau_engine::cli::shared::{BenchmarkArgs, EngineArgs, ModelArg, output, report};
 use plateau_engine::{Available, Benchmark, Footprint, KvType, check_context};
 use plateau_models::{Bytes, Source};
 
@@ -17,15 +17,8 @@ use crate::plan::{Calibration, Commands, Device, Plan, Question};
 pub struct PlanArgs {
     #[command(flatten)]
     model: ModelArg,
-    /// Sequences at once
-    #[arg(long, value_name = "N", default_value_t = 4, value_parser = positive)]
-    parallel: usize,
-    /// Tokens in each prompt
-    #[arg(long, value_name = "N", default_value_t = 256, value_parser = positive)]
-    prompt_len: usize,
-    /// Tokens to generate for each
-    #[arg(long, value_name = "N", default_value_t = 64, value_parser = positive)]
-    gen_len: usize,
+    #[command(flatten)]
+    load: BenchmarkArgs,
     /// The memory to fit into, such as 16G or "16 GiB" [default: the device's, or what is available here]
     #[arg(long, value_name = "SIZE", value_parser = size)]
     memory: Option<Bytes>,
@@ -49,7 +42,7 @@ impl PlanArgs {
     pub fn run(self) -> Result<ExitCode> {
         let (json, other) = (output(&self.json)?, self.profile.as_deref().map(Device::named).transpose()?);
         let (outline, options) = (self.model.model.outline()?, self.engine.options());
-        let load = Benchmark { parallel: self.parallel, prompt_len: self.prompt_len, gen_len: self.gen_len };
+        let load = Benchmark::from(self.load);
         // What cannot be planned is refused before the seconds that a calibration takes.
         check_context(load.prompt_len, load.gen_len + 1, outline.blueprint.config.context)?;
         Footprint::predict(&outline.blueprint, &load.options(options.clone()))?;
@@ -96,7 +89,7 @@ impl PlanArgs {
     }
 
     fn commands(&self, plan: &Plan, is_gpu: bool) -> Commands {
-        let Self { parallel, prompt_len, gen_len, engine, .. } = self;
+        let (Benchmark { parallel, prompt_len, gen_len }, engine) = (self.load.into(), &self.engine);
         let (source, pool) = (&self.model.model, plan.memory.pool_tokens);
         let model = quote([source.to_string().as_str()]);
         let threads = engine.threads.map_or(String::new(), |threads| format!(" --threads {threads}"));

@@ -19,7 +19,7 @@ pub(crate) use trial::{Gauge, Key, Live, Reading, Suspect, Trial};
 pub use unit::Unit;
 pub(crate) use unit::{Birth, unit_of_births, unit_of_rounds};
 
-use crate::workload::named_enum;
+use crate::named::named_enum;
 
 named_enum! {
     /// Why memory grew. The first five are leaks.

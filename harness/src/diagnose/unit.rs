@@ -2,7 +2,7 @@
 
 use super::{Trial, Work};
 use crate::diagnose::Key;
-use crate::workload::named_enum;
+use crate::named::named_enum;
 
 named_enum! {
     /// Where several fit equally well, the first is the most telling.

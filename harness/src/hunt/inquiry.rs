@@ -5,9 +5,10 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::fmt;
 use std::time::{Duration, Instant};
 
+use super::control::CYCLE;
 use crate::diagnose::{
     Controls, Frame, Key, Noise, Origin, Reading, Suspect, Trend, Trial, Work, consolidate, name_cause,
-    rises, unit_of_rounds,
+    unit_of_rounds,
 };
 use crate::probe::process::available_memory;
 use crate::report::Run;
@@ -18,8 +19,6 @@ use crate::{Cause, Finding, Hunt, Unit, Workload};
 
 /// No trend is decided in fewer rounds than this, unless time runs out.
 pub(crate) const MIN_ROUNDS: usize = 9;
-/// The repeat control goes round the rounds in which growth was first seen.
-const CYCLE: usize = 3;
 /// A trial stops before leaked threads or descriptors reach the usual limits.
 const MAX_LEAKED_HANDLES: i64 = 400;
 pub(crate) const FAINT_BYTES_PER_REQUEST: i64 = 1 << 10;
@@ -72,9 +71,9 @@ impl Horizon {
 }
 
 pub(crate) struct Inquiry {
-    deadline: Instant,
+    pub(super) deadline: Instant,
     /// What one experiment may take, where the horizon would take longer.
-    share: Duration,
+    pub(super) share: Duration,
     horizon: Horizon,
     /// The rounds that a workload gets at least, where no survey has run it.
     pub judged_rounds: usize,
@@ -301,80 +300,6 @@ impl Inquiry {
             (_, Some(most)) => last.bytes > *most,
             (_, None) => true,
         }
-    }
-
-    /// Runs one control for the suspects whose cause it could settle, and fills in what it showed.
-    fn control(
-        &self,
-        lab: &mut dyn Lab,
-        workload: &Workload,
-        experiment: Experiment,
-        first: &Trial,
-        judged: &mut [(Suspect, Trend, Controls)],
-    ) -> Result<(), Halt> {
-        let repeats = experiment == Experiment::Repeats;
-        let needs_it = |(suspect, trend, controls): &&mut (Suspect, Trend, Controls)| match trend {
-            _ if suspect.key().is_count() => false,
-            Trend::Rising => repeats || controls.rises_on_repeats == Some(false),
-            Trend::Level => !repeats,
-            Trend::Undecided => false,
-        };
-        let mut open: Vec<_> = judged.iter_mut().filter(needs_it).collect();
-        if open.is_empty() || Instant::now() >= self.deadline {
-            return Ok(());
-        }
-        // As many rounds as it took to see the growth. The inputs are new again, in case a cache outlives its subject.
-        let rise = |(suspect, ..): &&mut (Suspect, Trend, Controls)| {
-            rises(&first.values(&suspect.keys)).last().unwrap_or(0)
-        };
-        let length = open.iter().map(rise).max().unwrap_or(0).max(2 * CYCLE);
-        let new = first.len()..(first.len() + length).min(workload.new_rounds().max(first.len() + 1));
-        let steps = first.marks[length.min(first.len() - 1)].0.steps;
-
-        lab.begin(workload, experiment)?;
-        let (mut trial, start) = (Trial::new(lab.noise()), Instant::now());
-        let stop = self.deadline.min(start + 2 * self.share);
-        // A cache's entries may move from one site to another as they are used again, so those are added up.
-        let together: Vec<Key> =
-            open.iter().flat_map(|(suspect, ..)| suspect.keys.clone()).filter(|key| key.is_heap()).collect();
-        let has_risen = |trial: &Trial, Suspect { keys }: &Suspect| {
-            let (steps, growth) = (Vec::from_iter(rises(&trial.values(keys))), trial.growth(keys).bytes);
-            let keeps_rising = steps.len() >= 2 && 2 * steps[steps.len() - 1] >= trial.len() - 1;
-            let has_moved = keys[0].is_heap() && trial.growth(&together).bytes < growth / 2;
-            trial.grew(keys)
-                && if repeats { keeps_rising && !has_moved } else { 4 * growth >= first.growth(keys).bytes }
-        };
-        let mut is_complete = false;
-        for index in 0.. {
-            let reading = lab.round(match index {
-                _ if repeats => Round::Repeat(index % CYCLE),
-                0 => Round::Largest(new.end - 1),
-                _ => Round::New(new.start + index - 1),
-            })?;
-            // Repeats are compared at the same point of their cycle.
-            if repeats && index % CYCLE != CYCLE - 1 {
-                continue;
-            }
-            trial.push(&reading);
-            let is_out_of_time = Instant::now() >= stop;
-            is_complete = match repeats {
-                true => trial.len() > 2 && (index >= length && reading.work.steps >= steps || is_out_of_time),
-                false => index == new.len() || index >= new.len().div_ceil(3) && is_out_of_time,
-            };
-            if is_complete
-                || Instant::now() >= self.deadline
-                || (!repeats || trial.len() > CYCLE + 1)
-                    && open.iter().all(|(suspect, ..)| has_risen(&trial, suspect))
-            {
-                break;
-            }
-        }
-        for (suspect, _, controls) in &mut open {
-            let answer = Some(has_risen(&trial, suspect)).filter(|has_risen| *has_risen || is_complete);
-            *(if repeats { &mut controls.rises_on_repeats } else { &mut controls.rises_after_largest }) =
-                answer;
-        }
-        Ok(())
     }
 
     /// Growth with new inputs that is still under a declared cap may yet level off.

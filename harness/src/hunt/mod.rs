@@ -1,9 +1,11 @@
 //! A hunt in this process: measure every workload untraced, then investigate those that grew.
 
 mod assertion;
+mod control;
 pub(crate) mod inquiry;
 mod local;
 pub(crate) mod progress;
+mod recorder;
 mod survey;
 
 use std::sync::Arc;

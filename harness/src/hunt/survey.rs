@@ -4,22 +4,15 @@ use std::time::{Duration, Instant};
 
 use super::Guard;
 use super::progress::Ticker;
-use crate::diagnose::{Residency, Work, residency_findings};
-use crate::probe::series::{Series, resident};
+use super::recorder::Recorder;
+use crate::diagnose::{Residency, residency_findings};
 use crate::probe::{Probe, hooks, ledger};
 use crate::report::units::{count, size};
-use crate::report::{ClassChange, KvSize, MappingKind, Report, RoundEnd, Run, Sample, Speed, Stage};
+use crate::report::{KvSize, MappingKind, Report, RoundEnd, Run};
 use crate::subject::{Holding, Owner};
-use crate::workload::drive::{Call, Driver, Halt, Loader};
+use crate::workload::drive::{Driver, Halt, Loader};
 use crate::workload::{Pattern, Round};
 use crate::{Cause, Error, Finding, Subject, Workload};
-
-// Beyond these a run's record is thinned out, so a soak of any length takes the same memory.
-const MAX_CALLS: usize = 1 << 16;
-const MAX_ROUNDS: usize = 1 << 12;
-const MAX_STAGES: usize = 32;
-/// Size classes that may change in an average call before their log is full.
-const CLASS_CHANGES_PER_CALL: usize = 4;
 
 pub(super) struct Survey<'a, 'l> {
     pub probe: &'a Probe,
@@ -27,106 +20,6 @@ pub(super) struct Survey<'a, 'l> {
     pub loader: &'a mut Loader<'l>,
     pub ticker: &'a mut Ticker,
     pub report: &'a mut Report,
-}
-
-/// Everything that is written during a run, at its final size.
-struct Recorder<'a> {
-    probe: &'a Probe,
-    start: Instant,
-    calls: Series<Sample>,
-    rounds: Series<RoundEnd>,
-    stages: Vec<Stage>,
-    classes: Vec<u64>,
-    class_changes: Vec<ClassChange>,
-    /// Of the whole run, and of the current round.
-    speed: [Speed; 2],
-    allocations: u64,
-    probe_time: Duration,
-}
-
-impl<'a> Recorder<'a> {
-    fn new(probe: &'a Probe, workload: &Workload, rounds: Option<usize>) -> Self {
-        let calls = rounds
-            .map_or(usize::MAX, |rounds| workload.steps_per_round().saturating_mul(rounds))
-            .min(MAX_CALLS);
-        let classes = probe.jemalloc.size_class_count();
-        Self {
-            probe,
-            start: Instant::now(),
-            calls: Series::with_capacity(calls),
-            rounds: Series::with_capacity(rounds.unwrap_or(usize::MAX).min(MAX_ROUNDS)),
-            stages: resident(MAX_STAGES),
-            classes: vec![0; classes],
-            class_changes: resident(classes + CLASS_CHANGES_PER_CALL * calls),
-            speed: Default::default(),
-            allocations: 0,
-            probe_time: Duration::ZERO,
-        }
-    }
-
-    fn stage(&mut self, name: &'static str) {
-        let status = self.probe.status();
-        let change_bytes =
-            self.stages.last().map_or(0, |last| status.rss_bytes as i64 - last.rss_bytes as i64);
-        let (rss_bytes, heap_bytes) = (status.rss_bytes, self.probe.heap().allocated_bytes);
-        if self.stages.len() < MAX_STAGES {
-            self.stages.push(Stage {
-                name,
-                rss_bytes,
-                change_bytes,
-                peak_rss_bytes: status.peak_rss_bytes,
-                heap_bytes,
-            });
-        }
-    }
-
-    /// Returns the RSS.
-    fn call(&mut self, call: &Call, work: &Work, subject: &dyn Subject) -> u64 {
-        let began = Instant::now();
-        let (heap, status) = (self.probe.heap(), self.probe.status());
-        for (class, last) in self.probe.jemalloc.size_classes().zip(&mut self.classes) {
-            if class.live_blocks != *last && self.class_changes.len() < self.class_changes.capacity() {
-                *last = class.live_blocks;
-                self.class_changes.push(ClassChange { call: work.steps, class });
-            }
-        }
-        self.calls.push(Sample {
-            call: work.steps,
-            round: work.rounds,
-            seconds: self.start.elapsed().as_secs_f64(),
-            prefill_tokens: call.prefill_tokens,
-            generated_tokens: call.generated_tokens,
-            allocations: Some(call.allocations),
-            heap_bytes: Some(heap.allocated_bytes),
-            jemalloc: Some(heap),
-            anonymous_bytes: status.anonymous_bytes,
-            file_bytes: status.file_bytes,
-            free_kv_blocks: subject.kv_pool().map(|pool| pool.free_blocks),
-            ..Sample::default()
-        });
-        self.speed.iter_mut().for_each(|speed| speed.add(call));
-        self.allocations += call.allocations;
-        self.probe_time += began.elapsed();
-        status.rss_bytes
-    }
-
-    fn round_end(&mut self, work: &Work, subject: &dyn Subject) {
-        let began = Instant::now();
-        let (heap, status, process) = (self.probe.heap(), self.probe.status(), &self.probe.process);
-        self.rounds.push(RoundEnd {
-            round: work.rounds - 1,
-            call: work.steps,
-            heap_bytes: Some(heap.allocated_bytes),
-            anonymous_bytes: status.anonymous_bytes,
-            other_mapped_bytes: Some(status.address_space_bytes - hooks::allocator_space()),
-            threads: status.threads,
-            descriptors: process.descriptors(),
-            children: process.children().len() as u64,
-            kv_blocks_held: subject.kv_pool().map(|pool| pool.total_blocks - pool.free_blocks),
-            throughput: Some(std::mem::take(&mut self.speed[1]).throughput()),
-        });
-        self.probe_time += began.elapsed();
-    }
 }
 
 impl Survey<'_, '_> {

@@ -230,7 +230,7 @@ impl Report {
         let runs = self.runs.iter().filter_map(|run| {
             let growth = run.heap_growth().map_or("unknown".into(), change);
             Some([
-                run.workload.as_ref()?.to_string(),
+                run.workload.as_ref()?.pattern.to_string(),
                 number(run.work.requests),
                 number(run.work.steps),
                 growth,

@@ -4,8 +4,8 @@ use std::collections::BTreeMap;
 
 use serde::Serialize;
 
+use crate::named::named_enum;
 use crate::probe::process::Mapping;
-use crate::workload::named_enum;
 
 named_enum! {
     pub enum MappingKind {

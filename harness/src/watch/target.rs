@@ -18,8 +18,8 @@ use anyhow::{Context, Result};
 use super::guardian::NOT_STARTED;
 use super::protocol::{Message, SOCKET_VARIABLE, Topic};
 use super::tracker::Tracker;
+use crate::named::named_enum;
 use crate::probe::process::Process;
-use crate::workload::named_enum;
 
 /// How much of the program's output is kept for a report of its failure.
 const TAIL_BYTES: usize = 2000;

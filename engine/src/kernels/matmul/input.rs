@@ -1,7 +1,9 @@
 //! The right-hand side of a product: normalised and encoded once, however many matrices then read it.
 
-use super::format::{ByteBlock, Encoding, FloatBlock, WordBlock};
+use super::floats::FloatBlock;
+use super::format::Encoding;
 use super::planes::SummedBlock;
+use super::q8::{ByteBlock, WordBlock};
 use crate::Result;
 use crate::kernels::math::sum_of_squares;
 use crate::kernels::simd::{Kernel, LANES, Lanes, Simd};

@@ -3,7 +3,7 @@
 use plateau_models::gguf::row_bytes;
 use plateau_models::{DType, TensorSpec};
 
-use super::format::Format;
+use super::format::{Encoding, Format};
 use super::input::Form;
 use crate::kernels::{BLOCK, Isa, Kernels};
 
@@ -11,7 +11,7 @@ use crate::kernels::{BLOCK, Isa, Kernels};
 macro_rules! with_format {
     ($layout:expr, $format:ident => $value:expr) => {{
         use plateau_models::DType::*;
-        use $crate::kernels::matmul::{format::*, planes::Planes};
+        use $crate::kernels::matmul::{floats::Floats, planes::Planes, q8::*};
         with_format!(@match ($layout.dtype, $layout.has_byte_dot), $format, $value,
             (Q8_0, true) => Q8Quads,
             (Q8_0, false) => Q8Pairs,

@@ -1,10 +1,12 @@
 //! Products of weight matrices with a batch of activations.
 
 mod blocks;
+mod floats;
 mod format;
 mod input;
 mod matrix;
 mod planes;
+mod q8;
 #[cfg(test)]
 mod tests;
 

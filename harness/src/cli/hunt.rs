@@ -77,14 +77,19 @@ impl HuntArgs {
         let report = match self.backend {
             Backend::Native => hunt.run(|setup| {
                 let native = Native::load(&path, &self.options(&base, setup), setup.stage)?;
-                Planted::new(native, &self.inject, &path, Some(|native| _ = native.engine.withhold_block()))
+                Planted::around(
+                    native,
+                    &self.inject,
+                    &path,
+                    Some(|native| _ = native.engine.withhold_block()),
+                )
             }),
             Backend::Candle => {
                 for name in ["RAYON_NUM_THREADS", "CANDLE_NUM_THREADS"] {
                     // SAFETY: the program has no other thread yet.
                     unsafe { std::env::set_var(name, base.threads.to_string()) };
                 }
-                hunt.run(|setup| Planted::new(Candle::load(&path, setup)?, &self.inject, &path, None))
+                hunt.run(|setup| Planted::around(Candle::load(&path, setup)?, &self.inject, &path, None))
             }
         };
         let mut report = report.map_err(|error| anyhow!(error))?;

@@ -69,6 +69,9 @@ pub struct Finding {
     pub workload: Option<String>,
     /// At the rate seen, with the memory that was available.
     pub seconds_until_out_of_memory: Option<u64>,
+    /// What its largest site held at each reading of the run that judged it.
+    #[serde(skip)]
+    pub(crate) history: Vec<i64>,
     /// The stacks that were merged into this finding, with their bytes.
     #[serde(skip)]
     pub(crate) parts: Vec<(Vec<String>, u64)>,
@@ -149,6 +152,7 @@ impl Finding {
             parts: Vec::from_iter((!stack.is_empty()).then(|| (stack.clone(), bytes))),
             stack,
             object: origin.object.or(is_mapping.then(|| "mappings made with mmap".into())),
+            history: trial.values(&suspect.keys),
             first_call: origin.first_call,
             phase: origin.phase,
             span: Span {

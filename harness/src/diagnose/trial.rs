@@ -57,6 +57,11 @@ pub(crate) struct Suspect {
 }
 
 impl Suspect {
+    /// Whether there is something to point at, should it turn out to be bounded.
+    pub fn is_one_place(&self) -> bool {
+        matches!(self.keys[..], [Key::Site(..) | Key::Gauge(Gauge::Anonymous)])
+    }
+
     pub fn key(&self) -> Key {
         self.keys[0]
     }
@@ -206,8 +211,7 @@ impl Trial {
     /// Whether a level suspect is one place that ended at least `bytes` above where it began, rather than
     /// wandering about.
     pub fn is_bounded_growth(&self, suspect: &Suspect, bytes: i64) -> bool {
-        let is_one_place = matches!(suspect.keys[..], [Key::Site(..) | Key::Gauge(Gauge::Anonymous)]);
-        if !is_one_place || self.growth(&suspect.keys).bytes < bytes {
+        if !suspect.is_one_place() || self.growth(&suspect.keys).bytes < bytes {
             return false;
         }
         let values = self.values(&suspect.keys);

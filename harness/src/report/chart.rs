@@ -35,6 +35,20 @@ fn tenths(value: f64) -> f64 {
     (value * 10.0).round() / 10.0
 }
 
+/// Points that fill a strip as wide as a chart.
+pub(super) fn sparkline(values: &[i64]) -> String {
+    const STRIP: f64 = 44.0;
+    let (Some(low), Some(high)) = (values.iter().min(), values.iter().max()) else { return String::new() };
+    let point = |(index, value): (usize, &i64)| {
+        let (x, y) = (
+            index as f64 / (values.len() - 1).max(1) as f64,
+            (high - value) as f64 / (high - low).max(1) as f64,
+        );
+        format!("{},{} ", tenths(WIDTH * x), tenths(STRIP * y))
+    };
+    values.iter().enumerate().step_by(values.len().div_ceil(WIDTH as usize)).map(point).collect()
+}
+
 impl Chart {
     pub fn all(run: &Run) -> Vec<Self> {
         let has_heap = run.calls.iter().all(|call| call.heap_bytes.is_some());

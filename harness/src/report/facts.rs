@@ -37,6 +37,8 @@ pub(super) struct Account<'a> {
     pub summary: &'a str,
     pub stack: &'a [String],
     pub details: Vec<String>,
+    /// The points of a small plot.
+    pub history: String,
     pub advice: &'a str,
 }
 
@@ -62,6 +64,7 @@ impl<'a> Account<'a> {
             summary: &finding.summary,
             stack: &finding.stack,
             details: details.into_iter().flatten().collect(),
+            history: super::chart::sparkline(&finding.history),
             advice: &finding.advice,
         }
     }

@@ -7,7 +7,7 @@ use crate::Verdict;
 
 /// Findings that are shown in full, and frames of each.
 const FINDINGS: usize = 3;
-const FRAMES: usize = 4;
+const FRAMES: [usize; FINDINGS] = [7, 3, 3];
 const CALLS: usize = 12;
 
 /// Text from a model, a symbol or a program's output must not steer the terminal.
@@ -45,7 +45,7 @@ impl Report {
             if index > 0 || !lines[0].ends_with(account.summary) {
                 lines.push(format!("\n{}: {}", account.name, account.summary));
             }
-            let frames = if index == 0 || account.verdict != Verdict::Clean { FRAMES } else { 1 };
+            let frames = if index == 0 || account.verdict != Verdict::Clean { FRAMES[index] } else { 1 };
             lines.extend(account.stack.iter().take(frames).map(|frame| format!("    {frame}")));
             lines.extend(account.details.iter().map(|detail| format!("  {detail}")));
             if accounts[..index].iter().all(|earlier| earlier.advice != account.advice) {

@@ -36,14 +36,17 @@ pub struct Planted<S> {
     requests: usize,
 }
 
-impl<S: Subject> Planted<S> {
-    /// `take_block` is how a KV block is lost, if the subject has a pool.
-    pub fn new(
+impl<S: Subject + 'static> Planted<S> {
+    /// With no causes it is the subject itself. `take_block` is how a KV block is lost, if the subject has a pool.
+    pub fn around(
         subject: S,
         causes: &[Cause],
         model: &Path,
         take_block: Option<fn(&mut S)>,
-    ) -> Result<Self, Error> {
+    ) -> Result<Box<dyn Subject>, Error> {
+        if causes.is_empty() {
+            return Ok(Box::new(subject));
+        }
         let fault = |cause: &Cause| -> Result<_, Error> {
             Ok(match cause {
                 Cause::Leak => Fault::Leak,
@@ -61,7 +64,11 @@ impl<S: Subject> Planted<S> {
                 Cause::PageCache => Fault::PageCache(unsafe { Mmap::map(&File::open(model)?) }?),
             })
         };
-        Ok(Self { subject, faults: causes.iter().map(fault).collect::<Result<_, _>>()?, requests: 0 })
+        Ok(Box::new(Self {
+            subject,
+            faults: causes.iter().map(fault).collect::<Result<_, _>>()?,
+            requests: 0,
+        }))
     }
 }
 

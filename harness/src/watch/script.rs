@@ -213,7 +213,7 @@ fn conclude(
     let marks = high_water_marks(&calls.trial);
     let known: BTreeSet<_> = marks.iter().flat_map(|suspect| suspect.keys.clone()).collect();
     let is_worth_naming =
-        |suspect: &Suspect| suspect.keys.len() == 1 && calls.trial.growth(&suspect.keys).bytes >= 64 << 10;
+        |suspect: &Suspect| suspect.is_one_place() && calls.trial.growth(&suspect.keys).bytes >= 64 << 10;
     let marks = marks
         .into_iter()
         .filter(is_worth_naming)

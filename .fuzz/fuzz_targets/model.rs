@@ -9,7 +9,17 @@ use plateau_models::{Blueprint, Config, DType, Message, Model, Source, Specials,
 
 static VALID: LazyLock<Vec<u8>> = LazyLock::new(|| {
     let tiny = synthetic::blueprint("tiny").unwrap().config;
-    let config = Config { layers: 1, dim: 32, ffn_dim: 32, heads: 2, kv_heads: 1, head_dim: 16, rope_dims: 16, vocab: 260, ..tiny };
+    let config = Config {
+        layers: 1,
+        dim: 32,
+        ffn_dim: 32,
+        heads: 2,
+        kv_heads: 1,
+        head_dim: 16,
+        rope_dims: 16,
+        vocab: 260,
+        ..tiny
+    };
     let mut bytes = Vec::new();
     synthetic::write(&Blueprint::uniform("fuzz", config, DType::Q8_0), &mut bytes).unwrap();
     bytes
@@ -21,8 +31,14 @@ libfuzzer_sys::fuzz_target!(|input: (Vec<(u16, u8)>, u16)| {
     std::fs::write(&file, &bytes[..bytes.len().saturating_sub(input.1.into())]).unwrap();
     let _ = Source::Path(file.path().into()).outline();
     let Ok(model) = Model::open(file.path()) else { return };
-    let _ = model.chat_template().map(|template| template.encode(&[Message::new("user", "a")], model.tokenizer()));
-    let Ok(mut engine) = Engine::new(&model, &Options { threads: 1, pool_tokens: 64, batch_tokens: 6, ..Options::default() }) else { return };
+    let _ = model
+        .chat_template()
+        .map(|template| template.encode(&[Message::new("user", "a")], model.tokenizer()));
+    let Ok(mut engine) =
+        Engine::new(&model, &Options { threads: 1, pool_tokens: 64, batch_tokens: 6, ..Options::default() })
+    else {
+        return;
+    };
     let _ = engine.submit(Request::new(model.tokenizer().encode("a é</s>", true, Specials::Parse), 2));
     while !engine.is_idle() {
         engine.step();

@@ -12,13 +12,17 @@ fn byte_level(splitter: &str) -> Tokenizer {
     let mut metadata = Metadata::default();
     metadata.set_text("tokenizer.ggml.model", "gpt2");
     metadata.set_text("tokenizer.ggml.pre", splitter);
-    metadata.set_list("tokenizer.ggml.tokens", bytes.chain(merges.map(|merge| merge.replace(' ', ""))).map(Value::String));
+    metadata.set_list(
+        "tokenizer.ggml.tokens",
+        bytes.chain(merges.map(|merge| merge.replace(' ', ""))).map(Value::String),
+    );
     metadata.set_list("tokenizer.ggml.merges", merges.into_iter().map(|merge| Value::String(merge.into())));
     Tokenizer::from_metadata(&metadata).unwrap()
 }
 
 static TOKENIZERS: LazyLock<[Tokenizer; 4]> = LazyLock::new(|| {
-    let sentencepiece = Tokenizer::from_metadata(&synthetic::metadata(&synthetic::blueprint("tiny").unwrap())).unwrap();
+    let sentencepiece =
+        Tokenizer::from_metadata(&synthetic::metadata(&synthetic::blueprint("tiny").unwrap())).unwrap();
     [sentencepiece, byte_level("gpt-2"), byte_level("smollm"), byte_level("llama-bpe")]
 });
 

@@ -21,7 +21,13 @@ unsafe extern "C" {
     #[link_name = "_rjem_free"]
     pub fn free(block: *mut c_void);
     fn _rjem_malloc_usable_size(block: *mut c_void) -> usize;
-    fn _rjem_mallctl(name: *const c_char, old: *mut u64, length: *mut usize, new: *const u64, new_length: usize) -> c_int;
+    fn _rjem_mallctl(
+        name: *const c_char,
+        old: *mut u64,
+        length: *mut usize,
+        new: *const u64,
+        new_length: usize,
+    ) -> c_int;
 }
 
 static ADDRESS_SPACE: AtomicU64 = AtomicU64::new(0);
@@ -63,8 +69,15 @@ pub fn statistics() -> Statistics {
     };
     // SAFETY: the epoch is a `uint64_t`.
     unsafe { _rjem_mallctl(c"epoch".as_ptr(), null_mut(), null_mut(), &1, size_of::<u64>()) };
-    let jemalloc =
-        [c"stats.allocated", c"stats.active", c"stats.resident", c"stats.mapped", c"stats.retained", c"stats.metadata"].map(read);
+    let jemalloc = [
+        c"stats.allocated",
+        c"stats.active",
+        c"stats.resident",
+        c"stats.mapped",
+        c"stats.retained",
+        c"stats.metadata",
+    ]
+    .map(read);
     let [allocated, _, resident, .., metadata] = jemalloc;
     Statistics { free_bytes: resident.saturating_sub(allocated + metadata), jemalloc }
 }

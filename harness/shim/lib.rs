@@ -35,7 +35,11 @@ unsafe extern "C" {
     fn memfd_create(name: *const c_char, flags: c_uint) -> c_int;
     fn send(fd: c_int, data: *const c_void, length: usize, flags: c_int) -> isize;
     safe fn dlerror() -> *const c_char;
-    safe fn pthread_atfork(prepare: extern "C" fn(), parent: extern "C" fn(), child: extern "C" fn()) -> c_int;
+    safe fn pthread_atfork(
+        prepare: extern "C" fn(),
+        parent: extern "C" fn(),
+        child: extern "C" fn(),
+    ) -> c_int;
 }
 
 const CLOSE_ON_EXEC: c_uint = 1;
@@ -69,8 +73,11 @@ fn symbol(name: &CStr, after_shim: bool) -> Option<usize> {
 
 extern "C" fn start() {
     // SAFETY: `getenv` gives null or a C string.
-    let name = unsafe { getenv(protocol::SOCKET_VARIABLE.as_ptr()).as_ref().map(|name| CStr::from_ptr(name)) };
-    let Some(address) = name.and_then(|name| SocketAddr::from_abstract_name(name.to_bytes()).ok()) else { return };
+    let name =
+        unsafe { getenv(protocol::SOCKET_VARIABLE.as_ptr()).as_ref().map(|name| CStr::from_ptr(name)) };
+    let Some(address) = name.and_then(|name| SocketAddr::from_abstract_name(name.to_bytes()).ok()) else {
+        return;
+    };
     HARNESS.get_or_init(|| address);
     allocator::start();
     unwind::stop_at(python::start().unwrap_or(0));
@@ -116,7 +123,8 @@ fn attach() -> io::Result<()> {
 fn contact(message: &Message) -> io::Result<()> {
     let mut stream = UnixStream::connect_addr(HARNESS.get().ok_or(io::ErrorKind::NotConnected)?)?;
     // SAFETY: a message is plain bytes.
-    if unsafe { send(stream.as_raw_fd(), (&raw const *message).cast(), size_of::<Message>(), NO_SIGPIPE) } < 0 {
+    if unsafe { send(stream.as_raw_fd(), (&raw const *message).cast(), size_of::<Message>(), NO_SIGPIPE) } < 0
+    {
         return Err(io::Error::last_os_error());
     }
     while stream.read(&mut [0]).is_err_and(|error| error.kind() == io::ErrorKind::Interrupted) {}
@@ -167,7 +175,8 @@ pub unsafe extern "C" fn dlclose(library: *mut c_void) -> c_int {
     let Some(real) = symbol(c"dlclose", true) else { return -1 };
     mark(Topic::Unloading, 0, b"");
     // SAFETY: this is the C library's `dlclose`.
-    let result = unsafe { std::mem::transmute::<usize, unsafe extern "C" fn(*mut c_void) -> c_int>(real)(library) };
+    let result =
+        unsafe { std::mem::transmute::<usize, unsafe extern "C" fn(*mut c_void) -> c_int>(real)(library) };
     unwind::forget_code();
     result
 }

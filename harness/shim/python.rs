@@ -76,14 +76,25 @@ pub fn start() -> Option<usize> {
     let find = |name: &CStr| symbol(name, false);
     // SAFETY: these are the documented signatures, and `PyTypeObject` and `PyMemberDef` are public layouts.
     let python = unsafe {
-        let version = CStr::from_ptr(transmute::<usize, extern "C" fn() -> *const c_char>(find(c"Py_GetVersion")?)());
+        let version =
+            CStr::from_ptr(transmute::<usize, extern "C" fn() -> *const c_char>(find(c"Py_GetVersion")?)());
         let (layout, code_type) = (layout(version.to_str().ok()?)?, find(c"PyCode_Type")?);
-        let members = || (read::<usize>(code_type + MEMBERS)..).step_by(MEMBER_SIZE).take_while(|member| read::<usize>(*member) != 0);
-        let offset = |name: &CStr| members().find(|member| CStr::from_ptr(read(*member)) == name).map(|member| read(member + MEMBER_OFFSET));
+        let members = || {
+            (read::<usize>(code_type + MEMBERS)..)
+                .step_by(MEMBER_SIZE)
+                .take_while(|member| read::<usize>(*member) != 0)
+        };
+        let offset = |name: &CStr| {
+            members()
+                .find(|member| CStr::from_ptr(read(*member)) == name)
+                .map(|member| read(member + MEMBER_OFFSET))
+        };
         Python {
             layout,
             is_initialized: transmute::<usize, extern "C" fn() -> c_int>(find(c"Py_IsInitialized")?),
-            thread_state: transmute::<usize, extern "C" fn() -> usize>(find(c"PyGILState_GetThisThreadState")?),
+            thread_state: transmute::<usize, extern "C" fn() -> usize>(find(
+                c"PyGILState_GetThisThreadState",
+            )?),
             frame_line: transmute::<usize, extern "C" fn(usize) -> c_int>(find(c"PyFrame_GetLineNumber")?),
             code_line: transmute::<usize, extern "C" fn(usize, c_int) -> c_int>(find(c"PyCode_Addr2Line")?),
             code_type,
@@ -111,11 +122,13 @@ pub fn add_frames(lines: &Lines, stack: &mut Stack) {
             let code = read::<usize>(frame + python.layout.code) & !3;
             if code != 0 && read::<usize>(code + TYPE) == python.code_type {
                 let (name, file) = (read::<usize>(code + python.name), read::<usize>(code + python.file));
-                let place = instruction.map_or_else(|| (python.frame_line)(frame) as usize, |offset| read(frame + offset));
+                let place = instruction
+                    .map_or_else(|| (python.frame_line)(frame) as usize, |offset| read(frame + offset));
                 let key = [code, name, file, place].into_iter().fold(1, |key, part| mix(key, part as u64));
                 let describe = || {
                     let offset = place.wrapping_sub(code + python.bytecode) as c_int;
-                    let line = if instruction.is_some() { (python.code_line)(code, offset) } else { place as c_int };
+                    let line =
+                        if instruction.is_some() { (python.code_line)(code, offset) } else { place as c_int };
                     (line.max(0) as u32, python.characters(name).chain(['\0']).chain(python.characters(file)))
                 };
                 lines.intern(key, describe).map(|line| stack.push(line));
@@ -135,7 +148,8 @@ impl Python {
         // SAFETY: a compact string holds `length` characters of `width` bytes after its header.
         unsafe {
             let state = read::<u32>(string + STATE);
-            let (width, is_compact, is_ascii) = ((state >> 2 & 7) as usize, state >> 5 & 1 == 1, state >> 6 & 1 == 1);
+            let (width, is_compact, is_ascii) =
+                ((state >> 2 & 7) as usize, state >> 5 & 1 == 1, state >> 6 & 1 == 1);
             let start = string + if is_ascii { self.layout.ascii } else { self.layout.wide };
             (0..if is_compact { read::<usize>(string + LENGTH) } else { 0 }).map(move |index| {
                 let code = match width {

@@ -174,7 +174,8 @@ fn keys_and_origins_are_checked() {
 
 #[test]
 fn a_full_queue_answers_429_and_a_hang_up_frees_its_blocks() {
-    let server = serve("--parallel 1 --max-queue 2 --ctx-size 16384");
+    // The slowest kernels, so that the first request outlasts the test.
+    let server = serve("--parallel 1 --max-queue 2 --ctx-size 16384 --kernels portable");
     let clients = [true, false, true].map(|stream| server.open(stream));
     server.wait_for("requests_waiting", 2);
     server.post("/v1/completions", &json!({"prompt": "a"}), 429);

@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 
 use serde_json::Value;
 
-use crate::support::{Folder, Run, causes, finding, harness};
+use crate::support::{Folder, Run, causes, finding, free_port, harness};
 
 const SOURCE: &str = include_str!("subject.c");
 
@@ -146,8 +146,7 @@ for number in range(20):
     marks.plateau_call(b'handle', 7)
     marks.plateau_round()
 ";
-    let python = std::env::var("PYTHON").unwrap_or("python3".into());
-    let report = harness("watch --json - --").arg(python).arg(folder.write("grow.py", script)).json(1);
+    let report = harness("watch --json - -- python3").arg(folder.write("grow.py", script)).json(1);
     assert_eq!(causes(&report), ["leak"]);
     let stack = &report["findings"][0]["stack"];
     assert!(
@@ -160,5 +159,31 @@ for number in range(20):
     assert_eq!(
         calls.iter().filter(|call| call["label"] == "handle" && call["prefill_tokens"] == 7).count(),
         20
+    );
+}
+
+#[test]
+fn a_servers_leak_is_located_and_failures_that_begin_mid_run_are_reported() {
+    let watch_server = |fault: &str, code| {
+        let (port, script) =
+            (free_port(), concat!(env!("CARGO_MANIFEST_DIR"), "/tests/programs/mock_server.py"));
+        harness(&format!("watch --url 127.0.0.1:{port} --workload steady --json - -- python3"))
+            .args([script, &port.to_string(), fault])
+            .json(code)
+    };
+    let report = watch_server("leak", 1);
+    let leak = finding(&report, "leak");
+    assert!(
+        leak["per"] == "request" && leak["stack"][0].as_str().unwrap().starts_with("do_POST at "),
+        "{leak}"
+    );
+
+    let report = watch_server("dry", 4);
+    assert!(report["requests"]["completed"] == 6 && report["verdict"] == "inconclusive");
+    assert!(
+        report["undecided"][0]["summary"]
+            .as_str()
+            .unwrap()
+            .ends_with("beginning with request 7: HTTP 500: no free KV space")
     );
 }

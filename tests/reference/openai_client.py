@@ -26,14 +26,20 @@ class Client(unittest.TestCase):
     def test_completion(self):
         answer = complete(prompt="One, two, three,", max_tokens=20, stop=" six", seed=None)
         self.assertEqual((answer.choices[0].text, answer.choices[0].finish_reason), (" four, five,", "stop"))
-        self.assertEqual(answer.usage.total_tokens, answer.usage.prompt_tokens + answer.usage.completion_tokens)
+        self.assertEqual(
+            answer.usage.total_tokens, answer.usage.prompt_tokens + answer.usage.completion_tokens
+        )
 
     def test_chat_whole_and_streamed(self):
         whole = chat(max_completion_tokens=30)
         self.assertIn("Paris", whole.choices[0].message.content)
-        self.assertEqual((whole.choices[0].message.role, whole.choices[0].finish_reason), ("assistant", "stop"))
+        self.assertEqual(
+            (whole.choices[0].message.role, whole.choices[0].finish_reason), ("assistant", "stop")
+        )
         *chunks, last = chat(stream=True, stream_options={"include_usage": True})
-        self.assertEqual("".join(c.choices[0].delta.content for c in chunks), whole.choices[0].message.content)
+        self.assertEqual(
+            "".join(c.choices[0].delta.content for c in chunks), whole.choices[0].message.content
+        )
         self.assertEqual(last.usage.completion_tokens, whole.usage.completion_tokens)
 
     def test_the_stream_helper(self):
@@ -44,14 +50,18 @@ class Client(unittest.TestCase):
     def test_chat_logprobs(self):
         choice = chat(max_tokens=4, logprobs=True, top_logprobs=3).choices[0]
         self.assertEqual(choice.finish_reason, "length")
-        self.assertEqual(b"".join(bytes(t.bytes) for t in choice.logprobs.content).decode(), choice.message.content)
+        self.assertEqual(
+            b"".join(bytes(t.bytes) for t in choice.logprobs.content).decode(), choice.message.content
+        )
         for token in choice.logprobs.content:
             self.assertEqual((len(token.top_logprobs), token.top_logprobs[0].token), (3, token.token))
             self.assertLessEqual(sum(math.exp(top.logprob) for top in token.top_logprobs), 1.0001)
 
     def test_echo_scores_the_prompt(self):
         choice = complete(prompt="One, two, three", max_tokens=0, echo=True, logprobs=1).choices[0]
-        self.assertEqual((choice.text, "".join(choice.logprobs.tokens)), ("One, two, three", "One, two, three"))
+        self.assertEqual(
+            (choice.text, "".join(choice.logprobs.tokens)), ("One, two, three", "One, two, three")
+        )
         self.assertEqual(choice.logprobs.text_offset, [0, 3, 4, 8, 9])
         self.assertIsNone(choice.logprobs.token_logprobs[0])
         self.assertGreater(choice.logprobs.token_logprobs[-1], -2)

@@ -1,0 +1,29 @@
+"""A server with one fault: mock_server.py PORT FAULT"""
+
+import json
+import sys
+from http.server import BaseHTTPRequestHandler, HTTPServer
+
+PORT, FAULT = int(sys.argv[1]), sys.argv[2]
+kept = []
+
+
+class Handler(BaseHTTPRequestHandler):
+    def reply(self, status, text):
+        self.send_response(status)
+        self.end_headers()
+        self.wfile.write(text.encode())
+
+    def do_GET(self):
+        self.reply(200, json.dumps({"data": [{"id": "mock"}]}))
+
+    def do_POST(self):
+        request = json.loads(self.rfile.read(int(self.headers["content-length"])))
+        kept.append(bytes(20_000) if FAULT == "leak" else None)
+        if FAULT == "dry" and len(kept) > 12:
+            return self.reply(500, json.dumps({"error": {"message": "no free KV space"}}))
+        answer = json.dumps({"choices": [{"text": "a", "finish_reason": "length"}]})
+        self.reply(200, f"data: {answer}\n\n" if request["stream"] else answer)
+
+
+HTTPServer(("127.0.0.1", PORT), Handler).serve_forever()

@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use super::{Noise, Trend, Work, rises};
+use super::{Frame, Noise, Origin, Trend, Work, rises};
 use crate::trace::table::Kind;
 
 /// A quantity that has no stack.
@@ -208,6 +208,34 @@ impl Trial {
         suspects
     }
 
+    /// The few heap sites that ended furthest below their peaks.
+    pub fn fallen_most(&self) -> Vec<Key> {
+        const FEW: usize = 8;
+        let fall = |(key, history): (&Key, &History)| {
+            let peak = history.changes.iter().map(|change| change.1.bytes).max()?;
+            Some((history.changes.last()?.1.bytes - peak, *key)).filter(|fall| fall.0 < 0 && key.is_heap())
+        };
+        let falls: BTreeSet<(i64, Key)> = self.histories.iter().filter_map(fall).collect();
+        falls.into_iter().take(FEW).map(|fall| fall.1).collect()
+    }
+
+    /// One cache may be filled by way of several callers. Once it is full, one of them gains what the
+    /// others lose. So a suspect is added up with the `fallen` sites that allocate in the same place.
+    pub fn is_level_with_its_twins(
+        &self,
+        suspect: &Suspect,
+        origin: &Origin,
+        fallen: &[(Key, Origin)],
+    ) -> bool {
+        let place = |origin: &Origin| Frame::show(&origin.stack).into_iter().take(2).collect::<Vec<_>>();
+        let is_twin = |(key, other): &&(Key, Origin)| {
+            !suspect.keys.contains(key) && !other.stack.is_empty() && place(other) == place(origin)
+        };
+        let keys: Vec<Key> =
+            suspect.keys.iter().copied().chain(fallen.iter().filter(is_twin).map(|twin| twin.0)).collect();
+        keys.len() > suspect.keys.len() && self.trend(&Suspect { keys }, None) == Trend::Level
+    }
+
     /// Whether a level suspect is one place that ended at least `bytes` above where it began, rather than
     /// wandering about.
     pub fn is_bounded_growth(&self, suspect: &Suspect, bytes: i64) -> bool {
@@ -263,6 +291,24 @@ mod tests {
     fn a_growing_table_that_moves_between_sites_is_still_seen() {
         assert_eq!(rising(&trial(12, |round| vec![(round as u64 % 3, 100 + 100 * round)])), [site(2)]);
         assert_eq!(rising(&trial(12, |round| vec![(round as u64 % 3, 100)])), []);
+    }
+
+    #[test]
+    fn a_rise_is_excused_only_by_a_fall_in_the_same_place() {
+        let trial = trial(12, |round| vec![(1, 100 * round), (2, 1200 - 100 * round)]);
+        let at = |function: &str| Origin {
+            stack: vec![Frame { function: function.into(), ..Frame::default() }],
+            ..Origin::default()
+        };
+        assert_eq!((rising(&trial), trial.fallen_most()), (vec![site(1)], vec![site(2)]));
+        let is_level = |other| {
+            trial.is_level_with_its_twins(
+                &Suspect { keys: vec![site(1)] },
+                &at("save"),
+                &[(site(2), at(other))],
+            )
+        };
+        assert!(is_level("save") && !is_level("load"));
     }
 
     #[test]

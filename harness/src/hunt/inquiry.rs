@@ -161,7 +161,16 @@ impl Inquiry {
         if let Some(run) = survey.filter(|_| judged.is_empty() && horizon.is_none()) {
             self.leave_open(run);
         }
-        let origins = lab.origins(&judged.iter().map(|(suspect, ..)| suspect.key()).collect::<Vec<_>>());
+        let fallen = trial.fallen_most();
+        let keys: Vec<Key> =
+            judged.iter().map(|(suspect, ..)| suspect.key()).chain(fallen.iter().copied()).collect();
+        let mut origins = lab.origins(&keys);
+        let fallen: Vec<(Key, Origin)> = fallen.into_iter().zip(origins.split_off(judged.len())).collect();
+        for ((suspect, trend, _), origin) in judged.iter_mut().zip(&origins) {
+            if trial.is_level_with_its_twins(suspect, origin, &fallen) {
+                *trend = Trend::Level;
+            }
+        }
         // A bounded cache may be filled by way of another caller. Below its known size that is no news.
         let is_news = |((suspect, ..), origin): &((Suspect, Trend, Controls), Origin)| {
             let most =

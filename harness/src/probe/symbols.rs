@@ -34,7 +34,10 @@ impl Symbols {
             source: code.and_then(|code| Some((shorten(&code.to_path().to_string_lossy()), code.line?))),
             module: module_name.clone().into(),
         };
-        match self.0.symbolize_single(&Source::Elf(Elf::new(module)), input) {
+        // A rebuild during a hunt replaces this program's file, but the kernel still has the one that runs.
+        let is_this_program = std::env::current_exe().is_ok_and(|program| program == Path::new(module));
+        let file = if is_this_program { "/proc/self/exe" } else { module };
+        match self.0.symbolize_single(&Source::Elf(Elf::new(file)), input) {
             // Without debug information the nearest exported name is found, even if it ended long before.
             Ok(Symbolized::Sym(symbol))
                 if symbol.size.is_none_or(|size| size == 0 || symbol.offset < size) =>

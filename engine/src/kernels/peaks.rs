@@ -36,7 +36,10 @@ impl Peaks {
             (0..TRIES).map(rate).fold(0.0, f64::max)
         };
         let products = threads * ITERATIONS * TILE * LANES * if isa == Isa::Avx512Vnni { 2 } else { 1 };
-        let attention_macs = best(2 * products, &|_| cpu.run(Dots::<false>));
+        let attention_macs = best(2 * products, &|_| match isa {
+            Isa::Portable => cpu.run(Dots::<false, true>),
+            _ => cpu.run(Dots::<false>),
+        });
         let matmul_macs =
             if isa.has_byte_dot() { best(4 * products, &|_| cpu.run(Dots::<true>)) } else { attention_macs };
         let bytes = Available::now()
@@ -65,10 +68,11 @@ impl std::fmt::Display for Peaks {
     }
 }
 
-/// Twelve registers of independent sums.
-struct Dots<const QUADS: bool>;
+/// Twelve registers of independent sums. `CHAINED` makes each an operand too, without which the compiler
+/// would replace the portable loop by one product.
+struct Dots<const QUADS: bool, const CHAINED: bool = false>;
 
-impl<const QUADS: bool> Kernel for Dots<QUADS> {
+impl<const QUADS: bool, const CHAINED: bool> Kernel for Dots<QUADS, CHAINED> {
     #[inline(always)]
     fn run<S: Simd>(self, s: S) {
         let (a, b) = (s.splat_int(black_box(1)), s.splat_int(black_box(2)));
@@ -76,8 +80,9 @@ impl<const QUADS: bool> Kernel for Dots<QUADS> {
         for _ in 0..ITERATIONS {
             for row in 0..TILE {
                 for w in 0..if S::WIDE { 2 } else { 1 } {
-                    sums[row][w] =
-                        if QUADS { s.dot_quads(sums[row][w], a, b) } else { s.dot_pairs(sums[row][w], a, b) };
+                    let sum = sums[row][w];
+                    let a = if CHAINED { sum } else { a };
+                    sums[row][w] = if QUADS { s.dot_quads(sum, a, b) } else { s.dot_pairs(sum, a, b) };
                 }
             }
         }

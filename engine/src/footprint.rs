@@ -83,7 +83,7 @@ impl Footprint {
     /// Refuses a footprint that the machine or the cgroup has no room for.
     pub fn check_available(self) -> Result<()> {
         match Available::now() {
-            Some(available) if self.total() > available.bytes => {
+            Some(available) if self.total().0 > available.bytes => {
                 Err(Error::NotEnoughMemory { needed: self, available })
             }
             _ => Ok(()),

@@ -33,7 +33,6 @@ mod footprint;
 mod forward;
 #[allow(clippy::needless_range_loop, reason = "tiles index several arrays of registers by constant bounds")]
 mod kernels;
-mod limits;
 mod memory;
 mod options;
 mod profile;
@@ -56,9 +55,9 @@ pub use error::{Error, Result};
 pub use footprint::{Footprint, Stage};
 pub use kernels::attention::KvType;
 pub use kernels::{Isa, Peaks};
-pub use limits::{Available, peak_rss};
 pub use memory::{Purpose, Region};
 pub use options::Options;
+pub use plateau_limits::{Available, peak_rss};
 pub use profile::{Op, Span};
 pub use request::{Event, Finish, MAX_STOP_BYTES, MAX_STOP_STRINGS, Request, RequestId, check_context};
 pub use sampler::Sampling;

@@ -14,7 +14,7 @@ use plateau_harness::{
 use tokenizers::Model;
 use tokenizers::models::bpe::BPE;
 
-use crate::support::{Folder, tiny};
+use crate::support::{Folder, seeds, tiny};
 
 enum Event<'a> {
     Submit(&'a [u32]),
@@ -42,11 +42,6 @@ impl<F: FnMut(Event)> Subject for Faulty<F> {
         self.1(Event::Cancel);
         self.0.cancel(id);
     }
-}
-
-/// `PLATEAU_SEEDS` asks for more than one.
-fn seeds() -> std::ops::Range<u64> {
-    0..std::env::var("PLATEAU_SEEDS").map_or(1, |count| count.parse().unwrap())
 }
 
 fn load(model: &Path, setup: &mut plateau_harness::Setup) -> Result<Native, Error> {
@@ -105,7 +100,7 @@ fn the_assertion_fails_on_a_leak() {
 fn sixteen_bytes_every_hundredth_step_are_found_with_their_line() {
     Hunt::alone(|| {
         const LINE: u32 = line!() + 7;
-        for seed in seeds() {
+        for seed in seeds(1) {
             let report = hunt_with(&default_hunt(seed), || {
                 let mut steps = 0;
                 move |event| {
@@ -129,7 +124,7 @@ fn sixteen_bytes_every_hundredth_step_are_found_with_their_line() {
 #[test]
 fn a_vector_that_doubles_for_ever_is_a_leak() {
     Hunt::alone(|| {
-        for seed in seeds() {
+        for seed in seeds(1) {
             let report = hunt_with(&default_hunt(seed), || {
                 let mut log = Vec::new();
                 move |_| black_box(&mut log).push(1u64)
@@ -142,7 +137,7 @@ fn a_vector_that_doubles_for_ever_is_a_leak() {
 #[test]
 fn a_leak_is_found_under_a_high_water_mark() {
     Hunt::alone(|| {
-        for seed in seeds() {
+        for seed in seeds(1) {
             let report = hunt_with(&default_hunt(seed), || {
                 let mut buffer = Vec::new();
                 move |event| match event {

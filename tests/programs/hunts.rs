@@ -1,12 +1,7 @@
 use std::process::Stdio;
 use std::time::Duration;
 
-use crate::support::{Folder, Ran, Run, TINY, causes, finding, harness};
-
-/// `PLATEAU_SEEDS` asks for more than one.
-fn seeds(times: u64) -> std::ops::Range<u64> {
-    0..times * std::env::var("PLATEAU_SEEDS").map_or(1, |count| count.parse().unwrap())
-}
+use crate::support::{Folder, Ran, Run, TINY, causes, finding, harness, seeds};
 
 #[test]
 fn the_native_engine_is_clean_with_nothing_found() {

@@ -6,6 +6,7 @@ from http.server import BaseHTTPRequestHandler, HTTPServer
 
 PORT, FAULT = int(sys.argv[1]), sys.argv[2]
 kept = []
+log = bytes(1 << 14)
 
 
 class Handler(BaseHTTPRequestHandler):
@@ -18,8 +19,11 @@ class Handler(BaseHTTPRequestHandler):
         self.reply(200, json.dumps({"data": [{"id": "mock"}]}))
 
     def do_POST(self):
+        global log
         request = json.loads(self.rfile.read(int(self.headers["content-length"])))
         kept.append(bytes(20_000) if FAULT == "leak" else None)
+        if FAULT == "doubling" and len(kept) << 14 > len(log):
+            log = bytes(2 * len(log))
         if FAULT == "dry" and len(kept) > 12:
             return self.reply(500, json.dumps({"error": {"message": "no free KV space"}}))
         answer = json.dumps({"choices": [{"text": "a", "finish_reason": "length"}]})

@@ -180,8 +180,10 @@ fn a_servers_leak_is_located_and_failures_that_begin_mid_run_are_reported() {
         "{leak}"
     );
 
+    assert_eq!(causes(&watch_server("doubling", 1))[0], "leak");
+
     let report = watch_server("dry", 4);
     assert!(report["requests"]["completed"] == 6 && report["verdict"] == "inconclusive");
-    let undecided = report["undecided"].to_string();
-    assert!(undecided.contains("beginning with request 7: HTTP 500: no free KV space"), "{undecided}");
+    let failures = finding(&report, "failing-requests")["summary"].as_str().unwrap();
+    assert!(failures.ends_with("beginning with request 7: HTTP 500: no free KV space"), "{failures}");
 }

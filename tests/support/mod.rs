@@ -80,6 +80,11 @@ impl Run for Command {
     }
 }
 
+/// `times` seeds, or as many times that as `PLATEAU_SEEDS` says.
+pub fn seeds(times: u64) -> std::ops::Range<u64> {
+    0..times * std::env::var("PLATEAU_SEEDS").map_or(1, |count| count.parse().unwrap())
+}
+
 /// A port on loopback that nothing listens on.
 pub fn free_port() -> u16 {
     std::net::TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap().port()

@@ -80,8 +80,7 @@ impl Bench {
             trace.extend(trace_file.iter().flat_map(|_| trace_events(step, origin)));
         })?;
         let [prefill, decode] = phases.each_ref().map(|phase| phase.tokens_per_second());
-        let (peak_rss_bytes, threads, isa) =
-            (crate::peak_rss().map(|bytes| bytes.0), options.threads, options.isa);
+        let (peak_rss_bytes, threads, isa) = (crate::peak_rss(), options.threads, options.isa);
         let mut text = format!("prefill {prefill:9.1} tokens/s\ndecode  {decode:9.1} tokens/s\n");
         trace_file.map_or(Ok(()), |file| write_json(&file, &trace))?;
 

@@ -42,8 +42,8 @@ impl Peaks {
         });
         let matmul_macs =
             if isa.has_byte_dot() { best(4 * products, &|_| cpu.run(Dots::<true>)) } else { attention_macs };
-        let bytes = Available::now()
-            .map_or(STREAM_BYTES, |available| STREAM_BYTES.min(available.bytes.0 as usize / 2));
+        let bytes =
+            Available::now().map_or(STREAM_BYTES, |available| STREAM_BYTES.min(available.bytes as usize / 2));
         let stream = Memory::new(false)
             .scratch::<[f32; LANES]>("bandwidth test", bytes / size_of::<[f32; LANES]>())?;
         let share = stream.len() / threads;

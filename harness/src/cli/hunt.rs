@@ -33,7 +33,7 @@ pub struct HuntArgs {
     #[arg(long, value_name = "NAME", default_value = "native")]
     backend: Backend,
     /// Plant a real fault around the engine, to see it found; may be repeated
-    #[arg(long, value_name = "CAUSE", value_delimiter = ',', value_parser = names(Cause::ALL, Cause::name))]
+    #[arg(long, value_name = "CAUSE", value_delimiter = ',', value_parser = names(Cause::OF_GROWTH, Cause::name))]
     inject: Vec<Cause>,
     /// The KV pool in tokens [default: what the load needs]
     #[arg(long, short, value_name = "N", value_parser = positive)]

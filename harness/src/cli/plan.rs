@@ -49,10 +49,7 @@ impl PlanArgs {
 
         let available = Available::now();
         let here = available.map(|here| {
-            (
-                here.bytes.0,
-                if here.cgroup_limit.is_some() { "the cgroup's limit" } else { "available memory" },
-            )
+            (here.bytes, if here.cgroup_limit.is_some() { "the cgroup's limit" } else { "available memory" })
         });
         let own = other
             .as_ref()

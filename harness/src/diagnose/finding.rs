@@ -2,19 +2,12 @@
 
 use serde::Serialize;
 
-use super::{Cause, Frame, Gauge, Key, Phase, Suspect, Trend, Trial, Unit, Verdict};
+use super::{Cause, Controls, Frame, Gauge, Key, Phase, Suspect, Trend, Trial, Unit, Verdict};
 use crate::report::units::{count, size};
 use crate::trace::table::Kind;
 
 /// How far from their allocations two stacks may meet, to be parts of one object.
 const SAME_OBJECT_FRAMES: usize = 8;
-
-/// What the control runs showed; `None` for one that was not run, or not finished.
-#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
-pub(crate) struct Controls {
-    pub rises_on_repeats: Option<bool>,
-    pub rises_after_largest: Option<bool>,
-}
 
 /// `None` while the evidence does not settle it.
 pub(crate) fn name_cause(key: Key, trend: Trend, controls: Controls) -> Option<Cause> {
@@ -39,6 +32,14 @@ pub(crate) struct Origin {
     pub first_call: Option<u64>,
     pub phase: Option<Phase>,
     pub unit: Option<Unit>,
+}
+
+impl Origin {
+    /// Whether both allocate at one line, called from one line, whatever led there.
+    pub fn is_same_place(&self, other: &Self) -> bool {
+        let [own, other] = [self, other].map(|origin| Frame::show(&origin.stack));
+        !own.is_empty() && own.iter().take(2).eq(other.iter().take(2))
+    }
 }
 
 #[derive(Debug, Clone, Default, Serialize)]
@@ -111,8 +112,7 @@ impl Finding {
         measure: Unit,
     ) -> Self {
         let growth = trial.growth(&suspect.keys);
-        let (first, last) = (&trial.marks[0], &trial.marks[trial.len() - 1]);
-        let elapsed = |unit: Unit| unit.count(last) - unit.count(first);
+        let elapsed = |unit| trial.span(unit);
         let is_bounded = cause.is_some_and(|cause| cause.verdict() == Verdict::Clean);
         let per = Some(origin.unit.unwrap_or(measure)).filter(|unit| !is_bounded && elapsed(*unit) > 0.0);
         let length = count(elapsed(measure).round() as u64, measure.name());
@@ -157,7 +157,7 @@ impl Finding {
             phase: origin.phase,
             span: Span {
                 units: per.map_or(0.0, elapsed),
-                seconds: last.1 - first.1,
+                seconds: elapsed(Unit::Second),
                 noun,
                 belongs_to_threads,
                 has_own_frames,
@@ -239,6 +239,9 @@ fn advice(cause: Option<Cause>) -> &'static str {
             "Not a leak. The allocator reuses these pages; purge or trim it if RSS matters."
         }
         Some(Cause::PageCache) => "Not a leak. The kernel drops these pages when it needs the memory.",
+        Some(Cause::FailingRequests) => {
+            "Read the server's log from that request on: a pool that runs dry often shows this way."
+        }
         None => "Run for longer, with a larger --budget.",
     }
 }
@@ -274,6 +277,19 @@ pub(crate) fn consolidate(mut findings: Vec<Finding>, available_bytes: Option<u6
     }
     merged.iter_mut().for_each(|finding| finding.describe(available_bytes));
     merged
+}
+
+/// The findings of one cause, if together they are still under a declared cap, and so may yet level off.
+/// Their evidence now says so.
+pub(crate) fn under_cap(findings: &mut [Finding], cause: Cause, cap: Option<u64>) -> Vec<&mut Finding> {
+    let mut found: Vec<_> = findings.iter_mut().filter(|finding| finding.cause == Some(cause)).collect();
+    let grown: u64 = found.iter().map(|finding| finding.bytes).sum();
+    let Some(cap) = cap.filter(|cap| grown < *cap) else { return Vec::new() };
+    for finding in &mut found {
+        (finding.doubted, finding.seconds_until_out_of_memory) = (true, None);
+        finding.evidence += &format!("; it is still under the declared cap of {}", size(cap));
+    }
+    found
 }
 
 pub(crate) fn verdict<'a>(findings: impl IntoIterator<Item = &'a Finding>) -> Verdict {

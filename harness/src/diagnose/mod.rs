@@ -1,5 +1,6 @@
 //! From readings to causes. Everything here is a pure function, and knows nothing of models or processes.
 
+mod control;
 mod finding;
 mod marks;
 mod residency;
@@ -8,8 +9,9 @@ mod trend;
 mod trial;
 mod unit;
 
+pub(crate) use control::{Controls, rises_after_largest, rises_on_repeats};
 pub use finding::Finding;
-pub(crate) use finding::{Controls, Origin, consolidate, name_cause, verdict};
+pub(crate) use finding::{Origin, consolidate, name_cause, under_cap, verdict};
 pub(crate) use marks::{high_water_marks, infer_causes};
 pub(crate) use residency::{Residency, residency_findings};
 use serde::Serialize;
@@ -22,7 +24,7 @@ pub(crate) use unit::{Birth, unit_of_births, unit_of_rounds};
 use crate::named::named_enum;
 
 named_enum! {
-    /// Why memory grew. The first five are leaks.
+    /// Why memory grew, or the subject ran out of something. The first five are leaks.
     pub enum Cause {
         /// Live bytes keep rising, even when the inputs repeat.
         Leak = "leak",
@@ -44,12 +46,21 @@ named_enum! {
         AllocatorRetention = "allocator-retention",
         /// Pages of a mapped file are read, which the kernel can drop again.
         PageCache = "page-cache",
+        /// A server that had been answering began to fail requests.
+        FailingRequests = "failing-requests",
     }
 }
 
 impl Cause {
+    /// The ten causes of growth.
+    pub const OF_GROWTH: &[Self] = Self::ALL.split_at(Self::FailingRequests as usize).0;
+
     pub fn verdict(self) -> Verdict {
-        if self <= Self::KvLeak { Verdict::Leak } else { Verdict::Clean }
+        match self {
+            Self::FailingRequests => Verdict::Inconclusive,
+            _ if self <= Self::KvLeak => Verdict::Leak,
+            _ => Verdict::Clean,
+        }
     }
 }
 

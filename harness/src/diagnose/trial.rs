@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use super::{Frame, Noise, Origin, Trend, Work, rises};
+use super::{Noise, Origin, Trend, Unit, Work, rises};
 use crate::trace::table::Kind;
 
 /// A quantity that has no stack.
@@ -153,6 +153,19 @@ impl Trial {
         Live { bytes: last.bytes - first.bytes, count: last.count - first.count }
     }
 
+    /// That growth in bytes for each `unit`.
+    pub fn pace(&self, keys: &[Key], unit: Unit) -> f64 {
+        self.growth(keys).bytes as f64 / self.span(unit)
+    }
+
+    /// How much of `unit` lies between the baseline and the last reading.
+    pub fn span(&self, unit: Unit) -> f64 {
+        self.marks
+            .first()
+            .zip(self.marks.last())
+            .map_or(0.0, |(first, last)| unit.count(last) - unit.count(first))
+    }
+
     /// The series that is judged: counts for threads and the like, bytes for the rest.
     pub fn values(&self, keys: &[Key]) -> Vec<i64> {
         let value = |live: Live| if keys[0].is_count() { live.count } else { live.bytes };
@@ -227,10 +240,8 @@ impl Trial {
         origin: &Origin,
         fallen: &[(Key, Origin)],
     ) -> bool {
-        let place = |origin: &Origin| Frame::show(&origin.stack).into_iter().take(2).collect::<Vec<_>>();
-        let is_twin = |(key, other): &&(Key, Origin)| {
-            !suspect.keys.contains(key) && !other.stack.is_empty() && place(other) == place(origin)
-        };
+        let is_twin =
+            |(key, other): &&(Key, Origin)| !suspect.keys.contains(key) && other.is_same_place(origin);
         let keys: Vec<Key> =
             suspect.keys.iter().copied().chain(fallen.iter().filter(is_twin).map(|twin| twin.0)).collect();
         keys.len() > suspect.keys.len() && self.trend(&Suspect { keys }, None) == Trend::Level
@@ -252,6 +263,7 @@ impl Trial {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::diagnose::Frame;
 
     const fn site(number: u64) -> Key {
         Key::Site(Kind::Heap, number)

@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 use super::control::CYCLE;
 use crate::diagnose::{
     Controls, Frame, Key, Noise, Origin, Reading, Suspect, Trend, Trial, Work, consolidate, name_cause,
-    unit_of_rounds,
+    under_cap, unit_of_rounds,
 };
 use crate::probe::process::available_memory;
 use crate::report::Run;
@@ -90,6 +90,14 @@ pub(crate) struct Inquiry {
     pub notes: Vec<String>,
 }
 
+/// Something that grew, and what is known of it so far.
+pub(super) struct Case {
+    pub suspect: Suspect,
+    pub trend: Trend,
+    pub origin: Origin,
+    pub controls: Controls,
+}
+
 /// A trial, and whether it went on until it was decided.
 struct Evidence {
     trial: Trial,
@@ -143,70 +151,84 @@ impl Inquiry {
             return Ok(());
         }
         lab.begin(workload, Experiment::NewInputs)?;
-        let Evidence { trial, horizon, mut halt } = self.new_inputs(lab, workload, survey);
-        let mut judged: Vec<(Suspect, Trend, Controls)> = Vec::new();
-        for suspect in trial.suspects(&self.known) {
-            let trend = trial.trend(&suspect, horizon);
-            if trend != Trend::Level && self.is_faint(&trial, &suspect) {
-                self.faint_bytes += trial.growth(&suspect.keys).bytes * i64::from(suspect.keys.len() == 1);
-                self.faint.extend(suspect.keys);
-                continue;
-            }
-            judged.extend(self.matters(&trial, &suspect, trend).then_some((
-                suspect,
-                trend,
-                Controls::default(),
-            )));
-        }
-        if let Some(run) = survey.filter(|_| judged.is_empty() && horizon.is_none()) {
+        let Evidence { trial, horizon, halt } = self.new_inputs(lab, workload, survey);
+        let suspects = self.worth_judging(&trial, horizon);
+        if let Some(run) = survey.filter(|_| suspects.is_empty() && horizon.is_none()) {
             self.leave_open(run);
         }
-        let fallen = trial.fallen_most();
-        let keys: Vec<Key> =
-            judged.iter().map(|(suspect, ..)| suspect.key()).chain(fallen.iter().copied()).collect();
-        let mut origins = lab.origins(&keys);
-        let fallen: Vec<(Key, Origin)> = fallen.into_iter().zip(origins.split_off(judged.len())).collect();
-        for ((suspect, trend, _), origin) in judged.iter_mut().zip(&origins) {
-            if trial.is_level_with_its_twins(suspect, origin, &fallen) {
-                *trend = Trend::Level;
-            }
-        }
-        // A bounded cache may be filled by way of another caller. Below its known size that is no news.
-        let is_news = |((suspect, ..), origin): &((Suspect, Trend, Controls), Origin)| {
-            let most =
-                Frame::show(&origin.stack).first().and_then(|line| self.bounded_lines.get(line).copied());
-            most.is_none_or(|most| trial.growth(&suspect.keys).bytes > most)
-        };
-        let (mut judged, origins): (Vec<_>, Vec<_>) = judged.into_iter().zip(origins).filter(is_news).unzip();
+        let mut cases = self.locate(lab, &trial, suspects);
 
         // A subject that has filled its memory can be started again.
-        halt = halt.filter(|halt| survey.is_none() || !matches!(halt, Halt::Full(_)));
+        let mut halt = halt.filter(|halt| survey.is_none() || !matches!(halt, Halt::Full(_)));
         for experiment in [Experiment::Repeats, Experiment::LargestFirst] {
             if halt.is_none() {
-                halt = self.control(lab, workload, experiment, &trial, &mut judged).err();
+                halt = self.control(lab, workload, experiment, &trial, &mut cases).err();
             }
         }
 
-        let mut findings = Vec::new();
-        for ((suspect, trend, controls), mut origin) in judged.into_iter().zip(origins) {
-            let cause = name_cause(suspect.key(), trend, controls);
-            origin.unit = origin.unit.or_else(|| unit_of_rounds(&trial, &suspect.keys));
-            let finding = Finding::new(cause, &trial, &suspect, controls, origin, Unit::Request);
-            if finding.verdict() == crate::Verdict::Clean {
-                let most = trial.values(&suspect.keys).into_iter().max().unwrap_or(0);
-                self.bounded.insert(suspect.key(), most);
-                if let Some(line) = finding.stack.first() {
-                    *self.bounded_lines.entry(line.clone()).or_default() += most;
-                }
-            } else {
-                self.known.extend(&suspect.keys);
-            }
-            findings.push(Finding { workload: Some(workload.pattern.to_string()), ..finding });
-        }
+        let findings = cases.into_iter().map(|case| self.close(case, &trial, workload)).collect();
         let mut findings = consolidate(findings, available_memory());
         self.apply_cache_limit(&mut findings);
         self.findings.extend(findings);
         halt.map_or(Ok(()), Err)
+    }
+
+    fn worth_judging(&mut self, trial: &Trial, horizon: Option<usize>) -> Vec<(Suspect, Trend)> {
+        let mut judged = Vec::new();
+        for suspect in trial.suspects(&self.known) {
+            let trend = trial.trend(&suspect, horizon);
+            if trend != Trend::Level && self.is_faint(trial, &suspect) {
+                self.faint_bytes += trial.growth(&suspect.keys).bytes * i64::from(suspect.keys.len() == 1);
+                self.faint.extend(suspect.keys);
+            } else if self.matters(trial, &suspect, trend) {
+                judged.push((suspect, trend));
+            }
+        }
+        judged
+    }
+
+    /// Ends the experiment, and opens a case for each suspect that its stack does not excuse.
+    fn locate(&self, lab: &mut dyn Lab, trial: &Trial, suspects: Vec<(Suspect, Trend)>) -> Vec<Case> {
+        let fallen = trial.fallen_most();
+        let keys: Vec<Key> =
+            suspects.iter().map(|(suspect, _)| suspect.key()).chain(fallen.clone()).collect();
+        let mut origins = lab.origins(&keys);
+        let fallen: Vec<(Key, Origin)> = fallen.into_iter().zip(origins.split_off(suspects.len())).collect();
+        let open = |((suspect, trend), origin): ((Suspect, Trend), Origin)| Case {
+            trend: if trial.is_level_with_its_twins(&suspect, &origin, &fallen) {
+                Trend::Level
+            } else {
+                trend
+            },
+            suspect,
+            origin,
+            controls: Controls::default(),
+        };
+        // A bounded cache may be filled by way of another caller. Below its known size that is no news.
+        let is_news = |case: &Case| {
+            let line = Frame::show(&case.origin.stack).into_iter().next();
+            let most = line.and_then(|line| self.bounded_lines.get(&line));
+            most.is_none_or(|most| trial.growth(&case.suspect.keys).bytes > *most)
+        };
+        suspects.into_iter().zip(origins).map(open).filter(is_news).collect()
+    }
+
+    /// Names the cause, and remembers it for the workloads that follow.
+    fn close(&mut self, case: Case, trial: &Trial, workload: &Workload) -> Finding {
+        let Case { suspect, trend, mut origin, controls } = case;
+        let cause = name_cause(suspect.key(), trend, controls);
+        origin.unit = origin.unit.or_else(|| unit_of_rounds(trial, &suspect.keys));
+        let finding = Finding::new(cause, trial, &suspect, controls, origin, Unit::Request);
+        if finding.verdict() == crate::Verdict::Clean {
+            let most = trial.values(&suspect.keys).into_iter().max().unwrap_or(0);
+            self.bounded.insert(suspect.key(), most);
+            if let Some(line) = finding.stack.first() {
+                *self.bounded_lines.entry(line.clone()).or_default() += most;
+            }
+        } else {
+            self.known.extend(&suspect.keys);
+        }
+        Finding { workload: Some(workload.pattern.to_string()), ..finding }
     }
 
     /// Runs rounds of new inputs until each thing that grew has a trend, or until it is clear that
@@ -294,7 +316,7 @@ impl Inquiry {
     }
 
     fn is_faint(&self, trial: &Trial, suspect: &Suspect) -> bool {
-        let requests = (trial.marks[trial.len() - 1].0.requests - trial.marks[0].0.requests) as i64;
+        let requests = trial.span(Unit::Request) as i64;
         let limit = self.horizon.faint_bytes.min(FAINT_BYTES_PER_REQUEST * requests);
         matches!(suspect.key(), Key::Site(..)) && trial.growth(&suspect.keys).bytes < limit
     }
@@ -313,13 +335,9 @@ impl Inquiry {
 
     /// Growth with new inputs that is still under a declared cap may yet level off.
     fn apply_cache_limit(&self, findings: &mut [Finding]) {
-        let is_cache = |finding: &&mut Finding| finding.cause == Some(Cause::GrowingCache);
-        let grown: u64 = findings.iter_mut().filter(is_cache).map(|finding| finding.bytes).sum();
-        let Some(limit) = self.cache_limit.filter(|limit| grown < *limit) else { return };
-        for finding in findings.iter_mut().filter(is_cache) {
-            (finding.doubted, finding.seconds_until_out_of_memory) = (true, None);
-            finding.evidence += &format!("; it is still under the declared cap of {}", size(limit));
-            let smaller = (grown >> 22).max(1);
+        let caches = under_cap(findings, Cause::GrowingCache, self.cache_limit);
+        let smaller = (caches.iter().map(|cache| cache.bytes).sum::<u64>() >> 22).max(1);
+        for finding in caches {
             finding.advice = format!(
                 "To settle it, lower the cache's cap to {smaller} MiB (for llama-server: --cache-ram {smaller}) and run again \
                  with --cache-limit {smaller}MiB, or give a --budget long enough to pass the cap."

@@ -123,7 +123,6 @@ impl Hunt {
             }
         }
         drop(lab);
-        ticker.clear();
         report.detection_limit = detection_limit(&report.runs);
         report.conclude(inquiry, halt);
         Ok(report)

@@ -32,8 +32,10 @@ impl Ticker {
             let _ = io::stderr().write_all(text.as_bytes());
         }
     }
+}
 
-    pub fn clear(&mut self) {
+impl Drop for Ticker {
+    fn drop(&mut self) {
         if self.is_terminal && self.interval.is_some() {
             let _ = io::stderr().write_all(b"\r\x1b[K");
         }

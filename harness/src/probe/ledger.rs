@@ -76,8 +76,8 @@ fn sorted(ranges: impl Iterator<Item = Range<usize>>) -> Vec<Range<usize>> {
 pub(crate) fn take(probe: &Probe, holdings: &[Holding], harness_bytes: u64) -> io::Result<Ledger> {
     let [allocator, direct] = hooks::mappings();
     let (heap, mappings) = (probe.heap(), probe.process.mappings(true)?);
-    let mut ledger = Ledger::default();
-    ledger.add_mappings(&mappings, &kinds(&mappings));
+    let (mut ledger, kinds) = (Ledger::default(), kinds(&mappings));
+    ledger.add_mappings(&mappings, &kinds);
     let claimed = sorted(holdings.iter().filter_map(Holding::addresses));
     let unclaimed = |range: &Range<usize>| {
         uncovered(range.clone(), &claimed).into_iter().map(resident_bytes).sum::<u64>()
@@ -139,8 +139,7 @@ pub(crate) fn take(probe: &Probe, holdings: &[Holding], harness_bytes: u64) -> i
     // The kernel merges adjacent anonymous mappings, so one entry of smaps can have several owners.
     let owned = sorted(claimed.iter().chain(&allocator).cloned());
     let direct = sorted(direct.into_iter());
-    for (mapping, kind) in mappings.iter().zip(kinds(&mappings)).filter(|(mapping, _)| mapping.rss_bytes > 0)
-    {
+    for (mapping, kind) in mappings.iter().zip(kinds).filter(|(mapping, _)| mapping.rss_bytes > 0) {
         let gaps = uncovered(mapping.addresses.clone(), &owned);
         let rest = match gaps == [mapping.addresses.clone()] {
             true => mapping.rss_bytes,

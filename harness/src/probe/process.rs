@@ -162,16 +162,8 @@ impl Process {
 }
 
 /// What the machine and the cgroup have room for.
-#[cfg(feature = "native")]
 pub(crate) fn available_memory() -> Option<u64> {
-    plateau_engine::Available::now().map(|available| available.bytes.0)
-}
-
-/// `MemAvailable`. Reading a cgroup's limit takes the engine, which this build leaves out.
-#[cfg(not(feature = "native"))]
-pub(crate) fn available_memory() -> Option<u64> {
-    let text = fs::read_to_string("/proc/meminfo").ok()?;
-    Some(1024 * second_word(text.lines().find(|line| line.starts_with("MemAvailable:"))?)?)
+    plateau_limits::Available::now().map(|available| available.bytes)
 }
 
 fn second_word(line: &str) -> Option<u64> {

@@ -136,13 +136,12 @@ impl Speed {
     pub fn throughput(&self) -> Throughput {
         let [prefill, decode] =
             self.steps.map(|(tokens, time)| (tokens > 0).then(|| tokens as f64 / time.as_secs_f64()));
-        let FirstTokens { requests, waited, prompt_tokens } = self.first_tokens;
-        let computed = self.steps[0].0 as f64 / prompt_tokens as f64;
+        let computed = self.steps[0].0 as f64 / self.first_tokens.prompt_tokens as f64;
         Throughput {
             prefill_tokens_per_s: prefill,
             decode_tokens_per_s: decode,
             seconds_in_steps: (self.steps[0].1 + self.steps[1].1).as_secs_f64(),
-            mean_seconds_to_first_token: waited.checked_div(requests).map(|mean| mean.as_secs_f64()),
+            mean_seconds_to_first_token: self.first_tokens.mean_seconds(),
             prefix_hit_rate: prefill.map(|_| (1.0 - computed).max(0.0)),
         }
     }

@@ -1,6 +1,5 @@
 //! Hunts another program, unmodified: a script that drives itself, or a server that the harness drives.
 
-mod client;
 pub(crate) mod guardian;
 mod protocol;
 mod resident;
@@ -8,10 +7,12 @@ mod script;
 mod server;
 mod sites;
 mod target;
+mod totals;
+mod traced;
 mod tracker;
 
 use anyhow::Result;
-pub(crate) use client::Client;
+pub(crate) use server::client::Client;
 pub(crate) use target::{Allocator, Program};
 
 use crate::diagnose::Noise;
@@ -19,7 +20,7 @@ use crate::report::units::size;
 use crate::{Finding, Hunt, Report, Unit, Verdict};
 
 /// The words that a server's prompts are drawn from.
-pub(crate) const VOCABULARY: u32 = client::WORDS.len() as u32;
+pub(crate) const VOCABULARY: u32 = server::client::WORDS.len() as u32;
 
 /// `on_glibc` is the command that would repeat this run without replacing the allocator.
 pub(crate) fn watch(

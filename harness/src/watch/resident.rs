@@ -2,7 +2,8 @@
 
 use std::time::{Duration, Instant};
 
-use super::tracker::{Totals, Tracker};
+use super::totals::Totals;
+use super::tracker::Tracker;
 use crate::diagnose::{Residency, residency_findings};
 use crate::report::Ledger;
 use crate::{Cause, Finding};

@@ -9,7 +9,9 @@ use super::protocol::{Errand, Topic};
 use super::resident::ResidentMemory;
 use super::target::{End, Mark, Program, Target};
 use super::tracker::Tracker;
-use crate::diagnose::{Controls, Reading, Suspect, Trial, Work, consolidate, high_water_marks, infer_causes};
+use crate::diagnose::{
+    Controls, Reading, Suspect, Trial, Work, consolidate, high_water_marks, infer_causes, under_cap,
+};
 use crate::hunt::progress::Ticker;
 use crate::probe::process::available_memory;
 use crate::probe::series::Series;
@@ -181,7 +183,6 @@ pub(super) fn watch(program: &Program, hunt: &Hunt) -> Result<Report> {
         // Sampling takes no more than a tenth of a core.
         next_tick = Instant::now() + TICK.max(began.elapsed() * 10);
     };
-    ticker.clear();
     let seconds = recording.start.elapsed().as_secs_f64();
     target.stop();
     Ok(conclude(recording, &target.tracker(), hunt, halt, seconds))
@@ -235,24 +236,13 @@ fn conclude(
         finding
     });
     let mut findings = consolidate(findings.collect(), available_memory());
-    let grown: u64 = findings
-        .iter()
-        .filter(|finding| finding.cause == Some(Cause::Leak))
-        .map(|finding| finding.bytes)
-        .sum();
-    if let Some(limit) = hunt.cache_limit.filter(|limit| grown < *limit) {
-        for finding in findings.iter_mut().filter(|finding| finding.cause == Some(Cause::Leak)) {
-            (finding.cause, finding.seconds_until_out_of_memory) = (None, None);
-            finding.evidence += &format!("; it is still under the declared cap of {}", size(limit));
-        }
-    }
+    // With no control to say that it follows new inputs, it is neither a leak nor a cache.
+    under_cap(&mut findings, Cause::Leak, hunt.cache_limit)
+        .into_iter()
+        .for_each(|finding| finding.cause = None);
 
     let mut report = Report::new(Provenance::here());
-    let span = trial
-        .marks
-        .first()
-        .zip(trial.marks.last())
-        .map_or(0.0, |(first, last)| unit.count(last) - unit.count(first));
+    let span = trial.span(unit);
     report.detection_limit =
         (span > 0.0).then(|| super::detection_limit(trial.noise, trial.len(), span, unit, is_untraced));
     let too_few = (trial.len() < LEAST_READINGS).then(|| match has_marks {

@@ -1,83 +1,21 @@
 //! Reads a tree of processes: through the shim's tables where it has them, and from /proc alone where not.
 
 use std::collections::{BTreeMap, HashMap};
-use std::fs::{self, File};
-use std::io;
-use std::os::fd::AsRawFd;
 use std::path::PathBuf;
 use std::sync::atomic::Ordering::{Relaxed, Release};
+use std::{fs, io};
 
 use super::protocol::{Errand, Shared};
-use super::sites::{Known, Sites};
+use super::sites::Sites;
+use super::totals::Totals;
+use super::traced::{Traced, own_allocator, program};
+use crate::Status;
 use crate::diagnose::{Gauge, Key, Live, Noise, Origin};
 use crate::probe::ledger::kinds;
-use crate::probe::process::{Mapping, Process};
+use crate::probe::process::Process;
 use crate::probe::symbols::Symbols;
-use crate::report::{Ledger, MappingKind, RoundEnd, Sample};
-use crate::trace::sys::Mapped;
+use crate::report::{Ledger, MappingKind};
 use crate::trace::table::Kind;
-use crate::{HeapStats, Status};
-
-/// Text that an allocator's code holds even in a stripped program.
-const ALLOCATOR_SIGNS: [(&str, &str); 4] = [
-    ("<jemalloc>: ", "jemalloc"),
-    ("mimalloc: ", "mimalloc"),
-    ("tcmalloc: ", "tcmalloc"),
-    ("runtime.mallocgc", "Go's allocator"),
-];
-
-/// A process that has the shim.
-struct Traced {
-    shared: Mapped<Shared>,
-    program: PathBuf,
-    /// Includes libraries that have since been unloaded.
-    code: Vec<Mapping>,
-    frames: HashMap<u64, Option<Known>>,
-    /// By site number, for those that have been seen live.
-    keys: Vec<Option<Key>>,
-}
-
-/// The sums over all processes.
-#[derive(Debug, Clone, Default)]
-pub(super) struct Totals {
-    pub processes: usize,
-    pub status: Status,
-    /// `None` if a process that matters is not traced.
-    pub heap_bytes: Option<u64>,
-    pub mapped_bytes: u64,
-    pub jemalloc: Option<HeapStats>,
-    /// What the allocators hold beyond live blocks, as of their last statistics.
-    pub free_bytes: u64,
-}
-
-impl Totals {
-    pub fn sample(&self) -> Sample {
-        let Status { anonymous_bytes, file_bytes, .. } = self.status;
-        Sample {
-            heap_bytes: self.heap_bytes,
-            jemalloc: self.jemalloc,
-            anonymous_bytes,
-            file_bytes,
-            ..Sample::default()
-        }
-    }
-
-    pub fn round_end(&self, round: u64, call: u64, live: &[(Key, Live)]) -> RoundEnd {
-        let count = |gauge| {
-            live.iter().filter(|(key, _)| *key == Key::Gauge(gauge)).map(|(_, live)| live.count as u64).sum()
-        };
-        RoundEnd {
-            round,
-            call,
-            heap_bytes: self.heap_bytes,
-            anonymous_bytes: self.status.anonymous_bytes,
-            threads: self.status.threads,
-            descriptors: Some(count(Gauge::Descriptors)),
-            children: count(Gauge::Children),
-            ..RoundEnd::default()
-        }
-    }
-}
 
 pub(crate) struct Tracker {
     /// The guardian, whose descendants are watched; or a running process, which is watched with its own.
@@ -93,10 +31,6 @@ pub(crate) struct Tracker {
     pub has_python: bool,
     /// Why the last reading had to judge a process by its RSS.
     pub untraced: Option<String>,
-}
-
-fn program(pid: u32) -> PathBuf {
-    fs::read_link(format!("/proc/{pid}/exe")).unwrap_or_default()
 }
 
 impl Tracker {
@@ -120,25 +54,18 @@ impl Tracker {
             .any(|ancestor| ancestor == self.root)
     }
 
-    /// Maps the table that a waiting process has open as `fd`.
+    /// Begins to read the table that a waiting process has open as `fd`.
     pub(super) fn attach(&mut self, pid: u32, fd: u64) -> io::Result<()> {
-        let file = File::options().read(true).write(true).open(format!("/proc/{pid}/fd/{fd}"))?;
-        let is_whole = file.metadata()?.len() >= size_of::<Shared>() as u64;
-        let shared = Mapped::<Shared>::from_file(1, file.as_raw_fd())
-            .filter(|_| is_whole)
-            .ok_or(io::ErrorKind::InvalidData)?;
-        let (program, is_python) = (program(pid), shared[0].is_python.load(Relaxed));
+        let traced = Traced::attach(pid, fd)?;
+        let is_python = traced.shared[0].is_python.load(Relaxed);
         // CPython contains mimalloc, and has been told not to use it.
         self.own_allocators
-            .entry(program.clone())
+            .entry(traced.program.clone())
             .or_insert_with(|| own_allocator(pid).filter(|_| !is_python));
         self.has_python |= is_python;
-        shared[0].table.call.store(self.call, Relaxed);
+        traced.shared[0].table.call.store(self.call, Relaxed);
         self.traced.retain(|pid, _| fs::exists(format!("/proc/{pid}")).unwrap_or(false));
-        self.traced.insert(
-            pid,
-            Traced { shared, program, code: Vec::new(), frames: HashMap::new(), keys: Vec::new() },
-        );
+        self.traced.insert(pid, traced);
         Ok(())
     }
 
@@ -176,35 +103,8 @@ impl Tracker {
     }
 
     pub(super) fn totals(&self) -> Totals {
-        let (members, mut totals) = (self.members(), Totals { heap_bytes: Some(0), ..Totals::default() });
-        for (_, _, status, shared) in &members {
-            totals.status.anonymous_bytes += status.anonymous_bytes;
-            totals.status.file_bytes += status.file_bytes;
-            // The tracer's tables are shared memory, and are left out.
-            totals.status.rss_bytes += status.anonymous_bytes + status.file_bytes;
-            totals.status.threads += status.threads;
-            totals.processes += 1;
-            let live = |kind: Kind| {
-                shared.map(|shared| shared.table.live_bytes[kind as usize].load(Relaxed).max(0) as u64)
-            };
-            totals.heap_bytes = totals.heap_bytes.zip(live(Kind::Heap)).map(|(sum, own)| sum + own);
-            totals.mapped_bytes += live(Kind::Mapping).unwrap_or(0);
-            let Some(statistics) = shared.map(|shared| shared.allocator.read()) else { continue };
-            totals.free_bytes += statistics.free_bytes;
-            let [allocated_bytes, active_bytes, resident_bytes, mapped_bytes, retained_bytes, metadata_bytes] =
-                statistics.jemalloc;
-            // Those of the largest heap stand for the tree.
-            if allocated_bytes > totals.jemalloc.map_or(0, |largest| largest.allocated_bytes) {
-                totals.jemalloc = Some(HeapStats {
-                    allocated_bytes,
-                    active_bytes,
-                    resident_bytes,
-                    mapped_bytes,
-                    retained_bytes,
-                    metadata_bytes,
-                });
-            }
-        }
+        let mut totals = Totals { heap_bytes: Some(0), ..Totals::default() };
+        self.members().iter().for_each(|(_, _, status, shared)| totals.add(status, *shared));
         totals
     }
 
@@ -336,44 +236,4 @@ impl Tracker {
         }
         (ledger, files)
     }
-}
-
-impl Traced {
-    fn remember_code(&mut self, process: &Process) {
-        let mut now: Vec<Mapping> = process.mappings(false).unwrap_or_default();
-        now.retain(|mapping| mapping.permissions.contains('x'));
-        let overlaps = |a: &Mapping, b: &Mapping| {
-            a.addresses.start < b.addresses.end && b.addresses.start < a.addresses.end
-        };
-        self.code.retain(|old| !now.iter().any(|new| overlaps(old, new)));
-        self.code.extend(now);
-        self.code.sort_by_key(|mapping| mapping.addresses.start);
-    }
-
-    fn add_live(&mut self, process: &Process, sites: &mut Sites, all: &mut Vec<(Key, Live)>) {
-        let count = self.shared[0].table.sites().len();
-        if self.keys.len() < count {
-            self.keys.resize(count, None);
-            self.remember_code(process);
-        }
-        let shared = &self.shared[0];
-        for (site, key) in shared.table.sites().iter().zip(&mut self.keys) {
-            let live = Live { bytes: site.bytes.load(Relaxed), count: site.blocks.load(Relaxed) };
-            if live.count != 0 {
-                all.push((
-                    *key.get_or_insert_with(|| sites.learn(shared, site, &self.code, &mut self.frames)),
-                    live,
-                ));
-            }
-        }
-    }
-}
-
-fn own_allocator(pid: u32) -> Option<&'static str> {
-    // SAFETY: the kernel refuses writes to a program while it runs.
-    let program = unsafe { memmap2::Mmap::map(&File::open(format!("/proc/{pid}/exe")).ok()?) }.ok()?;
-    ALLOCATOR_SIGNS
-        .into_iter()
-        .find(|(sign, _)| memchr::memmem::find(&program, sign.as_bytes()).is_some())
-        .map(|(_, name)| name)
 }

@@ -56,6 +56,10 @@ impl FirstTokens {
         self.waited += more.waited;
         self.prompt_tokens += more.prompt_tokens;
     }
+
+    pub fn mean_seconds(&self) -> Option<f64> {
+        self.waited.checked_div(self.requests).map(|mean| mean.as_secs_f64())
+    }
 }
 
 /// Every call into the subject goes through this frame, and traced stacks end at it.

@@ -1,22 +1,20 @@
-//! How a subject is driven. A workload is a pure function from a round and an index to a request, so
-//! any round can be run again exactly, and making one allocates nothing.
+//! How a subject is driven: the pattern of a load, its sizes, and the room that it needs.
 
 pub(crate) mod drive;
+mod job;
 
 use std::fmt;
 use std::ops::RangeInclusive;
 use std::str::FromStr;
 use std::sync::Arc;
 
-use fastrand::Rng;
+pub(crate) use job::{Cancel, Job, Round};
 use serde::Serialize;
 
 use crate::Setup;
 use crate::named::named_enum;
 use crate::trace::table::mix;
 
-/// Rounds that ascending lengths take to reach their top: a warm-up and two judged ones.
-const CLIMB_ROUNDS: usize = 3;
 /// How far lengths that never repeat may go above their start.
 const DISTINCT_LENGTHS: usize = 1024;
 
@@ -40,6 +38,8 @@ named_enum! {
         Steady = "steady",
         /// Many long documents, each asked about repeatedly: enough to fill the prefix cache, then twice that.
         Documents = "documents",
+        /// Steady, tiny, cancelled and shared-prefix requests, shuffled together.
+        Mixed = "mixed",
     }
 }
 
@@ -94,36 +94,6 @@ pub struct Workload {
     /// Prompts to use in turn instead of random ones.
     #[serde(skip)]
     pub prompts: Option<Arc<[Vec<u32>]>>,
-}
-
-/// Which requests a round has.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub(crate) enum Round {
-    /// The n-th round of new inputs.
-    New(usize),
-    /// The same again, without prefix reuse.
-    Repeat(usize),
-    /// Every slot busy with the largest request of the rounds up to the n-th.
-    Largest(usize),
-}
-
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub(crate) enum Cancel {
-    Prefilling,
-    Queued,
-    Decoding,
-}
-
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub(crate) struct Job {
-    pub prompt_len: usize,
-    pub gen_len: usize,
-    pub cancel: Option<Cancel>,
-    /// Its place among all the requests of the workload.
-    pub number: usize,
-    /// The seed and the length of a start that it shares with others.
-    prefix: (u64, usize),
-    seed: u64,
 }
 
 impl Workload {
@@ -243,132 +213,10 @@ impl Workload {
             _ => usize::MAX,
         }
     }
-
-    pub(crate) fn jobs(&self, round: Round) -> impl Iterator<Item = Job> {
-        let count = if matches!(round, Round::Largest(_)) { self.parallel } else { self.requests };
-        (0..count).map(move |index| match round {
-            Round::New(number) | Round::Repeat(number) => self.job(number, index),
-            Round::Largest(last) => self.largest(last, index),
-        })
-    }
-
-    fn job(&self, round: usize, index: usize) -> Job {
-        let Lengths { min, max } = self.prompt_len;
-        let number = round * self.requests + index;
-        let mut rng = Rng::with_seed(mix(mix(1, self.seed), number as u64));
-        let prompt_len = rng.usize(min..=max);
-        let mut job = Job {
-            prompt_len,
-            gen_len: self.gen_len,
-            cancel: None,
-            number,
-            prefix: (0, 0),
-            seed: rng.u64(..),
-        };
-        match self.pattern {
-            Pattern::Steady | Pattern::Reload => {}
-            Pattern::Lengths => job.prompt_len = min + number % (self.longest_prompt() - min + 1),
-            Pattern::Ascending => {
-                let climb = CLIMB_ROUNDS * self.requests;
-                job.prompt_len = (max * (number % climb + 1)).div_ceil(climb);
-            }
-            Pattern::Tiny => {
-                (job.prompt_len, job.gen_len) =
-                    (rng.usize(1..=max.min(4)), rng.usize(1..=self.gen_len.min(2)))
-            }
-            Pattern::Cancels => {
-                job.cancel = [Cancel::Prefilling, Cancel::Queued, Cancel::Decoding].get(number % 4).copied()
-            }
-            Pattern::FullPool => job.gen_len = rng.usize(self.gen_len.div_ceil(2)..=self.gen_len),
-            Pattern::SharedPrefix => job.prefix = (self.seed, min - min / 16),
-            Pattern::Documents => {
-                // Even rounds go through as many documents as the pool holds, and odd ones twice as many.
-
-                let document = index % (self.documents() << (round % 2));
-                job.prefix = (mix(self.seed, document as u64 + 1), min - min / 32);
-            }
-        }
-        if let Some(prompts) = &self.prompts {
-            job.prompt_len = prompts[number % prompts.len()].len();
-        }
-        job
-    }
-
-    fn largest(&self, last_round: usize, index: usize) -> Job {
-        let mut job =
-            Job { gen_len: self.gen_len, cancel: None, prefix: (0, 0), ..self.job(last_round, index) };
-        job.seed = !job.seed;
-        job.prompt_len = match self.pattern {
-            Pattern::Lengths => {
-                (self.prompt_len.min + (last_round + 1) * self.requests).min(self.longest_prompt())
-            }
-            Pattern::Tiny => self.prompt_len.max.min(4),
-            _ => self.prompt_len.max,
-        };
-        if let Some(prompts) = &self.prompts {
-            job.number = (0..prompts.len()).max_by_key(|number| prompts[*number].len()).unwrap_or(0);
-        }
-        job
-    }
-
-    /// Replaces the contents of `prompt` with the job's tokens.
-    pub(crate) fn write_prompt(&self, job: &Job, prompt: &mut Vec<u32>) {
-        prompt.clear();
-        if let Some(prompts) = &self.prompts {
-            return prompt.extend(&prompts[job.number % prompts.len()]);
-        }
-        for (seed, end) in [job.prefix, (job.seed, job.prompt_len)] {
-            let mut rng = Rng::with_seed(seed);
-            prompt.resize_with(end, || rng.u32(..self.vocab));
-        }
-    }
 }
 
 impl fmt::Display for Workload {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "{}, {} × ({} + {}) tokens", self.pattern, self.parallel, self.prompt_len, self.gen_len)
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use std::collections::HashSet;
-
-    use super::*;
-
-    fn prompts(workload: &Workload, round: Round) -> Vec<Vec<u32>> {
-        let prompt = |job| {
-            let mut prompt = Vec::new();
-            workload.write_prompt(&job, &mut prompt);
-            prompt
-        };
-        workload.jobs(round).map(prompt).collect()
-    }
-
-    #[test]
-    fn rounds_repeat_exactly_and_none_exceeds_the_largest() {
-        let asked = Workload::new(1000, 4096);
-        for workload in asked.brief_others().iter().chain([&asked]) {
-            let largest = workload.jobs(Round::Largest(20)).next().unwrap();
-            assert!(largest.prompt_len + largest.gen_len <= workload.longest());
-            for round in 0..=20 {
-                assert_eq!(prompts(workload, Round::New(round)), prompts(workload, Round::Repeat(round)));
-                assert_ne!(prompts(workload, Round::New(round)), prompts(workload, Round::New(round + 1)));
-                assert!(
-                    workload
-                        .jobs(Round::New(round))
-                        .all(|job| (1..=largest.prompt_len).contains(&job.prompt_len))
-                );
-            }
-        }
-    }
-
-    #[test]
-    fn lengths_never_repeat_while_rounds_are_new() {
-        let workload = Workload { pattern: Pattern::Lengths, ..Workload::new(1000, 1000) };
-        let jobs = (0..workload.new_rounds()).flat_map(|round| workload.jobs(Round::New(round)));
-        let lengths: HashSet<usize> = jobs.map(|job| job.prompt_len).collect();
-        assert_eq!(lengths.len(), 680);
-        assert!(lengths.iter().all(|length| length + 64 <= 1000));
     }
 }

@@ -15,7 +15,7 @@ const PATIENCE: Duration = Duration::from_secs(900);
 const MAX_REPLY_BYTES: u64 = 64 << 20;
 
 /// One token each in most vocabularies, so that a prompt's length follows its number of words.
-pub(super) const WORDS: [&str; 48] = [
+pub(in crate::watch) const WORDS: [&str; 48] = [
     "the", "and", "for", "are", "but", "not", "you", "all", "can", "had", "her", "was", "one", "our", "out",
     "day", "get", "has", "him", "his", "how", "man", "new", "now", "old", "see", "two", "way", "who", "did",
     "its", "let", "put", "say", "she", "too", "use", "any", "end", "far", "few", "got", "own", "run", "set",
@@ -160,19 +160,15 @@ impl Client {
         self.model.as_deref()
     }
 
-    /// Endpoints and streaming take turns. Schemas and bad input are slow or noisy, so only tiny requests have them.
+    /// Endpoints and streaming take turns. Schemas and bad input are slow or noisy, so few workloads have them.
     pub(super) fn kind_of(&self, pattern: Pattern, job: &Job) -> (Kind, bool) {
-        let usual = || {
-            self.kinds
-                .iter()
-                .map(|kind| kind.0)
-                .filter(|kind| *kind != Kind::Schema || pattern == Pattern::Tiny)
-        };
+        let has_all = matches!(pattern, Pattern::Tiny | Pattern::Mixed);
+        let usual = || self.kinds.iter().map(|kind| kind.0).filter(|kind| *kind != Kind::Schema || has_all);
         // Cancels go in fours too, and each should meet every kind of request.
         let turn = job.number + job.number / 4;
         let kind = usual().cycle().nth(turn / 2 % 6).unwrap_or(Kind::Schema);
         (
-            if pattern == Pattern::Tiny && job.number % 16 == 15 { Kind::Malformed } else { kind },
+            if has_all && job.number % 16 == 15 { Kind::Malformed } else { kind },
             turn % 2 == 1 || job.cancel == Some(Cancel::Decoding),
         )
     }

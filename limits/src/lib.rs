@@ -3,19 +3,20 @@
 use std::path::Path;
 use std::{fmt, fs};
 
-use plateau_models::Bytes;
+use bytesize::ByteSize;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub struct Available {
-    pub bytes: Bytes,
-    /// The cgroup's limit, if that is the tighter bound.
-    pub cgroup_limit: Option<Bytes>,
+    pub bytes: u64,
+    /// The cgroup's limit in bytes, if that is the tighter bound.
+    pub cgroup_limit: Option<u64>,
 }
 
 impl fmt::Display for Available {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{} is available", self.bytes)?;
-        self.cgroup_limit.map_or(Ok(()), |limit| write!(f, " under the cgroup's limit of {limit}"))
+        write!(f, "{} is available", ByteSize(self.bytes))?;
+        self.cgroup_limit
+            .map_or(Ok(()), |limit| write!(f, " under the cgroup's limit of {}", ByteSize(limit)))
     }
 }
 
@@ -29,15 +30,13 @@ impl Available {
         let system = field(&fs::read_to_string(root.join("proc/meminfo")).ok()?, "MemAvailable:")? * 1024;
         let groups = fs::read_to_string(root.join("proc/self/cgroup")).unwrap_or_default();
         let limited = groups.lines().filter_map(|line| tightest_cgroup(&root.join("sys/fs/cgroup"), line));
-        limited
-            .chain([Self { bytes: Bytes(system), cgroup_limit: None }])
-            .min_by_key(|available| available.bytes)
+        limited.chain([Self { bytes: system, cgroup_limit: None }]).min_by_key(|available| available.bytes)
     }
 }
 
-/// The most memory that this process has had resident.
-pub fn peak_rss() -> Option<Bytes> {
-    field(&fs::read_to_string("/proc/self/status").ok()?, "VmHWM:").map(Bytes::kib)
+/// The most bytes that this process has had resident.
+pub fn peak_rss() -> Option<u64> {
+    field(&fs::read_to_string("/proc/self/status").ok()?, "VmHWM:").map(|kib| kib * 1024)
 }
 
 /// The least room in the group that a line of /proc/self/cgroup names, or in any group above it.
@@ -58,7 +57,7 @@ fn tightest_cgroup(mount: &Path, line: &str) -> Option<Available> {
         // The page cache counts as usage, but gives way.
         let cache = field(&stat, active).unwrap_or(0) + field(&stat, inactive).unwrap_or(0);
         let used = number(usage)?.saturating_sub(cache);
-        Some(Available { bytes: Bytes(limit.saturating_sub(used)), cgroup_limit: Some(Bytes(limit)) })
+        Some(Available { bytes: limit.saturating_sub(used), cgroup_limit: Some(limit) })
     };
     Path::new(path.trim_start_matches('/'))
         .ancestors()
@@ -86,7 +85,7 @@ mod tests {
             fs::write(path, text).unwrap();
         }
         let found = Available::under(root.path()).unwrap();
-        (found.bytes.0, found.cgroup_limit.map(|limit| limit.0))
+        (found.bytes, found.cgroup_limit)
     }
 
     #[test]

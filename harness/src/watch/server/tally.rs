@@ -1,0 +1,58 @@
+//! What became of the requests sent to a server.
+
+use super::client::{Failure, Reply};
+use crate::report::Requests;
+use crate::report::units::{count, number};
+use crate::workload::Job;
+use crate::{Cause, Finding};
+
+#[derive(Default)]
+pub(super) struct Tally {
+    pub requests: Requests,
+    /// The first failure, and how many requests had ended before it.
+    first_failure: Option<(u64, Failure)>,
+}
+
+impl Tally {
+    pub fn total(&self) -> u64 {
+        self.requests.completed + self.requests.hung_up + self.requests.failed
+    }
+
+    /// A request that failed has an empty reply.
+    pub fn count(&mut self, job: &Job, outcome: Result<Reply, Failure>) -> Reply {
+        let before = self.total();
+        *match outcome {
+            Err(_) => &mut self.requests.failed,
+            Ok(_) if job.cancel.is_some() => &mut self.requests.hung_up,
+            Ok(_) => &mut self.requests.completed,
+        } += 1;
+        outcome.unwrap_or_else(|failure| {
+            self.first_failure.get_or_insert((before, failure));
+            Reply::default()
+        })
+    }
+
+    pub fn failures(&self) -> Option<String> {
+        let (before, Failure { message, .. }) = self.first_failure.as_ref()?;
+        let failed = count(self.requests.failed, "request");
+        Some(format!("{failed} failed, beginning with request {}: {message}", number(before + 1)))
+    }
+
+    /// Why the server blamed the load itself, if it served none of it.
+    pub fn refusal(&self) -> Option<&str> {
+        match &self.first_failure {
+            Some((0, Failure { status: Some(400..=499), message })) if self.requests.completed == 0 => {
+                Some(message)
+            }
+            _ => None,
+        }
+    }
+
+    /// Failures that began after the server had answered.
+    pub fn finding(&self) -> Option<Finding> {
+        let before = self.first_failure.as_ref().map(|first| first.0).filter(|before| *before > 0)?;
+        let evidence = format!("the server had answered {} until then", count(before, "request"));
+        let finding = Finding::plain(Cause::FailingRequests, 0, String::new(), self.failures()?, evidence);
+        Some(Finding { object: None, first_call: Some(before + 1), ..finding })
+    }
+}

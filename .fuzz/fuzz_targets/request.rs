@@ -22,6 +22,7 @@ libfuzzer_sys::fuzz_target!(|body: &[u8]| {
         tokenizer: model.tokenizer(),
         template: model.chat_template().unwrap(),
         limit: engine.max_request_tokens(),
+        trained: engine.context(),
     };
     for endpoint in [Endpoint::Completion, Endpoint::Chat] {
         for request in

@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 
 use plateau_models::{Model, TokenId};
 
-use crate::{Cost, CostModel, Engine, Op, Options, Peaks, Request, Result, Step};
+use crate::{Cost, CostModel, Engine, Error, Op, Options, Peaks, Request, Result, Step, check_context};
 
 #[derive(Debug, Clone, Copy)]
 pub struct Benchmark {
@@ -27,6 +27,15 @@ pub struct Profile {
 impl Benchmark {
     pub fn options(&self, base: Options) -> Options {
         Options { prefill_first: true, ..base }.sized_for(self.parallel, self.prompt_len + self.gen_len)
+    }
+
+    pub fn check_context(&self, context: usize) -> Result<()> {
+        let Self { prompt_len: prompt, gen_len: output, .. } = *self;
+        check_context(prompt, output + 1, context).map_err(|_| Error::BeyondContext {
+            prompt,
+            output,
+            context,
+        })
     }
 
     /// Distinct random prompts, with no prefix reuse.

@@ -144,6 +144,11 @@ impl Engine {
         }
     }
 
+    /// The longest sequence that the model was trained for.
+    pub fn context(&self) -> usize {
+        self.context
+    }
+
     /// The most tokens, prompt and output together, that one request can have.
     pub fn max_request_tokens(&self) -> usize {
         self.context.min(self.pool_tokens())

@@ -9,6 +9,8 @@ pub type Result<T> = std::result::Result<T, Error>;
 /// Why an engine could not start, or refused a request. A step cannot fail.
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
+    #[error(transparent)]
+    Model(#[from] plateau_models::Error),
     #[error("the {what} is {value}; it must be from 1 to {limit}")]
     OutOfRange { what: &'static str, value: usize, limit: usize },
     #[error(
@@ -26,7 +28,9 @@ pub enum Error {
         "a prompt of {prompt} tokens and {output} more to generate exceed the model's context of {context}"
     )]
     BeyondContext { prompt: usize, output: usize, context: usize },
-    #[error("a prompt of {prompt} tokens and {output} more to generate exceed the KV pool of {pool} tokens")]
+    #[error(
+        "a prompt of {prompt} tokens and {output} more to generate exceed the KV pool of {pool} tokens (--ctx-size)"
+    )]
     BeyondPool { prompt: usize, output: usize, pool: usize },
     /// A request's field, and what is wrong with it.
     #[error("{field} {problem}")]

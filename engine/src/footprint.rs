@@ -32,13 +32,13 @@ impl Buffers {
         memory: &mut Memory,
         blueprint: &Blueprint,
         options: &Options,
-        load: impl FnOnce(&mut Weights),
+        load: impl FnOnce(&mut Weights) -> Result<()>,
         mut reached: impl FnMut(Stage),
     ) -> Result<Self> {
         let config = &blueprint.config;
         let capacity = Capacity::new(config, options)?;
         let mut weights = Weights::new(memory, blueprint, options.isa)?;
-        load(&mut weights);
+        load(&mut weights)?;
         reached(Stage::Weights);
         let cache = KvCache::new(memory, config, capacity.blocks, options.kv_type)?;
         reached(Stage::KvCache);
@@ -61,7 +61,7 @@ impl Footprint {
     /// What an engine would take, from a dry run of the code that builds one.
     pub fn predict(blueprint: &Blueprint, options: &Options) -> Result<Self> {
         let mut memory = Memory::new(true);
-        Buffers::new(&mut memory, blueprint, options, |_| {}, |_| {})?;
+        Buffers::new(&mut memory, blueprint, options, |_| Ok(()), |_| {})?;
         Ok(Self::of(&memory.regions))
     }
 

@@ -80,7 +80,7 @@ impl Outputs {
             &mut sequence.rng,
         );
         sequence.tokens.push(token);
-        let (piece, finish) = match tokenizer.is_end(token) && !sequence.ignore_end {
+        let (piece, finish) = match tokenizer.ends().contains(&token) && !sequence.ignore_end {
             true => (&[][..], Some(Finish::EndToken)),
             false => (
                 tokenizer.piece(token),

@@ -51,7 +51,7 @@ impl Weights {
         Ok(Self { data, tensors, norm_eps: blueprint.config.norm_eps, tied: blueprint.config.tied })
     }
 
-    pub fn load(&mut self, model: &Model, kernels: &mut Kernels) {
+    pub fn load(&mut self, model: &Model, kernels: &mut Kernels) -> Result<()> {
         // A tensor is resident twice while it is copied. With the largest first, that never sets the peak.
         let mut order: Vec<&Tensor> = self.tensors.iter().collect();
         order.sort_by_key(|tensor| (tensor.spec.layer, Reverse(tensor.bytes.len())));
@@ -61,8 +61,9 @@ impl Weights {
                 Some(layout) => kernels.pack(*layout, source, packed),
                 None => bytemuck::cast_slice_mut(packed)[..spec.cols]
                     .copy_from_slice(&dequantize(spec.dtype, source)),
-            });
+            })?;
         }
+        Ok(())
     }
 
     /// The layouts of the matrices that are multiplied.

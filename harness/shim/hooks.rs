@@ -5,7 +5,7 @@ use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
 use crate::protocol::Errand;
 use crate::trace::{self, sys, unwind::Stack};
-use crate::{allocator, python, shared};
+use crate::{allocator, collector, python, shared};
 
 const NO_MEMORY: c_int = 12;
 const INVALID: c_int = 22;
@@ -29,6 +29,7 @@ fn record(block: *mut c_void, size: usize) {
         }
         shared.allocator.publish(allocator::statistics());
         shared.errand.store(Errand::None as u32, Release);
+        collector::collect_soon();
     }
 }
 

@@ -6,6 +6,7 @@
 #[cfg_attr(jemalloc, path = "jemalloc.rs")]
 #[cfg_attr(not(jemalloc), path = "system.rs")]
 mod allocator;
+mod collector;
 mod hooks;
 #[path = "../src/watch/protocol.rs"]
 #[allow(dead_code, reason = "the harness uses the other half")]
@@ -81,6 +82,7 @@ extern "C" fn start() {
     HARNESS.get_or_init(|| address);
     allocator::start();
     unwind::stop_at(python::start().unwrap_or(0));
+    collector::start();
     trace::stop_in_children();
     extern "C" fn prepare() {
         unwind::hold_loader();
@@ -133,6 +135,9 @@ fn contact(message: &Message) -> io::Result<()> {
 
 fn mark(topic: Topic, number: u64, label: &[u8]) {
     if let Some(shared) = shared() {
+        if shared.is_ignored(topic).is_some_and(|ignored| !ignored.load(Relaxed)) {
+            collector::collect();
+        }
         shared.allocator.publish(allocator::statistics());
         // If the harness has gone, the program carries on.
         let _ = contact(&Message::new(topic, number, label));

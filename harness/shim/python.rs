@@ -67,6 +67,14 @@ pub fn is_running() -> bool {
     PYTHON.get().is_some()
 }
 
+pub fn is_initialized() -> bool {
+    PYTHON.get().is_some_and(|python| (python.is_initialized)() != 0)
+}
+
+pub fn knows_this_thread() -> bool {
+    is_initialized() && PYTHON.get().is_some_and(|python| (python.thread_state)() != 0)
+}
+
 /// If this program is a CPython that can be read, the function at which native frames stop saying anything.
 pub fn start() -> Option<usize> {
     const BASIC_SIZE: usize = 32;

@@ -4,10 +4,12 @@ use serde::Deserialize;
 
 use crate::report::units::size;
 use crate::report::{Provenance, SCHEMA_VERSION, Steps};
-use crate::{Cause, Verdict};
+use crate::{Cause, Part, Unit, Verdict};
 
 /// Below this, a change in memory is stacks and page rounding.
 const MEMORY_FLOOR: u64 = 1 << 20;
+/// A vector that doubles seems to leak up to this many times faster in one run than in another.
+const RATE_TOLERANCE: u64 = 2;
 /// A shorter run says nothing about speed.
 const LEAST_SECONDS: f64 = 2.0;
 
@@ -29,7 +31,11 @@ struct StoredFinding {
     cause: Cause,
     #[serde(default)]
     summary: String,
+    per: Option<Unit>,
+    bytes_per: Option<u64>,
     stack: Vec<String>,
+    #[serde(default)]
+    parts: Vec<Part>,
     object: Option<String>,
 }
 
@@ -68,9 +74,21 @@ impl StoredFinding {
         self.stack.first().or(self.object.as_ref()).map_or("an unknown place", String::as_str)
     }
 
-    /// Lines and folders move between versions; the function does not.
-    fn identity(&self) -> (Cause, &str) {
-        (self.cause, self.place().split(" at ").next().unwrap_or_default())
+    /// Lines and folders move between versions; functions do not. The caller counts too, since the first
+    /// function may be a wrapper that everything allocates through.
+    fn identities(&self) -> Vec<(Cause, Vec<&str>)> {
+        let stacks = self.parts.iter().map(|part| &part.stack).chain([&self.stack]);
+        stacks
+            .map(|stack| {
+                let frames = stack.iter().chain(self.object.iter().filter(|_| stack.is_empty()));
+                (self.cause, frames.filter_map(|frame| frame.split(" at ").next()).take(2).collect())
+            })
+            .collect()
+    }
+
+    fn is_much_faster_than(&self, before: &Self) -> bool {
+        let rates = self.bytes_per.zip(before.bytes_per).filter(|_| self.per == before.per);
+        rates.is_some_and(|(now, then)| now > then.saturating_mul(RATE_TOLERANCE))
     }
 
     fn matches(&self, pattern: &str) -> bool {
@@ -97,24 +115,42 @@ pub enum Outcome {
     Regression,
 }
 
+fn judged(worse: bool, text: String) -> (Outcome, String) {
+    (if worse { Outcome::Regression } else { Outcome::Fine }, text)
+}
+
+fn compare_leaks(old: &Stored, new: &Stored, accepted: &[String]) -> Vec<(Outcome, String)> {
+    let line = |state: &str, leak: &StoredFinding| {
+        format!("{state} {}: {}, in {}", leak.cause, leak.summary, leak.place())
+    };
+    let is_alike =
+        |a: &StoredFinding, b: &StoredFinding| a.identities().iter().any(|own| b.identities().contains(own));
+    let known: Vec<_> = old.leaks().flat_map(StoredFinding::identities).collect();
+    let present = new.leaks().map(|leak| {
+        let largest =
+            old.leaks().filter(|before| is_alike(before, leak)).max_by_key(|before| before.bytes_per);
+        match (leak.identities().into_iter().find(|identity| !known.contains(identity)), largest) {
+            _ if accepted.iter().any(|pattern| leak.matches(pattern)) => {
+                judged(false, line("accepted", leak))
+            }
+            (Some((_, functions)), _) => {
+                let caller = functions.get(1).map_or(String::new(), |caller| format!(", from {caller}"));
+                judged(true, line("new", leak) + &caller)
+            }
+            (_, Some(before)) if leak.is_much_faster_than(before) => {
+                judged(true, format!("{}; it was {}", line("faster", leak), before.summary))
+            }
+            _ => judged(false, line("known", leak)),
+        }
+    });
+    let is_gone = |before: &&StoredFinding| {
+        new.verdict != Verdict::Inconclusive && !new.leaks().any(|leak| is_alike(before, leak))
+    };
+    present.chain(old.leaks().filter(is_gone).map(|before| judged(false, line("gone", before)))).collect()
+}
+
 pub fn compare(old: &Stored, new: &Stored, tolerances: &Tolerances) -> Vec<(Outcome, String)> {
-    let judged = |worse: bool, text: String| (if worse { Outcome::Regression } else { Outcome::Fine }, text);
-    let mut lines = Vec::new();
-    for leak in new.leaks() {
-        let is_known = old.leaks().any(|before| before.identity() == leak.identity());
-        let is_accepted = tolerances.accepted.iter().any(|pattern| leak.matches(pattern));
-        let state = if is_accepted {
-            "accepted"
-        } else if is_known {
-            "known"
-        } else {
-            "new"
-        };
-        lines.push(judged(
-            state == "new",
-            format!("{state} {}: {}, in {}", leak.cause, leak.summary, leak.place()),
-        ));
-    }
+    let mut lines = compare_leaks(old, new, &tolerances.accepted);
     lines.extend(
         new.failure.as_ref().map(|failure| (Outcome::Regression, format!("the subject failed: {failure}"))),
     );
@@ -200,6 +236,13 @@ mod tests {
     #[test]
     fn each_kind_of_regression_fails_and_nothing_else_does() {
         let leak = |frame: &str| json!({"verdict": "leak", "findings": [{"cause": "leak", "stack": [frame, "main at m.rs:1"]}]});
+        let wrapped = |callers: &[&str], bytes_per: u64| {
+            let parts = Vec::from_iter(
+                callers.iter().map(|caller| json!({"stack": ["xmalloc", caller], "bytes": 1})),
+            );
+            let leak = json!({"cause": "leak", "stack": parts[0]["stack"], "parts": parts, "per": "round", "bytes_per": bytes_per});
+            json!({"verdict": "leak", "findings": [leak]})
+        };
         let slow = json!({"prefill_tokens_per_s": 70.0, "seconds_in_steps": 9.0});
         for (old, new, expected) in [
             (json!({}), json!({"peak_anonymous_bytes": 104 << 20}), Outcome::Fine),
@@ -216,6 +259,10 @@ mod tests {
             (json!({}), leak("keep at a.rs:1"), Outcome::Regression),
             (json!({}), leak("masks::get at a.rs:1"), Outcome::Fine),
             (leak("keep at a.rs:1"), leak("keep at a.rs:9"), Outcome::Fine),
+            (wrapped(&["log"], 16), wrapped(&["log"], 30), Outcome::Fine),
+            (wrapped(&["log"], 16), wrapped(&["log"], 40), Outcome::Regression),
+            (wrapped(&["log"], 16), wrapped(&["log", "parse"], 17), Outcome::Regression),
+            (wrapped(&["log", "parse"], 17), wrapped(&["parse"], 1), Outcome::Fine),
             (leak("keep at a.rs:1"), leak("hold at a.rs:1"), Outcome::Regression),
         ] {
             assert_eq!(outcome(old, new.clone(), "masks*a.rs"), expected, "{new}");

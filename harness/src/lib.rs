@@ -59,7 +59,7 @@ mod trace;
 mod watch;
 mod workload;
 
-pub use diagnose::{Cause, Finding, Phase, Unit, Verdict, Work};
+pub use diagnose::{Cause, Finding, Part, Phase, Unit, Verdict, Work};
 pub use hunt::Hunt;
 pub use probe::{HeapStats, Probe, Status};
 pub use report::Report;

@@ -31,7 +31,14 @@ pub struct ChatTemplate(String);
 
 impl ChatTemplate {
     pub fn new(source: &str) -> Self {
-        Self(source.into())
+        // transformers' `generation` block only marks text for training.
+        let plain = |tag: &str| match tag.split_once("%}").map(|(name, _)| name.trim_matches(['-', '+', ' ']))
+        {
+            Some("generation") => tag.replacen("generation", "if true", 1),
+            Some("endgeneration") => tag.replacen("endgeneration", "endif", 1),
+            _ => tag.into(),
+        };
+        Self(source.split("{%").map(plain).collect::<Vec<_>>().join("{%"))
     }
 
     /// What llama.cpp uses for a model that has no template.
@@ -41,16 +48,34 @@ impl ChatTemplate {
         )
     }
 
-    /// The prompt that asks for the assistant's next message. Only the template can write control
-    /// tokens: a message that spells one stays text.
+    /// Fails if it is not valid Jinja.
+    pub fn check(&self) -> Result<()> {
+        let parsed = Environment::new().template_from_str(&self.0).map(drop);
+        parsed.map_err(|cause| invalid!("the chat template is not valid: {cause}"))
+    }
+
+    /// The prompt that asks for the assistant's next message, or for the rest of the last if that is the
+    /// assistant's. Only the template can write control tokens: a message that spells one stays text.
     pub fn encode(&self, messages: &[Message], tokenizer: &Tokenizer) -> Result<Vec<TokenId>> {
         let guard =
             |m: &Message| Message { role: tokenizer.guard(&m.role), content: tokenizer.guard(&m.content) };
-        let messages: Vec<Message> = messages.iter().map(guard).collect();
+        let mut messages: Vec<Message> = messages.iter().map(guard).collect();
+        let begun =
+            messages.pop_if(|last| last.role == "assistant").map_or(String::new(), |last| last.content);
+        if messages.iter().any(|message| message.role == "system") && !self.has_system_role(tokenizer) {
+            messages = fold_system_messages(messages);
+        }
         let text = self
             .render(&messages, tokenizer)
             .map_err(|cause| invalid!("the chat template failed: {cause}"))?;
-        Ok(tokenizer.encode_guarded(&String::from_utf8_lossy(&text)))
+        Ok(tokenizer.encode_guarded(&(String::from_utf8_lossy(&text) + begun.as_str())))
+    }
+
+    /// Some templates, such as Mistral's first, refuse a system message, and others leave it out.
+    fn has_system_role(&self, tokenizer: &Tokenizer) -> bool {
+        const SAMPLE: &str = "a system message to look for";
+        let text = self.render(&[Message::new("system", SAMPLE), Message::new("user", "Hello")], tokenizer);
+        text.is_ok_and(|text| String::from_utf8_lossy(&text).contains(SAMPLE))
     }
 
     /// Renders with the settings and helpers that transformers gives a template.
@@ -72,17 +97,28 @@ impl ChatTemplate {
             serde_json::to_string(&value).map_err(failure)
         });
 
-        let spelled = |token: Option<TokenId>| tokenizer.decode(token.as_slice());
-        let variables = context! {
-            messages => Serde(messages),
-            add_generation_prompt => true,
-            bos_token => spelled(tokenizer.bos()),
-            eos_token => spelled(tokenizer.eos()),
-        };
+        for (name, token) in tokenizer.named_tokens() {
+            jinja.add_global(name, tokenizer.decode(token.as_slice()));
+        }
+        let variables = context! { messages => Serde(messages), add_generation_prompt => true };
         let mut output = Bounded(Vec::new());
         jinja.template_from_str(&self.0)?.render_captured_to(variables, &mut output)?;
         Ok(output.0)
     }
+}
+
+/// Makes each system message the user's, and joins it to a user's message that follows.
+fn fold_system_messages(messages: Vec<Message>) -> Vec<Message> {
+    let (mut folded, mut is_open) = (Vec::<Message>::new(), false);
+    for Message { role, content } in messages {
+        let is_system = role == "system";
+        match folded.last_mut().filter(|_| is_open && (is_system || role == "user")) {
+            Some(last) => last.content.extend(["\n", &content]),
+            None => folded.push(Message { role: if is_system { "user".into() } else { role }, content }),
+        }
+        is_open = is_system;
+    }
+    folded
 }
 
 fn failure(cause: impl ToString) -> minijinja::Error {

@@ -53,6 +53,7 @@ impl Config {
         }
         let factor = float("rope.scaling.factor")?.or(float("rope.scale_linear")?);
         let unscaled = metadata.text(&format!("{arch}.rope.scaling.type"))? == Some("none");
+        let window = count("attention.sliding_window")?.filter(|window| *window > 0 && arch == "llama");
         let epsilon = "attention.layer_norm_rms_epsilon";
         Self {
             layers: required("block_count")?,
@@ -62,7 +63,8 @@ impl Config {
             kv_heads: count("attention.head_count_kv")?.unwrap_or(heads),
             head_dim,
             vocab,
-            context: required("context_length")?,
+            // Inside its window, sliding attention is full attention; beyond it the two differ.
+            context: required("context_length")?.min(window.unwrap_or(usize::MAX)),
             norm_eps: float(epsilon)?
                 .or(float("attention.layer_norm_epsilon")?)
                 .ok_or_else(|| missing(epsilon))?,

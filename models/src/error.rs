@@ -23,9 +23,9 @@ pub enum Error {
 }
 
 impl Error {
-    /// For `map_err`: says what was being done to which file.
+    /// For `map_err`: says what was being done to which file. An error that a writer only passed on is unwrapped.
     pub(crate) fn io(action: &'static str, path: &Path) -> impl Fn(io::Error) -> Self {
-        move |cause| Self::Io { action, path: path.into(), cause }
+        move |cause| cause.downcast().unwrap_or_else(|cause| Self::Io { action, path: path.into(), cause })
     }
 
     /// For `map_err`: names the file that a complaint about contents refers to.

@@ -54,8 +54,9 @@ pub(crate) fn hex(bytes: &[u8]) -> String {
 pub struct OutputFile(PathBuf);
 
 impl OutputFile {
-    /// Fails now if writing would fail later. What is at `path` is left as it is.
-    pub fn check(path: &Path) -> Result<Self> {
+    /// Fails now if writing would fail later, or would replace one of the `inputs`. What is at `path` is
+    /// left as it is.
+    pub fn check(path: &Path, inputs: &[PathBuf]) -> Result<Self> {
         let output = Self(fs::canonicalize(path).unwrap_or_else(|_| path.into()));
         if output.is_stdout() {
             return Ok(output);
@@ -64,6 +65,9 @@ impl OutputFile {
             return Err(invalid!("cannot write {}: it names a folder", path.display()));
         }
         if !output.is_stream() {
+            if inputs.iter().any(|input| fs::canonicalize(input).is_ok_and(|input| input == output.0)) {
+                return Err(invalid!("cannot write {}: it is an input of this command", path.display()));
+            }
             output.temporary().map_err(Error::io("write", path))?;
         }
         Ok(output)

@@ -11,7 +11,7 @@ use ureq::http::Response;
 use ureq::tls::{RootCerts, TlsConfig};
 use ureq::{Agent, Body, RequestBuilder, typestate::WithoutBody};
 
-use crate::convert::{self, WEIGHT_INDEX};
+use crate::convert;
 use crate::error::{Error, Result, invalid};
 use crate::files::{self, OutputFile, env_path};
 use crate::gguf::{self, byte_progress};
@@ -95,7 +95,7 @@ impl Repo {
             convert::weight_files(&snapshot).is_ok_and(|names| names.iter().all(|name| has(name)));
         if !(has_weights && has("tokenizer.json") && has("tokenizer_config.json")) {
             self.required("tokenizer.json")?;
-            for optional in ["tokenizer_config.json", "chat_template.jinja", WEIGHT_INDEX] {
+            for optional in convert::OPTIONAL_FILES {
                 self.file(optional)?;
             }
             for name in convert::weight_files(&snapshot)? {
@@ -178,7 +178,7 @@ impl Repo {
         }
         if pinned.is_none() {
             files::create_parent(&reference)?;
-            OutputFile::check(&reference)?.write(|out| out.write_all(remote.commit.as_bytes()))?;
+            OutputFile::check(&reference, &[])?.write(|out| out.write_all(remote.commit.as_bytes()))?;
         }
         Ok(Some(link))
     }

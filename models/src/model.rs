@@ -60,11 +60,14 @@ impl Model {
 
     /// Lends the rows of one of the blueprint's tensors, then drops them from the resident set, so that
     /// a caller who copies every tensor never holds the weights twice.
-    pub fn with_tensor<T>(&self, spec: &TensorSpec, read: impl FnOnce(&[u8]) -> T) -> T {
+    /// It fails if they turn out to be corrupt.
+    pub fn with_tensor(&self, spec: &TensorSpec, read: impl FnOnce(&[u8])) -> Result<()> {
         let info = self.tensors.get(&spec.name()).expect("a tensor of this model's blueprint");
-        let result = read(self.tensors.data(info));
+        read(self.tensors.data(info));
+        // Afterwards, since the reader may fault the pages in on many threads.
+        let checked = gguf::check_finite(&spec.name(), spec.dtype, self.tensors.data(info));
         self.tensors.release(info);
-        result
+        checked
     }
 }
 

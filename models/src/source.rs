@@ -94,6 +94,18 @@ impl Source {
         }
     }
 
+    /// The user's own files that the model is read from.
+    pub fn files(&self) -> Vec<PathBuf> {
+        match self {
+            Self::Path(folder) if folder.is_dir() => convert::input_files(folder),
+            Self::Path(path) => {
+                let parts = gguf::shard_names(&path.to_string_lossy()).unwrap_or_default();
+                parts.into_iter().map(PathBuf::from).chain([path.clone()]).collect()
+            }
+            _ => Vec::new(),
+        }
+    }
+
     /// The model's shape, without generating weights, and without downloading safetensors.
     pub fn blueprint(&self) -> Result<Blueprint> {
         match self {

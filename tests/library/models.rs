@@ -30,6 +30,29 @@ fn a_template_writes_one_bos_and_messages_stay_text() {
 }
 
 #[test]
+fn a_conversation_is_fitted_to_what_its_template_takes() {
+    let model = tiny_model();
+    let prompt = |source: &str, messages: &[(&str, &str)]| {
+        let messages = Vec::from_iter(messages.iter().map(|(role, text)| Message::new(role, text)));
+        model
+            .tokenizer()
+            .decode(&ChatTemplate::new(source).encode(&messages, model.tokenizer()).unwrap()[1..])
+    };
+    let each = |body: &str| format!("{{% for m in messages %}}{body}{{% endfor %}}>");
+    let (plain, asked) = (each("[{{ m.content }}]"), [("system", "Be brief"), ("user", "Hi")]);
+    assert_eq!(prompt(&plain, &asked), "[Be brief][Hi]>");
+    for no_system in [
+        each("{% if m.role == 'system' %}{{ raise_exception('no') }}{% endif %}[{{ m.content }}]"),
+        each("{% if m.role == 'user' %}[{{ m.content }}]{% endif %}"),
+    ] {
+        assert_eq!(prompt(&no_system, &asked), "[Be brief\nHi]>");
+    }
+    assert_eq!(prompt(&plain, &[("user", "Hi"), ("assistant", "Well,")]), "[Hi]>Well,");
+    assert_eq!(prompt(&each("{% generation -%} {{ m.content }}{% endgeneration %}"), &asked[1..]), "Hi>");
+    assert_eq!(prompt("{{ unk_token }}", &asked[1..]), "<unk>");
+}
+
+#[test]
 fn a_template_can_refuse_but_cannot_run_for_ever() {
     let model = tiny_model();
     let failure =

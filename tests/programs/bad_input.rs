@@ -32,6 +32,17 @@ fn impossible_options_are_refused_before_any_work() {
     plateau(&format!("run {TINY} --prompt hi --top-p 7")).is_refused("top_p is 7");
 }
 
+#[test]
+fn corrupt_weights_a_broken_template_and_a_report_over_an_input_are_refused() {
+    let (folder, mut bytes) = (Folder::new(), model_bytes(&tiny()));
+    let (model, middle) = (folder.write("good.gguf", &bytes), bytes.len() / 2);
+    bytes[middle..middle + 64].fill(0xFF);
+    plateau("run --prompt hi --model").arg(folder.write("nan.gguf", bytes)).is_refused("are not numbers");
+    let template = folder.write("chat.jinja", "{% for %}");
+    plateau(&format!("serve {TINY} --port 0 --chat-template-file")).arg(template).is_refused("not valid");
+    harness("--model").arg(&model).arg("--html").arg(&model).is_refused("is an input");
+}
+
 /// The tiny model's header after `change`, over zeroed tensors.
 fn altered(change: impl FnOnce(&mut Metadata, &mut Vec<TensorEntry>)) -> Vec<u8> {
     let (mut metadata, mut tensors) =

@@ -1,6 +1,7 @@
 //! The two programs, end to end, with no network and no outside files.
 
 mod bad_input;
+mod convert;
 mod downloads;
 mod hunts;
 mod plan;

@@ -1,6 +1,7 @@
 """A server with one fault: mock_server.py PORT FAULT"""
 
 import json
+import signal
 import sys
 from http.server import BaseHTTPRequestHandler, HTTPServer
 
@@ -24,6 +25,8 @@ class Handler(BaseHTTPRequestHandler):
         kept.append(bytes(20_000) if FAULT == "leak" else None)
         if FAULT == "doubling" and len(kept) << 14 > len(log):
             log = bytes(2 * len(log))
+        if FAULT == "hang" and len(kept) > 12:
+            signal.pause()
         if FAULT == "dry" and len(kept) > 12:
             return self.reply(500, json.dumps({"error": {"message": "no free KV space"}}))
         answer = json.dumps({"choices": [{"text": "a", "finish_reason": "length"}]})

@@ -82,6 +82,30 @@ fn a_stream_is_the_whole_answer_in_pieces_without_split_characters_or_stop_strin
 }
 
 #[test]
+fn each_echoed_token_is_at_its_text_offset() {
+    let body = json!({"prompt": "né ab</s>c d", "echo": true, "logprobs": 0, "max_tokens": 0});
+    let choice = &serve("").post("/v1/completions", &body, 200)["choices"][0];
+    assert_eq!(choice["text"], body["prompt"]);
+    let [tokens, offsets] =
+        ["tokens", "text_offset"].map(|name| choice["logprobs"][name].as_array().unwrap());
+    let offset_of = |token: &str| &offsets[tokens.iter().position(|other| other == token).unwrap()];
+    assert_eq!([offset_of("<s>"), offset_of("</s>")], [0, 5]);
+    assert!([10, 11].map(Value::from).contains(&offsets[offsets.len() - 1]), "{choice}");
+}
+
+#[test]
+fn ignore_eos_never_picks_an_end_token() {
+    let server = serve("");
+    let mut body = json!({"prompt": "a", "logit_bias": {"2": 100}, "max_tokens": 3, "logprobs": 0});
+    assert_eq!(server.post("/v1/completions", &body, 200)["choices"][0]["finish_reason"], "stop");
+    body["ignore_eos"] = true.into();
+    let choice = &server.post("/v1/completions", &body, 200)["choices"][0];
+    assert!(
+        choice["finish_reason"] == "length" && !choice["logprobs"]["tokens"].to_string().contains("</s>")
+    );
+}
+
+#[test]
 fn the_prefix_cache_changes_no_answer_and_is_counted() {
     let (server, prefix) = (serve(""), Vec::from_iter((0..2000).map(|index| 300 + index % 199)));
     let ask = |last: u32, cache: bool| {
@@ -105,13 +129,14 @@ fn bad_requests_get_errors_that_name_the_cause() {
         (
             "completions",
             json!({"prompt": "a", "max_tokens": 300}),
-            "2 tokens and 300 more to generate exceed the model's context of 256",
+            "2 tokens and 300 more to generate exceed the KV pool of 256",
         ),
         ("completions", json!({"prompt": "a", "temperature": "hot"}), "temperature must be a number"),
         ("completions", json!({"prompt": "a", "top_p": 2}), "top_p is 2"),
         ("completions", json!({"prompt": "a", "n": 0}), "n must be"),
         ("completions", json!({"prompt": "a", "logit_bias": {"x": 1}}), "logit_bias"),
         ("completions", json!({"prompt": "a", "mirostat": 2}), "mirostat is not supported"),
+        ("completions", json!({"prompt": "a", "samplers": ["temperature"]}), "samplers must have"),
         ("chat/completions", json!({"messages": []}), "at least one message"),
         (
             "chat/completions",
@@ -137,14 +162,14 @@ fn bad_requests_get_errors_that_name_the_cause() {
     }
     server.post(
         "/v1/chat/completions",
-        &json!({"messages": user, "tools": [], "response_format": {"type": "text"}, "typical_p": 1.0}),
+        &json!({"messages": user, "tools": [], "response_format": {"type": "text"}, "typical_p": 1.0, "seed": 42.0}),
         200,
     );
     assert_eq!(server.request("/v1/completions", &[], Some(&"[".repeat(100_000))).0, 400);
     assert_eq!(server.request("/v1/completions", &[], Some(&" ".repeat((8 << 20) + 1))).0, 413);
     assert_eq!(server.request("/v1/embeddings", &[], Some("{}")).0, 404);
     let tokens = server.post("/tokenize", &json!({"content": "né</s>"}), 200);
-    assert_eq!(server.post("/detokenize", &tokens, 200)["content"], "né</s>");
+    assert_eq!(server.post("/detokenize", &tokens, 200)["content"], " né</s>");
 }
 
 #[test]
@@ -186,7 +211,7 @@ fn a_full_queue_answers_429_and_a_hang_up_frees_its_blocks() {
 
 #[test]
 fn a_client_that_stops_reading_stalls_nobody_and_sigterm_waits_for_it() {
-    let mut server = serve("--parallel 1 --ctx-size 16384");
+    let mut server = serve("-np 1 --ctx-size 16384");
     let mut stalled = server.open(true);
     server.wait_for("requests_running", 1);
     server.post("/v1/completions", &json!({"prompt": "a"}), 200);

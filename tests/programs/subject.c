@@ -62,6 +62,13 @@ static void one_round(const char *fault, int round) {
         sink = list = node;
     } else if (!strcmp(fault, "mmap")) {
         memset(mmap(NULL, 65536, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0), 1, 65536);
+    } else if (!strcmp(fault, "sbrk")) {
+        memset(sbrk(1 << 20), 1, 1 << 20);
+    } else if (!strcmp(fault, "arena")) {
+        static char *arena;
+        if (!arena) arena = mmap(NULL, 1ul << 44, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+        mprotect(arena + (round << 22), 1 << 22, PROT_READ | PROT_WRITE);
+        memset(arena + (round << 22), 1, 1 << 22);
     } else if (!strcmp(fault, "thread")) {
         pthread_create(threads, NULL, sleep_for_ever, NULL);
     } else if (!strcmp(fault, "zombie")) {

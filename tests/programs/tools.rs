@@ -1,29 +1,6 @@
 use serde_json::json;
 
-use crate::support::{Folder, Run, TINY, checkpoint, plateau};
-
-#[test]
-fn a_folder_of_safetensors_runs_as_its_conversion_does() {
-    let folder = Folder::new();
-    checkpoint().into_iter().for_each(|(name, contents)| drop(folder.write(name, contents)));
-    let (text, converted) = (folder.write("text", "ab abc<|end|>"), folder.path("out.gguf"));
-    plateau("convert").arg(folder.path("")).arg("--out").arg(&converted).exits(0);
-    let on = |command: &str, model| {
-        plateau(command)
-            .arg("--file")
-            .arg(&text)
-            .arg("--model")
-            .arg(model)
-            .env("PLATEAU_CACHE", folder.path("cache"))
-            .json(0)
-    };
-    assert_eq!(on("tokenize", &converted), json!([4, 5, 2, 6]));
-    assert_eq!(on("tokenize --no-parse-special", &converted), json!([4, 5, 2]));
-    assert_eq!(
-        on("score --json -", &converted)["logprobs"],
-        on("score --json -", &folder.path(""))["logprobs"]
-    );
-}
+use crate::support::{Folder, Run, TINY, plateau};
 
 #[test]
 fn a_seed_fixes_what_run_samples() {

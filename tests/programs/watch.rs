@@ -51,6 +51,8 @@ fn each_fault_of_a_c_program_is_named_with_its_line() {
             );
         }
     }
+    assert_eq!(causes(&watch("", &program, "sbrk", 1)), ["mapping-leak"]);
+    assert_eq!(watch("", &program, "arena", 3)["undecided"].as_array().unwrap().len(), 1);
     assert_eq!(causes(&watch("", &program, "zombie", 1)), ["resource-leak"]);
     assert_eq!(causes(&watch("--allocator system", &program, "fragment", 0)), ["allocator-retention"]);
 }
@@ -74,6 +76,8 @@ fn a_child_process_is_followed_and_the_clock_stands_in_for_marks() {
     let script = format!("{} malloc clock; true", compile(&folder, &[]).display());
     let report = harness("watch --json - -- sh -c").arg(script).json(1);
     assert_eq!(finding(&report, "leak")["per"], "second");
+    let twice = format!("{0} flat; {0} flat; true", folder.path("subject").display());
+    harness("watch -- sh -c").arg(twice).exits(0);
 }
 
 #[test]
@@ -163,12 +167,34 @@ for number in range(20):
 }
 
 #[test]
+fn pythons_garbage_is_no_leak_unless_its_collector_is_off() {
+    let folder = Folder::new();
+    let script = "import ctypes, gc, sys
+if sys.argv[1] == 'off':
+    gc.disable()
+for number in range(int(sys.argv[2])):
+    cycle = [bytes(1 << 20)]
+    cycle.append(cycle)
+    ctypes.CDLL(None).plateau_call(b'handle', 7)
+    ctypes.CDLL(None).plateau_round()
+";
+    let script = folder.write("cycles.py", script);
+    let watch = |arguments: [&str; 2], code| {
+        harness("watch --json - -- python3").arg(&script).args(arguments).json(code)
+    };
+    assert_eq!(watch(["on", "8"], 0)["verdict"], "clean");
+    assert!(watch(["on", "300"], 0)["notes"].to_string().contains("break the cycles"));
+    assert_eq!(causes(&watch(["off", "8"], 1))[0], "leak");
+}
+
+#[test]
 fn a_servers_leak_is_located_and_failures_that_begin_mid_run_are_reported() {
     let watch_server = |fault: &str, code| {
         let (port, script) =
             (free_port(), concat!(env!("CARGO_MANIFEST_DIR"), "/tests/programs/mock_server.py"));
         // One at a time, so that replies come in the order they were answered.
-        let load = "--workload steady --parallel 1 --requests 4";
+        let load = "--workload steady --parallel 1 --requests 4 --budget";
+        let load = format!("{load} {}", if fault == "hang" { "1s" } else { "10m" });
         harness(&format!("watch --url 127.0.0.1:{port} {load} --json - -- python3"))
             .args([script, &port.to_string(), fault])
             .json(code)
@@ -181,6 +207,10 @@ fn a_servers_leak_is_located_and_failures_that_begin_mid_run_are_reported() {
     );
 
     assert_eq!(causes(&watch_server("doubling", 1))[0], "leak");
+
+    assert!(
+        finding(&watch_server("hang", 4), "failing-requests")["summary"].to_string().contains("no reply for")
+    );
 
     let report = watch_server("dry", 4);
     assert!(report["requests"]["completed"] == 6 && report["verdict"] == "inconclusive");

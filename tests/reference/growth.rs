@@ -2,10 +2,9 @@
 
 use std::process::Command;
 
-use plateau_models::DEFAULT_MODEL;
 use serde_json::Value;
 
-use crate::support::{Folder, Run, causes, finding, free_port, harness, plateau};
+use crate::support::{Folder, Run, causes, finding, free_port, harness, tiny};
 use crate::{given, llama_cpp, outside_file};
 
 const MODEL: &str = "reference/random-spm-q8_0.gguf";
@@ -49,25 +48,20 @@ fn the_step_of_0_2_18_is_a_high_water_mark_and_first_touch() {
 #[test]
 #[ignore = "needs llama.cpp"]
 fn llama_servers_prompt_cache_is_bounded_or_left_open_by_its_cap() {
-    // llama-server answers 500 when random weights make it write invalid text.
-    let (folder, model) = (Folder::new(), "model.gguf");
-    plateau(&format!("convert {DEFAULT_MODEL} --out")).arg(folder.path(model)).exits(0);
+    // On so small a model the run ends by its count of requests, however slow the machine is.
+    let folder = Folder::new();
+    let model = folder.model(&tiny());
     let watch = |server_options: &[&str], code| {
         let port = free_port();
         let mut command = harness(&format!(
-            "watch --url 127.0.0.1:{port} --workload steady --prompt-len 48 --gen-len 2 --budget 2m --json - --"
+            "watch --url 127.0.0.1:{port} --workload steady --prompt-len 128 --gen-len 2 --json - --"
         ));
-        command.arg(llama_cpp("llama-server").get_program()).args([
-            "-t",
-            "2",
-            "-c",
-            "4096",
-            "--port",
-            &port.to_string(),
-        ]);
-        command.args(server_options).arg("-m").arg(folder.path(model)).json(code)
+        command.arg(llama_cpp("llama-server").get_program());
+        command.args(format!("-t 1 -c 4096 --port {port}").split(' ')).args(server_options);
+        // llama-server answers 500 when random weights make it write invalid text.
+        command.args(["--grammar", "root ::= [a-z]+", "-m"]).arg(&model).json(code)
     };
-    assert!(causes(&watch(&["--cache-ram", "12"], 0)).contains(&"bounded-cache"));
+    assert!(causes(&watch(&["--cache-ram", "2"], 0)).contains(&"bounded-cache"));
     let report = watch(&[], 3);
     let cache = finding(&report, "growing-cache");
     assert!(

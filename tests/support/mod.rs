@@ -70,7 +70,7 @@ pub trait Run {
             code == 2 && out.is_empty() && errors.contains(cause),
             "wanted {cause:?}, got {code}: {errors}"
         );
-        assert_eq!(errors.matches("error:").count(), 1, "{errors}");
+        assert_eq!(errors.lines().filter(|line| line.starts_with("error:")).count(), 1, "{errors}");
     }
 }
 

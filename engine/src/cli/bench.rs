@@ -70,10 +70,12 @@ struct TraceEvent {
 
 impl Bench {
     pub fn run(self) -> Result<()> {
-        let (json, trace_file) = (output(&self.json)?, output(&self.trace)?);
+        let inputs = self.model.model.files();
+        let (json, trace_file) = (output(&self.json, &inputs)?, output(&self.trace, &inputs)?);
         let load = Benchmark::from(self.load);
         let options = Options { profile: self.profile || trace_file.is_some(), ..self.engine.options() };
-        self.model.check_load(&load.options(options.clone()), load.prompt_len, load.gen_len + 1)?;
+        load.check_context(self.model.model.blueprint()?.config.context)?;
+        self.model.check_load(&load.options(options.clone()), load.prompt_len, load.gen_len)?;
 
         let (origin, mut trace) = (Instant::now(), Vec::new());
         let phases = load.run(self.model.open()?, options.clone(), |step| {

@@ -6,6 +6,7 @@ mod score;
 mod serve;
 pub mod shared;
 
+use std::ffi::OsString;
 use std::path::PathBuf;
 use std::process::ExitCode;
 
@@ -53,7 +54,7 @@ impl Tokenize {
         let text = read_text(&self.file)?;
         let specials = if self.no_parse_special { Specials::AsText } else { Specials::Parse };
         let tokens = Tokenizer::open(&self.model.model.fetch()?)?.encode(&text, !self.no_bos, specials);
-        write_json(&OutputFile::check("-".as_ref())?, &tokens)
+        write_json(&OutputFile::check("-".as_ref(), &[])?, &tokens)
     }
 }
 
@@ -67,15 +68,24 @@ struct Convert {
     out: PathBuf,
 }
 
+/// clap would read these options of llama.cpp's as a `-n` that was never typed.
+fn long_form(argument: OsString) -> OsString {
+    match argument.to_str() {
+        Some("-np") => "--parallel".into(),
+        Some("-ngl") => "--n-gpu-layers".into(),
+        _ => argument,
+    }
+}
+
 pub fn main(heap_figures: crate::server::HeapFigures) -> ExitCode {
-    let outcome = match Cli::parse().command {
+    let outcome = match Cli::parse_from(std::env::args_os().map(long_form)).command {
         Command::Run(command) => command.run(),
         Command::Serve(command) => command.run(heap_figures),
         Command::Bench(command) => command.run(),
         Command::Score(command) => command.run(),
         Command::Tokenize(command) => command.run(),
         Command::Convert(Convert { source, out }) => {
-            OutputFile::check(&out).and_then(|out| source.convert(&out)).map_err(Into::into)
+            OutputFile::check(&out, &source.files()).and_then(|out| source.convert(&out)).map_err(Into::into)
         }
     };
     exit_code(outcome.map(|()| ExitCode::SUCCESS))

@@ -1,6 +1,6 @@
 //! `plateau run`.
 
-use std::io::{self, IsTerminal, Write};
+use std::io::{self, BufRead, IsTerminal, Write};
 
 use anyhow::{Result, ensure};
 use clap::Args;
@@ -107,6 +107,9 @@ impl Run {
         };
         ensure!(prompt.as_ref().is_none_or(|text| !text.is_empty()), "the prompt is empty");
         let model = self.model.open()?;
+        if model.chat_template().is_none() && !self.raw {
+            eprintln!("the model has no chat template, so it continues the text as it is");
+        }
         let mut messages = Vec::from_iter(self.system.iter().map(|text| Message::new("system", text)));
         let Some(prompt) = prompt else { return self.converse(&model, messages) };
         messages.push(Message::new("user", &prompt));
@@ -118,17 +121,35 @@ impl Run {
     fn converse(&self, model: &Model, mut messages: Vec<Message>) -> Result<()> {
         let mut engine = self.start(model, CONVERSATION_TOKENS)?;
         eprint!("Ctrl-D ends the conversation.\n> ");
-        for line in io::stdin().lines() {
-            let line = line?;
+        for line in io::stdin().lock().split(b'\n') {
+            let line = String::from_utf8_lossy(&line?).into_owned();
             if !line.trim().is_empty() {
-                messages.push(Message::new("user", &line));
-                let answer = self.answer(&mut engine, self.encode(model, &messages)?)?;
-                messages.push(Message::new("assistant", &answer));
+                let mut asked = [&messages[..], &[Message::new("user", &line)]].concat();
+                let prompt = self.fit(model, &mut asked, engine.max_request_tokens())?;
+                match self.answer(&mut engine, prompt) {
+                    Ok(answer) => messages = [asked, vec![Message::new("assistant", &answer)]].concat(),
+                    Err(refusal) if refusal.is::<crate::Error>() => eprintln!("[{refusal}]"),
+                    Err(other) => return Err(other),
+                }
             }
             eprint!("> ");
         }
         eprintln!();
         Ok(())
+    }
+
+    /// Forgets the oldest turns until the answer has room. Gives the prompt.
+    fn fit(&self, model: &Model, messages: &mut Vec<Message>, limit: usize) -> Result<Vec<TokenId>> {
+        let (oldest, room) = (usize::from(self.system.is_some()), limit - self.gen_len.min(limit / 2));
+        let mut prompt = self.encode(model, messages)?;
+        if prompt.len() > room && messages.len() > oldest + 1 {
+            eprintln!("[the oldest turns no longer fit in {limit} tokens]");
+        }
+        while prompt.len() > room && messages.len() > oldest + 1 {
+            messages.drain(oldest..oldest + 2);
+            prompt = self.encode(model, messages)?;
+        }
+        Ok(prompt)
     }
 
     fn start(&self, model: &Model, tokens: usize) -> Result<Engine> {
@@ -140,7 +161,7 @@ impl Run {
         match model.chat_template().filter(|_| !self.raw) {
             Some(template) => Ok(template.encode(messages, model.tokenizer())?),
             None => {
-                let text: String = messages.iter().map(|message| message.content.as_str()).collect();
+                let text = Vec::from_iter(messages.iter().map(|message| message.content.as_str())).join("\n");
                 Ok(model.tokenizer().encode(&text, true, Specials::Parse))
             }
         }

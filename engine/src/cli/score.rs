@@ -36,7 +36,8 @@ struct Scores {
 
 impl Score {
     pub fn run(self) -> Result<()> {
-        let (json, text) = (output(&self.json)?, read_text(&self.file)?);
+        let inputs = [self.model.model.files(), vec![self.file.clone()]].concat();
+        let (json, text) = (output(&self.json, &inputs)?, read_text(&self.file)?);
         let model = self.model.open()?;
         let tokens = model.tokenizer().encode(&text, true, Specials::AsText);
         let (file, count, context) = (self.file.display(), tokens.len(), model.config().context);

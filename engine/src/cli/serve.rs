@@ -23,7 +23,7 @@ pub struct Serve {
     /// 0 takes any free port
     #[arg(long, default_value_t = 8080)]
     port: u16,
-    /// Sequences that run at once
+    /// Sequences that run at once; also -np
     #[arg(long, value_name = "N", default_value_t = 4, value_parser = positive)]
     parallel: usize,
     /// The KV pool in tokens, which all sequences share; 0 is the model's context
@@ -44,6 +44,9 @@ pub struct Serve {
     /// A Jinja chat template to use instead of the model's
     #[arg(long, value_name = "FILE")]
     chat_template_file: Option<PathBuf>,
+    /// llama-server's switch for the file's own template, which is always used here
+    #[arg(long = "jinja", hide = true)]
+    _jinja: bool,
     #[command(flatten)]
     engine: EngineArgs,
 }
@@ -56,6 +59,7 @@ impl Serve {
             .map(read_text)
             .transpose()?
             .map(|source| ChatTemplate::new(&source));
+        template.as_ref().map_or(Ok(()), ChatTemplate::check)?;
         let blueprint = self.model.model.blueprint()?;
         let pool_tokens = if self.ctx_size == 0 { blueprint.config.context } else { self.ctx_size as usize };
         let options = Options { sequences: self.parallel, pool_tokens, ..self.engine.options() };
@@ -70,6 +74,9 @@ impl Serve {
             );
             ChatTemplate::chat_ml()
         });
+        if let Err(fault) = template.check() {
+            eprintln!("chat will fail, since {fault}; --chat-template-file gives another");
+        }
         let engine = Engine::new(&model, &options)?;
         drop(model);
         let (name, size) = (self.alias.unwrap_or(blueprint.name), Footprint::of(engine.regions()).total());

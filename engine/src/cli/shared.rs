@@ -89,8 +89,8 @@ pub fn positive(text: &str) -> Result<usize, String> {
 }
 
 /// Checks an optional report path before the work that fills it.
-pub fn output(path: &Option<PathBuf>) -> Result<Option<OutputFile>> {
-    Ok(path.as_deref().map(OutputFile::check).transpose()?)
+pub fn output(path: &Option<PathBuf>, inputs: &[PathBuf]) -> Result<Option<OutputFile>> {
+    Ok(path.as_deref().map(|path| OutputFile::check(path, inputs)).transpose()?)
 }
 
 pub fn write_json(file: &OutputFile, value: &impl Serialize) -> Result<()> {

@@ -29,6 +29,8 @@ struct Choice {
     offset: (usize, usize),
     certain: usize,
     finish: Option<Finish>,
+    /// The extents of the echoed prompt's tokens that have yet to be scored.
+    echoed: VecDeque<(usize, usize)>,
 }
 
 pub(super) struct Answer {
@@ -46,11 +48,16 @@ pub(super) fn unix_time() -> u64 {
     SystemTime::UNIX_EPOCH.elapsed().map_or(0, |time| time.as_secs())
 }
 
+/// The length of a token's text, in bytes and in characters.
+fn extent(piece: &[u8]) -> (usize, usize) {
+    (piece.len(), piece.iter().filter(|byte| *byte & 0xC0 != 0x80).count())
+}
+
 impl Choice {
     fn score(&mut self, token: TokenId, piece: &[u8], logprobs: Option<(f32, Vec<(TokenId, f32)>)>) {
         self.tokens.push_back(Scored { token, offset: self.offset, logprobs });
-        let characters = piece.iter().filter(|byte| *byte & 0xC0 != 0x80).count();
-        self.offset = (self.offset.0 + piece.len(), self.offset.1 + characters);
+        let (bytes, characters) = self.echoed.pop_front().unwrap_or_else(|| extent(piece));
+        self.offset = (self.offset.0 + bytes, self.offset.1 + characters);
     }
 }
 
@@ -65,7 +72,10 @@ impl Answer {
             let mut choice = Choice::default();
             if style.echo {
                 let has_bos = request.prompt.first().copied() == tokenizer.bos() && tokenizer.adds_bos();
-                choice.text = tokenizer.decode(&request.prompt[usize::from(has_bos)..]);
+                let (bos, shown) = request.prompt.split_at(usize::from(has_bos));
+                choice.text = tokenizer.decode(shown);
+                let extents = bos.iter().map(|_| (0, 0)).chain(tokenizer.decode_each(shown).map(extent));
+                choice.echoed.extend(extents.filter(|_| request.score_prompt));
             }
             if request.score_prompt {
                 choice.score(request.prompt[0], tokenizer.piece(request.prompt[0]), None);
@@ -172,9 +182,8 @@ impl Answer {
     }
 
     fn logprobs(&self, tokens: &[Scored]) -> Value {
-        let spelled = |token: TokenId| match str::from_utf8(self.tokenizer.piece(token)) {
-            _ if self.tokenizer.is_special(token) => self.tokenizer.decode(&[token]),
-            Ok(text) => text.into(),
+        let spelled = |token: TokenId| match str::from_utf8(self.tokenizer.spelling(token)) {
+            Ok(text) => text.to_owned(),
             Err(_) => self
                 .tokenizer
                 .piece(token)

@@ -85,6 +85,7 @@ impl Fields {
             ("continue_final_message", json!([false])),
             ("stop_token_ids", json!([])),
             ("min_tokens", json!([0])),
+            ("n_probs", json!([0])),
             ("logit_bias_type", json!(["input_ids"])),
             ("lora", json!([])),
             ("mirostat", json!([0])),

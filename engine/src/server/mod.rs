@@ -2,6 +2,7 @@
 
 mod access;
 mod answer;
+mod connections;
 mod error;
 mod fields;
 mod metrics;
@@ -13,17 +14,12 @@ mod worker;
 use std::io;
 use std::net::TcpListener;
 use std::sync::Arc;
-use std::time::Duration;
 
 pub use access::Access;
-use axum::serve::ListenerExt;
 use plateau_models::ChatTemplate;
-use tokio::signal::unix::{SignalKind, signal};
 
 use crate::Engine;
 
-/// A client that takes nothing of what was sent for this long is dropped.
-const STALL: Duration = Duration::from_secs(60);
 /// Threads that parse and tokenize, which also bounds the memory that takes.
 const PARSING_THREADS: usize = 2;
 
@@ -48,30 +44,10 @@ impl Server {
             .enable_all()
             .max_blocking_threads(PARSING_THREADS)
             .build()?;
+        listener.set_nonblocking(true)?;
+        let router = routes::router(Arc::new(routes::State::start(self)?));
         runtime.block_on(async {
-            let (mut terminate, mut interrupt) =
-                (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
-            let address = listener.local_addr()?;
-            listener.set_nonblocking(true)?;
-            let listener = tokio::net::TcpListener::from_std(listener)?.tap_io(|stream| {
-                // Both only tune a connection, which works without them.
-                let _ = stream.set_nodelay(true);
-                #[cfg(target_os = "linux")]
-                let _ = socket2::SockRef::from(&*stream).set_tcp_user_timeout(Some(STALL));
-            });
-            let (state, (drain, draining)) =
-                (Arc::new(routes::State::start(self)?), tokio::sync::oneshot::channel());
-            let serving = axum::serve(listener, routes::router(state))
-                .with_graceful_shutdown(async { draining.await.unwrap_or(()) });
-            eprintln!("listening on http://{address}");
-            let signals = async {
-                let mut next =
-                    async || tokio::select! { _ = terminate.recv() => {}, _ = interrupt.recv() => {} };
-                next().await;
-                let _ = drain.send(());
-                next().await;
-            };
-            tokio::select! { served = serving => served, () = signals => Ok(()) }
+            connections::serve(tokio::net::TcpListener::from_std(listener)?, router).await
         })
     }
 }

@@ -12,6 +12,8 @@ const MAX_CHOICES: usize = 128;
 const MAX_TOP_LOGPROBS: i64 = 20;
 /// OpenAI's default for a completion. A chat goes on until it ends or the context is full.
 const COMPLETION_TOKENS: i64 = 16;
+/// The steps of sampling, by llama-server's names.
+const SAMPLERS: [&str; 5] = ["penalties", "top_k", "top_p", "min_p", "temperature"];
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Endpoint {
@@ -44,6 +46,8 @@ pub struct Context<'a> {
     pub template: &'a ChatTemplate,
     /// The most tokens in one request.
     pub limit: usize,
+    /// The model's context. Where it is more than `limit`, the pool is what limits.
+    pub trained: usize,
 }
 
 impl Query {
@@ -74,10 +78,13 @@ impl Query {
             Some(Value::String(text)) => vec![text.clone()],
             _ => fields.get("stop", "a string or a list of strings")?.unwrap_or_default(),
         };
+        let mut sampling = sampling(&fields)?;
+        if fields.flag("ignore_eos", false)? {
+            sampling.logit_bias.extend(context.tokenizer.ends().iter().map(|end| (*end, f32::NEG_INFINITY)));
+        }
         let common = Request {
-            sampling: sampling(&fields)?,
+            sampling,
             stop,
-            ignore_end: fields.flag("ignore_eos", false)?,
             reuse_prefix: fields.flag("cache_prompt", true)?,
             score_prompt: style.echo && style.logprobs.is_some(),
             ..Request::new(Vec::new(), 1)
@@ -93,7 +100,10 @@ impl Query {
             let (length, limit) = (prompt.len(), context.limit);
             let output = max_tokens.unwrap_or(limit.saturating_sub(length).max(1));
             if length.saturating_add(output) > limit {
-                return Err(Error::BeyondContext { prompt: length, output, context: limit }.into());
+                return Err(ApiError::from(match limit < context.trained {
+                    true => Error::BeyondPool { prompt: length, output, pool: limit },
+                    false => Error::BeyondContext { prompt: length, output, context: limit },
+                }));
             }
             let request = Request { prompt, max_tokens: output.max(1), ..common.clone() };
             request.check(context.tokenizer.len())?;
@@ -111,7 +121,15 @@ impl Query {
 
 /// The defaults are llama-server's.
 fn sampling(fields: &Fields) -> Result<Sampling, ApiError> {
-    let seed = fields.get::<i128>("seed", "a whole number")?.filter(|seed| *seed != -1);
+    // Not every seed survives as a float. llama-server's "random" is -1, signed or not.
+    let seed = fields.get::<i128>("seed", "a whole number").or_else(|error| {
+        fields.whole("seed", i64::MIN, i64::MAX).map(|seed| seed.map(i128::from)).map_err(|_| error)
+    })?;
+    let seed = seed.filter(|seed| ![-1, u32::MAX.into()].contains(seed));
+    let order: Vec<&str> = fields.get("samplers", "a list of names")?.unwrap_or(SAMPLERS.into());
+    if !order.into_iter().filter(|name| SAMPLERS.contains(name)).eq(SAMPLERS) {
+        return Err(ApiError::field("samplers", format!("must have {}, in that order", SAMPLERS.join(", "))));
+    }
     Ok(Sampling {
         temperature: fields.number("temperature", 0.8)?,
         top_k: fields.whole("top_k", -1, i64::MAX)?.unwrap_or(40).max(0) as usize,

@@ -38,6 +38,7 @@ pub(super) struct State {
     tokenizer: Arc<Tokenizer>,
     template: ChatTemplate,
     limit: usize,
+    trained: usize,
     access: Arc<Access>,
     jobs: mpsc::Sender<Job>,
     capacity: usize,
@@ -72,6 +73,7 @@ impl State {
             tokenizer,
             template,
             limit,
+            trained: engine.context(),
             access: access.into(),
             jobs,
             capacity,
@@ -184,7 +186,12 @@ async fn generate(endpoint: Endpoint, Shared(state): Shared<Arc<State>>, body: B
         Query::parse(
             endpoint,
             body,
-            &Context { tokenizer: &state.tokenizer, template: &state.template, limit: state.limit },
+            &Context {
+                tokenizer: &state.tokenizer,
+                template: &state.template,
+                limit: state.limit,
+                trained: state.trained,
+            },
         )
     };
     let query = state.with_body(body, parse).await?;
@@ -225,9 +232,8 @@ async fn tokenize(Shared(state): Shared<Arc<State>>, body: Body) -> Reply {
         let text = fields.get("content", "text")?.ok_or_else(|| ApiError::field("content", "is required"))?;
         let specials = if fields.flag("parse_special", true)? { Specials::Parse } else { Specials::AsText };
         let with_pieces = fields.flag("with_pieces", false)?;
-        let describe = |token: TokenId| match str::from_utf8(tokenizer.piece(token)) {
+        let describe = |token: TokenId| match str::from_utf8(tokenizer.spelling(token)) {
             _ if !with_pieces => json!(token),
-            _ if tokenizer.is_special(token) => json!({"id": token, "piece": tokenizer.decode(&[token])}),
             Ok(piece) => json!({"id": token, "piece": piece}),
             Err(_) => json!({"id": token, "piece": tokenizer.piece(token)}),
         };
@@ -251,7 +257,11 @@ async fn detokenize(Shared(state): Shared<Arc<State>>, body: Body) -> Reply {
                 "tokens",
                 format!("has {}, but the vocabulary has {}", token.0, tokenizer.len()),
             )),
-            None => Ok(Json(json!({"content": tokenizer.decode(&tokens)})).into_response()),
+            None => {
+                let bytes: Vec<u8> =
+                    tokens.iter().flat_map(|token| tokenizer.spelling(*token)).copied().collect();
+                Ok(Json(json!({"content": String::from_utf8_lossy(&bytes)})).into_response())
+            }
         }
     };
     state.with_body(body, decode).await

@@ -48,7 +48,8 @@ pub struct HuntArgs {
 
 impl HuntArgs {
     pub fn run(self) -> Result<ExitCode> {
-        let outputs = self.reports.check()?;
+        let outputs =
+            self.reports.check(self.model.model.files().into_iter().chain(self.load.prompts.clone()))?;
         let is_native = self.backend == Backend::Native;
         ensure!(
             is_native || !self.inject.contains(&Cause::KvLeak),

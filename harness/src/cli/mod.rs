@@ -1,5 +1,6 @@
 //! The `harness` program.
 
+mod command;
 mod compare;
 mod hunt;
 mod options;

@@ -14,6 +14,7 @@ use plateau_engine::cli::shared::{output, positive, write_json};
 use plateau_models::{Bytes, OutputFile};
 use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM};
 
+use super::command::command_line;
 use crate::{Hunt, Lengths, Pattern, Report, Workload};
 
 /// A year. Anything longer is a slip, and could overflow a clock.
@@ -94,6 +95,13 @@ impl LoadArgs {
         }
     }
 
+    /// Whether any size of the load is not its default.
+    pub fn has_sizes(&self) -> bool {
+        let sizes = |hunt: Hunt| (hunt.workload.to_string(), hunt.workload.requests, hunt.rounds);
+        sizes(Hunt { rounds: self.rounds, ..Hunt::new(self.workload(1, 1)) })
+            != sizes(Hunt::new(Workload::new(1, 1)))
+    }
+
     /// Gives a round of the documents workload four questions for each document that the pool holds.
     pub fn ask_about_each_document(&self, workload: &mut Workload) {
         if workload.pattern == Pattern::Documents {
@@ -155,7 +163,7 @@ pub struct Outputs {
 
 impl ReportArgs {
     /// Finds an unwritable path before the run.
-    pub fn check(&self) -> Result<Outputs> {
+    pub fn check(&self, inputs: impl IntoIterator<Item = PathBuf>) -> Result<Outputs> {
         let paths: Vec<_> = [&self.json, &self.html, &self.markdown].into_iter().flatten().collect();
         let repeated = paths.iter().enumerate().find(|(index, path)| paths[..*index].contains(path));
         ensure!(
@@ -163,8 +171,13 @@ impl ReportArgs {
             "two reports cannot both go to {}",
             repeated.map_or("".as_ref(), |found| found.1.as_path()).display()
         );
+        let inputs = Vec::from_iter(inputs);
         Ok(Outputs {
-            files: [output(&self.json)?, output(&self.html)?, output(&self.markdown)?],
+            files: [
+                output(&self.json, &inputs)?,
+                output(&self.html, &inputs)?,
+                output(&self.markdown, &inputs)?,
+            ],
             no_series: self.no_series,
         })
     }
@@ -191,52 +204,5 @@ impl Outputs {
         // The verdict is still the exit status when a reader such as `head` has gone.
         shown.or_else(|error| if error.kind() == io::ErrorKind::BrokenPipe { Ok(()) } else { Err(error) })?;
         Ok(ExitCode::from(report.exit_code()))
-    }
-}
-
-pub fn quote<'a>(words: impl IntoIterator<Item = &'a str>) -> String {
-    shlex::try_join(words).expect("arguments hold no NUL")
-}
-
-/// This run's command, without the values that may be secrets or prompts.
-pub fn command_line() -> String {
-    let arguments = std::env::args_os().skip(1).map(|argument| argument.to_string_lossy().into_owned());
-    quote(["harness"].into_iter().chain(redact(arguments).iter().map(String::as_str)))
-}
-
-pub fn redact(arguments: impl Iterator<Item = String>) -> Vec<String> {
-    let is_private = |name: &str| {
-        let name = name.to_lowercase();
-        let is_name =
-            name.chars().all(|character| character.is_ascii_alphanumeric() || "-_".contains(character));
-        is_name
-            && (["key", "token", "secret", "password", "prompt", "system"]
-                .iter()
-                .any(|end| name.ends_with(end))
-                || name == "-p")
-    };
-    let mut hide_next = false;
-    let redact_one = |argument: String| {
-        let hidden = std::mem::replace(&mut hide_next, argument.starts_with('-') && is_private(&argument));
-        let credentials =
-            argument.split_once("://").and_then(|(scheme, rest)| Some((scheme, rest.rsplit_once('@')?.1)));
-        match (argument.split_once('='), credentials) {
-            _ if hidden => "REDACTED".into(),
-            (Some((name, _)), _) if is_private(name) => format!("{name}=REDACTED"),
-            (_, Some((scheme, host))) => format!("{scheme}://REDACTED@{host}"),
-            _ => argument,
-        }
-    };
-    arguments.map(redact_one).collect()
-}
-
-#[cfg(test)]
-mod tests {
-    #[test]
-    fn secrets_and_prompts_stay_out_of_the_command() {
-        let given = "--api-key k --prompt-len 9 --url http://me:pw@host/v1 -- env HF_TOKEN=t run --prompt=hi -p hi --max-tokens 5";
-        let shown = "--api-key REDACTED --prompt-len 9 --url http://REDACTED@host/v1 -- env HF_TOKEN=REDACTED run \
-                     --prompt=REDACTED -p REDACTED --max-tokens 5";
-        assert_eq!(super::redact(given.split(' ').map(String::from)).join(" "), shown);
     }
 }

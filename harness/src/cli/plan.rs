@@ -6,10 +6,11 @@ use std::process::ExitCode;
 use anyhow::{Context, Result};
 use clap::Args;
 use plateau_engine::cli::shared::{BenchmarkArgs, EngineArgs, ModelArg, output, report};
-use plateau_engine::{Available, Benchmark, Footprint, KvType, check_context};
+use plateau_engine::{Available, Benchmark, Footprint, KvType};
 use plateau_models::{Bytes, Source};
 
-use super::options::{quote, size};
+use super::command::quote;
+use super::options::size;
 use crate::plan::{Calibration, Commands, Device, Plan, Question};
 
 /// Say what will fit and how fast it will run, without loading the weights
@@ -40,11 +41,14 @@ pub struct PlanArgs {
 
 impl PlanArgs {
     pub fn run(self) -> Result<ExitCode> {
-        let (json, other) = (output(&self.json)?, self.profile.as_deref().map(Device::named).transpose()?);
+        let (json, other) = (
+            output(&self.json, &self.model.model.files())?,
+            self.profile.as_deref().map(Device::named).transpose()?,
+        );
         let (outline, options) = (self.model.model.outline()?, self.engine.options());
         let load = Benchmark::from(self.load);
         // What cannot be planned is refused before the seconds that a calibration takes.
-        check_context(load.prompt_len, load.gen_len + 1, outline.blueprint.config.context)?;
+        load.check_context(outline.blueprint.config.context)?;
         Footprint::predict(&outline.blueprint, &load.options(options.clone()))?;
 
         let available = Available::now();

@@ -61,7 +61,7 @@ impl Row {
 
 impl Sweep {
     pub fn run(mut self) -> Result<ExitCode> {
-        let json = output(&self.json)?;
+        let json = output(&self.json, &self.model.model.files())?;
         // The kernel's peak only rises, so the smallest goes first.
         self.ctx_size.sort_unstable();
         self.ctx_size.dedup();

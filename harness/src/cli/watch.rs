@@ -6,7 +6,8 @@ use std::process::ExitCode;
 use anyhow::{Result, anyhow, ensure};
 use clap::{ArgGroup, Args};
 
-use super::options::{LoadArgs, ReportArgs, command_line, names, quote, redact};
+use super::command::{command_line, quote, redact};
+use super::options::{LoadArgs, ReportArgs, names};
 use super::prompts;
 use crate::Pattern;
 use crate::watch::{self, Allocator, Client, Program, VOCABULARY, guardian};
@@ -47,7 +48,8 @@ pub struct Watch {
 
 impl Watch {
     pub fn run(self) -> Result<ExitCode> {
-        let outputs = self.reports.check()?;
+        let outputs =
+            self.reports.check(self.command.iter().map(Into::into).chain(self.load.prompts.clone()))?;
         let client = self.url.as_deref().map(|url| Client::new(url, self.api_key, self.model)).transpose()?;
         ensure!(
             self.load.parallel <= MAX_PARALLEL,
@@ -87,6 +89,10 @@ impl Watch {
             1,
         );
         let mut report = watch::watch(&program, client.as_ref(), &hunt, &on_glibc)?;
+        let ignores_load = client.is_none() && self.load.has_sizes();
+        report.notes.extend(ignores_load.then(|| {
+            "Without --url the program drives itself, so the sizes given for the load were not used.".into()
+        }));
         report.provenance.subject = Some(subject);
         report.provenance.seed = client.is_some().then_some(self.load.seed);
         report.provenance.load = client.map(|_| {

@@ -1,6 +1,6 @@
 //! Naming a cause from a trend and its controls, and putting the result into words.
 
-use serde::Serialize;
+use serde::{Deserialize, Serialize};
 
 use super::{Cause, Controls, Frame, Gauge, Key, Phase, Suspect, Trend, Trial, Unit, Verdict};
 use crate::report::units::{count, size};
@@ -63,6 +63,8 @@ pub struct Finding {
     pub bytes_per: Option<u64>,
     /// Innermost first, without allocator and container plumbing.
     pub stack: Vec<String>,
+    /// Each stack that is part of it, largest first.
+    pub parts: Vec<Part>,
     /// What grew, where there is no stack to say.
     pub object: Option<String>,
     pub first_call: Option<u64>,
@@ -73,11 +75,14 @@ pub struct Finding {
     /// What its largest site held at each reading of the run that judged it.
     #[serde(skip)]
     pub(crate) history: Vec<i64>,
-    /// The stacks that were merged into this finding, with their bytes.
-    #[serde(skip)]
-    pub(crate) parts: Vec<(Vec<String>, u64)>,
     #[serde(skip)]
     pub(crate) span: Span,
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct Part {
+    pub stack: Vec<String>,
+    pub bytes: u64,
 }
 
 /// How much was run while the growth was seen.
@@ -135,6 +140,7 @@ impl Finding {
             Key::Gauge(Gauge::Threads) => Some("thread"),
             Key::Gauge(Gauge::Descriptors) => Some("descriptor"),
             Key::Gauge(Gauge::Children) => Some("child process"),
+            Key::Site(..) if growth.bytes <= 0 => Some("block"),
             _ => None,
         };
         let belongs_to_threads =
@@ -149,7 +155,7 @@ impl Finding {
             bytes,
             blocks: growth.count.max(0) as u64,
             per,
-            parts: Vec::from_iter((!stack.is_empty()).then(|| (stack.clone(), bytes))),
+            parts: Vec::from_iter((!stack.is_empty()).then(|| Part { stack: stack.clone(), bytes })),
             stack,
             object: origin.object.or(is_mapping.then(|| "mappings made with mmap".into())),
             history: trial.values(&suspect.keys),

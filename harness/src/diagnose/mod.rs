@@ -10,7 +10,7 @@ mod trial;
 mod unit;
 
 pub(crate) use control::{Controls, rises_after_largest, rises_on_repeats};
-pub use finding::Finding;
+pub use finding::{Finding, Part};
 pub(crate) use finding::{Origin, consolidate, name_cause, under_cap, verdict};
 pub(crate) use marks::{high_water_marks, infer_causes};
 pub(crate) use residency::{Residency, residency_findings};

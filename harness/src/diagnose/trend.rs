@@ -56,6 +56,15 @@ fn has_stalled(values: &[i64]) -> bool {
     values.len() - 1 - steps[steps.len() - 1] > 2 * longest_wait
 }
 
+/// The furthest that a reading lies below an earlier one.
+fn deepest_dip(values: &[i64]) -> i64 {
+    let mut high = i64::MIN;
+    values.iter().fold(0, |dip, value| {
+        high = high.max(*value);
+        dip.max(high - value)
+    })
+}
+
 impl Trend {
     /// A vector that doubles for ever is `Rising` by this rule, since it steps again before any plateau
     /// is twice as long as the time before it. A buffer that is replaced each round is `Level`.
@@ -69,12 +78,21 @@ impl Trend {
         // Noise adds up between the first third and the start of the last, or the end of it.
         let [ceiling, final_ceiling] =
             [1, third].map(|extra| highest(early) + noise.over(values.len() - 2 * third + extra));
-        let has_fallen = values[third - 1..].windows(2).any(|pair| pair[1] < pair[0]);
+        let dip = deepest_dip(&values[third - 1..]);
+        let has_fallen = dip > 0;
         if late.iter().all(|value| *value > ceiling) {
             let (count, last) = rises(values).fold((0, 0), |(count, _), index| (count + 1, index));
             // A full cache of entries of different sizes still sets a record now and then, by a little.
             let crawls = has_fallen && (highest(late) - late[0]) * 10 < highest(late) - values[0];
-            if count >= 2 && last >= horizon && !crawls && !is_slowing(values) && !has_stalled(values) {
+            // What swings this far may be above its early readings by chance.
+            let is_clear = late.iter().all(|value| *value > ceiling + 3 * dip);
+            if count >= 2
+                && last >= horizon
+                && is_clear
+                && !crawls
+                && !is_slowing(values)
+                && !has_stalled(values)
+            {
                 Self::Rising
             } else {
                 Self::Undecided
@@ -84,11 +102,6 @@ impl Trend {
         } else {
             Self::Undecided
         }
-    }
-
-    /// The judgement when no more readings can be had.
-    pub fn at_end(values: &[i64], noise: Noise) -> Self {
-        Self::of(values, values.len() / 2, noise)
     }
 }
 
@@ -148,14 +161,28 @@ mod tests {
     }
 
     #[test]
+    fn a_full_ring_of_buffers_of_random_sizes_hardly_ever_seems_to_rise() {
+        let seems_to_rise = |seed: &u64| {
+            let (mut rng, mut ring) = (fastrand::Rng::with_seed(*seed), [0; 8]);
+            let total = |round: usize| {
+                ring[round % 8] = rng.i64(0..1 << 20);
+                ring.iter().sum()
+            };
+            Trend::of(&Vec::from_iter((0..30).map(total)), 15, Noise::default()) == Trend::Rising
+        };
+        assert!((0..1000).filter(seems_to_rise).count() <= 2);
+    }
+
+    #[test]
     fn a_short_record_is_judged_with_care() {
-        let at_end = |values: &[i64]| Trend::at_end(values, Noise::default());
+        let at_end = |values: &[i64]| Trend::of(values, values.len() / 2, Noise::default());
         assert_eq!(at_end(&[0, 1, 2]), Trend::Undecided);
         assert_eq!(at_end(&[0, 1, 2, 3]), Trend::Rising);
+        assert_eq!(at_end(&[10, 30, 40, 70, 20, 50, 45, 60, 80]), Trend::Undecided);
         assert_eq!(at_end(&[0, 1, 2, 3, 4, 5, 6, 6, 6, 6]), Trend::Undecided);
         assert_eq!(at_end(&[1, 2, 4, 4, 8, 8, 8, 8, 16, 16, 16, 16, 16, 16, 16]), Trend::Rising);
         assert_eq!(
-            Trend::at_end(&[0, 400, 800, 1200, 1600, 2000], Noise { per_reading: 500, ..Noise::default() }),
+            Trend::of(&[0, 400, 800, 1200, 1600, 2000], 3, Noise { per_reading: 500, ..Noise::default() }),
             Trend::Level
         );
     }

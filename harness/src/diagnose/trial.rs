@@ -183,8 +183,23 @@ impl Trial {
 
     /// With no horizon, the trial is over.
     pub fn trend(&self, suspect: &Suspect, horizon: Option<usize>) -> Trend {
-        let (values, noise) = (self.values(&suspect.keys), self.noise_of(&suspect.keys));
-        horizon.map_or_else(|| Trend::at_end(&values, noise), |horizon| Trend::of(&values, horizon, noise))
+        let horizon = horizon.unwrap_or(self.len() / 2);
+        match self.gains_blocks(suspect, horizon) {
+            true => Trend::Rising,
+            false => Trend::of(&self.values(&suspect.keys), horizon, self.noise_of(&suspect.keys)),
+        }
+    }
+
+    /// A buffer of changing size can hide a leak in the bytes of its site, but not in the number of blocks.
+    fn gains_blocks(&self, Suspect { keys }: &Suspect, horizon: usize) -> bool {
+        const SMALLEST_BLOCK: i64 = 8;
+        let Noise { fixed, per_reading, .. } = self.noise;
+        let noise =
+            Noise { fixed: fixed / SMALLEST_BLOCK, per_reading: per_reading / SMALLEST_BLOCK, kernel: 0 };
+        let counts = || Vec::from_iter((0..self.len()).map(|reading| self.live(keys, reading).count));
+        matches!(keys[..], [Key::Site(..)])
+            && self.growth(keys).count > 1
+            && Trend::of(&counts(), horizon, noise) == Trend::Rising
     }
 
     /// Whether the keys have been above their baseline by more than noise, and are still above it.
@@ -205,7 +220,7 @@ impl Trial {
         let (mut suspects, mut rest) = (Vec::new(), Vec::new());
         for (&key, history) in self.histories.iter().filter(moved) {
             let suspect = Suspect { keys: vec![key] };
-            let grew = self.grew(&suspect.keys);
+            let grew = self.grew(&suspect.keys) || self.gains_blocks(&suspect, self.len() / 2);
             let has_fallen = history.changes.windows(2).any(|pair| pair[1].1.bytes < pair[0].1.bytes);
             if matches!(key, Key::Site(Kind::Heap, _))
                 && (!grew || has_fallen && self.trend(&suspect, None) != Trend::Rising)
@@ -321,6 +336,19 @@ mod tests {
             )
         };
         assert!(is_level("save") && !is_level("load"));
+    }
+
+    #[test]
+    fn a_leak_shows_in_the_blocks_of_a_site_whose_bytes_swing() {
+        for seed in 0..50 {
+            let (mut rng, mut trial) = (fastrand::Rng::with_seed(seed), Trial::default());
+            for round in 0..12 {
+                let live =
+                    vec![(site(1), Live { bytes: 100 * round + rng.i64(0..1 << 20), count: round + 1 })];
+                trial.push(&Reading { live, ..Reading::default() });
+            }
+            assert_eq!(rising(&trial), [site(1)]);
+        }
     }
 
     #[test]

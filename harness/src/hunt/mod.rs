@@ -124,6 +124,7 @@ impl Hunt {
         }
         drop(lab);
         report.detection_limit = detection_limit(&report.runs);
+        report.notes.extend(self.workload.note_on_prompts());
         report.conclude(inquiry, halt);
         Ok(report)
     }

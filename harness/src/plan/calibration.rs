@@ -56,7 +56,7 @@ impl Calibration {
             return Ok(saved);
         }
         fs::create_dir_all(&folder).with_context(|| format!("cannot create {}", folder.display()))?;
-        let file = OutputFile::check(&path)?;
+        let file = OutputFile::check(&path, &[])?;
         eprintln!("calibrating the kernels, which is done once and takes a few seconds");
         let calibration = Self::measure(machine, options, &folder)?;
         write_json(&file, &calibration).map(|()| calibration)

@@ -10,7 +10,7 @@ use anyhow::Result;
 pub(crate) use calibration::Calibration;
 pub(crate) use device::Device;
 use memory::{Capacity, MemoryPlan, Sizer, Spread};
-use plateau_engine::{Benchmark, KvType, Options, check_context};
+use plateau_engine::{Benchmark, KvType, Options};
 use plateau_models::Outline;
 use serde::Serialize;
 use speed::{Estimate, OpRow};
@@ -70,7 +70,7 @@ pub(crate) struct Plan {
 impl Plan {
     pub fn new(question: &Question) -> Result<Self> {
         let Question { outline, load, device, .. } = *question;
-        check_context(load.prompt_len, load.gen_len + 1, outline.blueprint.config.context)?;
+        load.check_context(outline.blueprint.config.context)?;
         let sizer = Sizer { question };
         let memory = sizer.plan()?;
         let ([prefill_operations, decode_operations], analytic, empirical) = speed::estimate(question);

@@ -25,7 +25,12 @@ impl Plan {
     pub fn to_text(&self) -> String {
         let (peak, room) = (size(self.memory.peak_bytes), size(self.memory.room_bytes));
         let verdict = if self.fits { "fits" } else { "does not fit" };
-        let mut head = vec![format!("{verdict}: {}, {}, needs {peak} of {room}", self.model, self.load)];
+        let reserve = match self.memory.reserve_bytes {
+            0 => String::new(),
+            bytes => format!(", less a reserve of {}", size(bytes)),
+        };
+        let mut head =
+            vec![format!("{verdict}: {}, {}, needs {peak} of {room}{reserve}", self.model, self.load)];
         head.extend((!self.fits).then(|| self.what_would_fit()));
         head.extend(self.obstacle.iter().map(|obstacle| format!("This engine cannot run it: {obstacle}.")));
         let capacity = self.capacity.iter().map(|c| {
@@ -64,10 +69,11 @@ impl Plan {
         };
         let needed = size(self.memory.peak_bytes.saturating_add(self.memory.reserve_bytes));
         let ways = self.capacity.iter().filter_map(way).reduce(|a, b| format!("{a}\n{b}"));
-        ways.unwrap_or_else(|| {
-            format!(
+        ways.unwrap_or_else(|| match self.memory.peak_bytes <= self.memory.room_bytes {
+            true => format!("No load would: it takes a smaller --reserve, or {needed} of memory."),
+            false => format!(
                 "No load would: it takes a smaller model, fewer bits for each weight, or {needed} of memory."
-            )
+            ),
         })
     }
 

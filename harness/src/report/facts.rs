@@ -79,6 +79,9 @@ impl Report {
                 format!("the subject failed: {}", failure.lines().next().unwrap_or_default())
             }
             (_, Verdict::Inconclusive, _) if self.interrupted => "the run was interrupted".into(),
+            (_, Verdict::Clean, None) if self.heap_growth_bytes > Some(0) => {
+                "nothing grew by more than this run can tell from noise".into()
+            }
             (_, Verdict::Clean, None) => "nothing grew".into(),
             (_, Verdict::Clean, Some(_)) => "memory grew, but none of it is a leak".into(),
             (_, Verdict::Leak, Some(first)) if first.name == "leak" => first.summary.into(),
@@ -248,7 +251,8 @@ impl Report {
     pub(super) fn marked_calls(&self, limit: usize) -> Option<Table> {
         let run = self.runs.first().filter(|run| run.calls.iter().any(|call| call.label.is_some()))?;
         let rows = run.calls.iter().zip(run.kept()).enumerate().filter_map(|(index, (after, kept))| {
-            let (label, tokens) = (after.label.clone()?, number(after.prefill_tokens));
+            let label = format!("{} {}", number(after.call), after.label.as_ref()?);
+            let tokens = number(after.prefill_tokens);
             let Some(before) = run.calls[..index].last() else {
                 return Some([
                     label,
@@ -273,11 +277,12 @@ impl Report {
                 came_back,
             ])
         });
-        Some(Table::new(
-            "Calls",
-            ["Call", "Tokens", "Heap", "Anonymous RSS", "Came back"],
-            rows.take(limit).collect::<Vec<_>>(),
-        ))
+        let mut rows: Vec<_> = rows.collect();
+        if rows.len() > limit {
+            let rest = format!("{} more in --json", number(rows.split_off(limit).len() as u64));
+            rows.push([rest, String::new(), String::new(), String::new(), String::new()]);
+        }
+        Some(Table::new("Calls", ["Call", "Tokens", "Heap", "Anonymous RSS", "Came back"], rows))
     }
 }
 

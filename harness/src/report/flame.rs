@@ -18,7 +18,7 @@ pub(super) struct Node {
 impl Node {
     pub fn of<'a>(findings: impl Iterator<Item = &'a Finding>) -> Option<Self> {
         let mut root = Self { frame: "all".into(), name: "all".into(), ..Self::default() };
-        for (stack, bytes) in findings.flat_map(|finding| &finding.parts) {
+        for crate::Part { stack, bytes } in findings.flat_map(|finding| &finding.parts) {
             root.add(stack, *bytes);
         }
         (root.bytes > 0).then_some(root)

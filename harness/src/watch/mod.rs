@@ -2,6 +2,7 @@
 
 pub(crate) mod guardian;
 mod protocol;
+mod recording;
 mod resident;
 mod script;
 mod server;

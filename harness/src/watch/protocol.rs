@@ -99,11 +99,21 @@ pub struct Shared {
     pub errand: AtomicU32,
     pub purge_at_end: AtomicBool,
     pub is_python: AtomicBool,
+    ignored: [AtomicBool; 2],
+    /// What CPython's collector has freed when the shim ran it.
+    pub garbage_bytes: AtomicU64,
     /// 0 if it is not known.
     pub allocator_space: AtomicU64,
     pub allocator: SharedStatistics,
     pub lines: Lines,
     pub table: Table,
+}
+
+impl Shared {
+    /// Set while the next mark of a call, or of a round, will not be judged and so needs no collection.
+    pub fn is_ignored(&self, topic: Topic) -> Option<&AtomicBool> {
+        [Topic::Call, Topic::Round].iter().position(|mark| *mark == topic).map(|index| &self.ignored[index])
+    }
 }
 
 // SAFETY: it holds only integers and flags.

@@ -5,11 +5,14 @@ use std::time::{Duration, Instant};
 use super::totals::Totals;
 use super::tracker::Tracker;
 use crate::diagnose::{Residency, residency_findings};
+use crate::probe::process::available_memory;
 use crate::report::Ledger;
+use crate::report::units::size;
 use crate::{Cause, Finding};
 
 /// Reading smaps walks the page tables, so it is not done at every mark.
 const LEDGER_INTERVAL: Duration = Duration::from_millis(500);
+const TOUCH_NOISE: i64 = 256 << 10;
 
 #[derive(Default)]
 pub(super) struct ResidentMemory {
@@ -22,6 +25,10 @@ pub(super) struct ResidentMemory {
     files: std::collections::BTreeMap<String, i64>,
     pub ledger: Option<Ledger>,
     ledger_time: Option<Instant>,
+    /// The most anonymous RSS at which a ledger has been taken.
+    ledger_peak: u64,
+    /// The last reading at which much more had been touched.
+    last_touch: u32,
     readings: u32,
     /// What a purge at the end gave back.
     pub released_bytes: i64,
@@ -36,11 +43,13 @@ impl ResidentMemory {
     pub fn note(&mut self, totals: &Totals, tracker: &Tracker) {
         self.readings += 1;
         if self.readings.is_power_of_two()
+            || totals.status.anonymous_bytes > self.ledger_peak + self.ledger_peak / 100
             || self.ledger_time.is_none_or(|time| time.elapsed() > LEDGER_INTERVAL)
         {
             let (ledger, files) = tracker.ledger();
             if ledger.rss_bytes > 0 {
                 (self.ledger, self.files, self.ledger_time) = (Some(ledger), files, Some(Instant::now()));
+                self.ledger_peak = self.ledger_peak.max(totals.status.anonymous_bytes);
             }
         }
         let anonymous_bytes = totals.status.anonymous_bytes as i64;
@@ -56,21 +65,40 @@ impl ResidentMemory {
         let start = self.start.get_or_insert_with(|| Residency { files: self.files.clone(), ..now.clone() });
         // A child's RSS includes the pages that it shares with its parent.
         let is_alike = totals.processes <= *self.processes.get_or_insert(totals.processes);
-        if self.readings == 1 || is_alike && now.touched_since(start) > self.most_touched.touched_since(start)
-        {
+        let gain = now.touched_since(start) - self.most_touched.touched_since(start);
+        if self.readings == 1 || is_alike && gain > 0 {
+            self.last_touch = if gain > TOUCH_NOISE { self.readings } else { self.last_touch };
             self.most_touched = now;
         }
         self.last = totals.clone();
     }
 
-    pub fn findings(&self) -> Vec<Finding> {
+    /// `known` are the findings about the heap and the mappings.
+    pub fn findings(&self, known: &[Finding]) -> Vec<Finding> {
         let Some(start) = &self.start else { return Vec::new() };
-        let mut findings = residency_findings(
-            start,
-            &Residency { files: self.files.clone(), ..self.most_touched.clone() },
-            None,
-        );
+        // What `brk` or a raw system call has added is in no table, but was not allocated before either.
+        let is_untraced =
+            |finding: &&Finding| finding.cause == Some(Cause::MappingLeak) && finding.stack.is_empty();
+        let untraced: u64 = known.iter().filter(is_untraced).map(|finding| finding.bytes).sum();
+        let mut end = Residency { files: self.files.clone(), ..self.most_touched.clone() };
+        end.allocated_bytes += untraced as i64;
+        let mut findings = residency_findings(start, &end, None);
         findings.retain(|finding| finding.cause != Some(Cause::AllocatorRetention));
+        // A runtime that reserves more than the machine has, and carves it up itself, can leak inside that.
+        let untouched = (end.allocated_bytes - end.anonymous_bytes).max(0) as u64;
+        if 3 * self.last_touch > 2 * self.readings && available_memory().is_some_and(|room| untouched > room)
+        {
+            for finding in findings.iter_mut().filter(|finding| finding.cause == Some(Cause::FirstTouch)) {
+                finding.cause = None;
+                finding.evidence = format!(
+                    "it had not levelled off, and {} is reserved, which is more than there is",
+                    size(untouched)
+                );
+                finding.advice =
+                    "Run for longer. If it never levels off, an allocator of the program's own is leaking."
+                        .into();
+            }
+        }
 
         // Every allocator holds a little. It is a finding when it is a real share of the process.
         let anonymous = self.last.status.anonymous_bytes as i64;

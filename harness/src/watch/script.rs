@@ -5,126 +5,24 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Result, bail};
 
-use super::protocol::{Errand, Topic};
-use super::resident::ResidentMemory;
-use super::target::{End, Mark, Program, Target};
-use super::tracker::Tracker;
-use crate::diagnose::{
-    Controls, Reading, Suspect, Trial, Work, consolidate, high_water_marks, infer_causes, under_cap,
-};
+use super::protocol::Errand;
+use super::recording::Recording;
+use super::target::{End, Program, Target};
+use super::tracker::{Tracker, UNPAUSED_NOISE};
+use crate::diagnose::{Controls, Finding, Suspect, consolidate, high_water_marks, infer_causes, under_cap};
 use crate::hunt::progress::Ticker;
 use crate::probe::process::available_memory;
-use crate::probe::series::Series;
 use crate::report::units::{count, size};
-use crate::report::{Provenance, Report, RoundEnd, Run, Sample};
+use crate::report::{Provenance, Report, Run, Sample};
 use crate::workload::drive::Halt;
-use crate::{Cause, Finding, Hunt, Unit, Verdict};
+use crate::{Cause, Hunt, Unit, Verdict};
 
 /// How often the program is looked at, between marks too.
 const TICK: Duration = Duration::from_millis(20);
 /// How long a running process is watched, unless told otherwise.
 const DEFAULT_PID_TIME: Duration = Duration::from_secs(60);
-const MAX_READINGS: usize = 256;
-const MAX_SAMPLES: usize = 1 << 15;
 /// A warm-up and two more.
 const LEAST_READINGS: usize = 3;
-
-/// Readings at one kind of boundary, thinned out as they pile up.
-#[derive(Default)]
-struct Boundaries {
-    trial: Trial,
-    seen: usize,
-    halvings: u32,
-}
-
-impl Boundaries {
-    /// `read` is not called for a boundary that would be thinned away.
-    fn pass(&mut self, read: impl FnOnce() -> Reading) {
-        self.seen += 1;
-        if (self.seen - 1).is_multiple_of(1 << self.halvings) {
-            if self.trial.len() == MAX_READINGS {
-                self.trial = self.trial.select(&Vec::from_iter((0..MAX_READINGS).step_by(2)));
-                self.halvings += 1;
-            }
-            self.trial.push(&read());
-        }
-    }
-}
-
-struct Recording {
-    start: Instant,
-    work: Work,
-    calls: Boundaries,
-    rounds: Boundaries,
-    ticks: Boundaries,
-    samples: Series<Sample>,
-    round_ends: Series<RoundEnd>,
-    resident: ResidentMemory,
-    /// The process that last made a mark, and its anonymous RSS when it began to exit.
-    marker: Option<u32>,
-    before_purge: i64,
-    untraced: Option<String>,
-}
-
-impl Recording {
-    fn has_marks(&self) -> bool {
-        self.marker.is_some()
-    }
-
-    fn mark(&mut self, Mark { pid, message, .. }: &Mark, tracker: &mut Tracker) {
-        let anonymous = || tracker.totals().status.anonymous_bytes as i64;
-        let topic = message.topic();
-        match topic {
-            Some(Topic::Ending) if self.marker.is_none_or(|marker| marker == *pid) => {
-                self.before_purge = anonymous();
-                return tracker.purge_at_end(*pid);
-            }
-            Some(Topic::Purged) => return self.resident.released_bytes = self.before_purge - anonymous(),
-            Some(Topic::Call | Topic::Round) => {}
-            _ => return,
-        }
-        // What was sampled by the clock until now was the program starting up.
-        if self.marker.replace(*pid).is_none() {
-            (self.samples, self.resident) = (Series::with_capacity(MAX_SAMPLES), ResidentMemory::default());
-        }
-        let is_call = topic == Some(Topic::Call);
-        if is_call {
-            self.work.steps += 1;
-            self.work.prefill_tokens += message.number;
-            self.work.largest_call = self.work.largest_call.max(message.number);
-        } else {
-            self.work.rounds += 1;
-        }
-        let label = if is_call { message.label() } else { format!("end of round {}", self.work.rounds - 1) };
-        self.sample(tracker, Some(label), message.number, topic);
-    }
-
-    /// `topic` is `None` for a tick of the clock.
-    fn sample(&mut self, tracker: &mut Tracker, label: Option<String>, tokens: u64, topic: Option<Topic>) {
-        let (totals, seconds) = (tracker.totals(), self.start.elapsed().as_secs_f64());
-        if totals.status.threads == 0 {
-            return;
-        }
-        let call = self.samples.as_slice().last().map_or(1, |last| last.call + 1);
-        let round = self.work.rounds - u64::from(topic == Some(Topic::Round));
-        self.samples.push(Sample { call, round, seconds, label, prefill_tokens: tokens, ..totals.sample() });
-        self.resident.note(&totals, tracker);
-        let boundaries = match topic {
-            Some(Topic::Call) => &mut self.calls,
-            Some(_) => &mut self.rounds,
-            None => &mut self.ticks,
-        };
-        boundaries.pass(|| {
-            let live = tracker.live();
-            if topic == Some(Topic::Round) {
-                self.round_ends.push(totals.round_end(round, call, &live));
-            }
-            Reading { work: self.work, seconds, live }
-        });
-        self.untraced.clone_from(&tracker.untraced);
-        tracker.set_call(if topic.is_some() { call } else { 0 });
-    }
-}
 
 pub(super) fn watch(program: &Program, hunt: &Hunt) -> Result<Report> {
     let mut target = Target::open(program, true)?;
@@ -133,21 +31,7 @@ pub(super) fn watch(program: &Program, hunt: &Hunt) -> Result<Report> {
         Ticker::new(matches!(program, Program::Pid(_))),
     );
     let duration = hunt.duration.or(matches!(program, Program::Pid(_)).then_some(DEFAULT_PID_TIME));
-    let (calls, rounds, ticks, resident, work) = Default::default();
-    let (samples, round_ends) = (Series::with_capacity(MAX_SAMPLES), Series::with_capacity(MAX_READINGS));
-    let mut recording = Recording {
-        start: Instant::now(),
-        work,
-        calls,
-        rounds,
-        ticks,
-        samples,
-        round_ends,
-        resident,
-        marker: None,
-        before_purge: 0,
-        untraced: None,
-    };
+    let mut recording = Recording::new();
 
     let mut next_tick = Instant::now() + TICK;
     let halt = loop {
@@ -164,7 +48,8 @@ pub(super) fn watch(program: &Program, hunt: &Hunt) -> Result<Report> {
         let rss = target.tracker().totals().status.rss_bytes;
         match (guard.check(rss), target.end()) {
             (Err(halt), _) => break Some(halt),
-            (_, Some(End::NotStarted(output))) => bail!("{output}"),
+            // Its own words have been passed on already.
+            (_, Some(End::NotStarted(_))) => bail!("the command was not found, or could not be started"),
             (_, Some(End::Failure(how))) => break Some(Halt::Failed(how)),
             (_, Some(End::Success)) => break None,
             _ if duration.is_some_and(|duration| recording.start.elapsed() >= duration) => break None,
@@ -219,9 +104,11 @@ fn conclude(
         .into_iter()
         .filter(is_worth_naming)
         .map(|suspect| (&calls.trial, suspect, Some(Cause::HighWater)));
-    let judged: Vec<_> = marks
-        .chain(infer_causes(trial, &known).into_iter().map(|(suspect, cause)| (trial, suspect, cause)))
-        .collect();
+    let is_in_flight = |suspect: &Suspect| {
+        tracker.is_of_a_bystander(suspect.key()) && trial.growth(&suspect.keys).bytes < UNPAUSED_NOISE
+    };
+    let others = infer_causes(trial, &known).into_iter().filter(|(suspect, _)| !is_in_flight(suspect));
+    let judged: Vec<_> = marks.chain(others.map(|(suspect, cause)| (trial, suspect, cause))).collect();
     let origins = tracker.origins(&judged.iter().map(|(_, suspect, _)| suspect.key()).collect::<Vec<_>>());
     let findings = judged.iter().zip(origins).map(|((trial, suspect, cause), mut origin)| {
         origin.first_call = origin.first_call.filter(|_| has_marks);
@@ -249,7 +136,8 @@ fn conclude(
         true => format!("The program marked {}; a verdict takes at least {LEAST_READINGS}.", count(trial.len() as u64, unit.name())),
         false => "The program ended too soon to be judged by the clock. Let it run longer, or mark its rounds with plateau_round().".into(),
     });
-    report.findings = findings.into_iter().chain(recording.resident.findings()).collect();
+    report.findings = recording.resident.findings(&findings);
+    report.findings.extend(findings);
     report.ledger = recording.resident.ledger;
     let samples = recording.samples.into_vec();
     let start_bytes = samples.first().map_or(0, Sample::level);
@@ -267,6 +155,8 @@ fn conclude(
     report.interrupted = interrupted;
     report.verdict =
         report.verdict.max(if too_few.is_some() { Verdict::Inconclusive } else { Verdict::Clean });
-    report.notes.extend(too_few.into_iter().chain(recording.untraced.map(super::untraced_note)));
+    report.notes.extend(
+        too_few.into_iter().chain(recording.untraced.map(super::untraced_note)).chain(tracker.garbage_note()),
+    );
     report
 }

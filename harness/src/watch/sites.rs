@@ -1,6 +1,6 @@
 //! Allocation sites of other processes, in terms that hold across processes and outlast them.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::sync::atomic::Ordering::Relaxed;
 
 use super::protocol::{Lines, Shared};
@@ -25,6 +25,8 @@ pub(super) struct Sites {
     places: Vec<Place>,
     /// Each site's stack, and the call in which it first allocated.
     stacks: HashMap<Key, (Box<[u32]>, u32)>,
+    /// The sites of processes that make marks, and so stand still while they are read.
+    pub paused: HashSet<Key>,
 }
 
 impl Sites {

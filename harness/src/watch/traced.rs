@@ -24,6 +24,7 @@ const ALLOCATOR_SIGNS: [(&str, &str); 4] = [
 pub(super) struct Traced {
     pub shared: Mapped<Shared>,
     pub program: PathBuf,
+    pub makes_marks: bool,
     /// Includes libraries that have since been unloaded.
     code: Vec<Mapping>,
     frames: HashMap<u64, Option<Known>>,
@@ -39,7 +40,14 @@ impl Traced {
         let shared = Mapped::<Shared>::from_file(1, file.as_raw_fd())
             .filter(|_| is_whole)
             .ok_or(io::ErrorKind::InvalidData)?;
-        Ok(Self { shared, program: program(pid), code: Vec::new(), frames: HashMap::new(), keys: Vec::new() })
+        Ok(Self {
+            shared,
+            program: program(pid),
+            makes_marks: false,
+            code: Vec::new(),
+            frames: HashMap::new(),
+            keys: Vec::new(),
+        })
     }
 
     pub fn remember_code(&mut self, process: &Process) {
@@ -63,10 +71,9 @@ impl Traced {
         for (site, key) in shared.table.sites().iter().zip(&mut self.keys) {
             let live = Live { bytes: site.bytes.load(Relaxed), count: site.blocks.load(Relaxed) };
             if live.count != 0 {
-                all.push((
-                    *key.get_or_insert_with(|| sites.learn(shared, site, &self.code, &mut self.frames)),
-                    live,
-                ));
+                let key = *key.get_or_insert_with(|| sites.learn(shared, site, &self.code, &mut self.frames));
+                sites.paused.extend(self.makes_marks.then_some(key));
+                all.push((key, live));
             }
         }
     }

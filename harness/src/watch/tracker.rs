@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use std::sync::atomic::Ordering::{Relaxed, Release};
 use std::{fs, io};
 
-use super::protocol::{Errand, Shared};
+use super::protocol::{Errand, Shared, Topic};
 use super::sites::Sites;
 use super::totals::Totals;
 use super::traced::{Traced, own_allocator, program};
@@ -14,8 +14,13 @@ use crate::diagnose::{Gauge, Key, Live, Noise, Origin};
 use crate::probe::ledger::kinds;
 use crate::probe::process::Process;
 use crate::probe::symbols::Symbols;
+use crate::report::units::size;
 use crate::report::{Ledger, MappingKind};
 use crate::trace::table::Kind;
+
+/// Buffers in flight, in a process that is not paused for its readings.
+pub(super) const UNPAUSED_NOISE: i64 = 2 << 10;
+const NOTABLE_GARBAGE: u64 = 16 << 20;
 
 pub(crate) struct Tracker {
     /// The guardian, whose descendants are watched; or a running process, which is watched with its own.
@@ -176,6 +181,31 @@ impl Tracker {
         self.traced.values().for_each(|traced| traced.shared[0].errand.store(errand as u32, Release));
     }
 
+    /// Tells a process that makes marks whether its next of this kind will be judged.
+    pub(super) fn expect(&mut self, pid: u32, topic: Topic, is_judged: bool) {
+        if let Some(traced) = self.traced.get_mut(&pid) {
+            traced.makes_marks = true;
+            traced.shared[0].is_ignored(topic).inspect(|ignored| ignored.store(!is_judged, Relaxed));
+        }
+    }
+
+    /// Whether a key was read only in processes that went on running meanwhile, such as a wrapper script.
+    pub(super) fn is_of_a_bystander(&self, key: Key) -> bool {
+        matches!(key, Key::Site(..)) && !self.sites.paused.contains(&key)
+    }
+
+    pub(super) fn garbage_note(&self) -> Option<String> {
+        let bytes: u64 =
+            self.traced.values().map(|traced| traced.shared[0].garbage_bytes.load(Relaxed)).sum();
+        (bytes >= NOTABLE_GARBAGE).then(|| {
+            format!(
+                "Python's collector was run for the readings, and freed {} in all. Left alone, garbage in reference \
+                 cycles stays much longer: break the cycles, or call gc.collect().",
+                size(bytes)
+            )
+        })
+    }
+
     pub(super) fn purge_at_end(&self, pid: u32) {
         self.traced.get(&pid).inspect(|traced| traced.shared[0].purge_at_end.store(true, Relaxed));
     }
@@ -191,11 +221,10 @@ impl Tracker {
         keys.iter().map(origin).collect()
     }
 
-    /// An interpreter keeps a few hundred bytes here and there for a long time. A program that is not
-    /// `paused` for its readings has small buffers in flight.
+    /// An interpreter keeps a few hundred bytes here and there for a long time.
     pub(super) fn noise(&self, paused: bool) -> Noise {
         let (fixed, per_reading) =
-            if self.has_python { (4 << 10, 256) } else { (if paused { 0 } else { 2 << 10 }, 0) };
+            if self.has_python { (4 << 10, 256) } else { (if paused { 0 } else { UNPAUSED_NOISE }, 0) };
         Noise { fixed, per_reading, kernel: 512 << 10 }
     }
 

@@ -156,6 +156,12 @@ impl Workload {
         }
     }
 
+    pub(crate) fn note_on_prompts(&self) -> Option<String> {
+        self.prompts.as_ref().filter(|prompts| prompts.len() <= self.requests).map(|_| {
+            "The warm-up used every prompt of the file, so growth that follows new prompts could not show in that load.".into()
+        })
+    }
+
     /// More steps than a round usually takes, to size its record by.
     pub(crate) fn steps_per_round(&self) -> usize {
         let chunk = self.step_tokens().unwrap_or(64);

@@ -6,7 +6,7 @@ mod tokenizer;
 use std::collections::{BTreeSet, HashMap};
 use std::io::{self, Write};
 use std::ops::Range;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use config::CheckpointConfig;
 use memmap2::Mmap;
@@ -20,9 +20,9 @@ use crate::gguf::{self, Metadata, TensorEntry};
 use crate::source::is_plain_name;
 use crate::{Blueprint, DType, Outline, Role, TensorSpec, files};
 
-pub(crate) const WEIGHT_INDEX: &str = "model.safetensors.index.json";
-const TEXT_FILES: [&str; 4] =
-    ["config.json", "tokenizer.json", "tokenizer_config.json", "chat_template.jinja"];
+const WEIGHT_INDEX: &str = "model.safetensors.index.json";
+pub(crate) const OPTIONAL_FILES: [&str; 4] =
+    ["tokenizer_config.json", "generation_config.json", "chat_template.jinja", WEIGHT_INDEX];
 /// `LLAMA_FTYPE_MOSTLY_Q8_0`.
 const FILE_TYPE: usize = 7;
 
@@ -53,6 +53,13 @@ pub(crate) fn weight_files(folder: &Path) -> Result<BTreeSet<String>> {
         Some(name) => Err(invalid!("{} lists {name:?}, which is not a file beside it", path.display())),
         None => Ok(names),
     }
+}
+
+/// Every file that a conversion reads, if it is there.
+pub(crate) fn input_files(folder: &Path) -> Vec<PathBuf> {
+    let weights = weight_files(folder).unwrap_or_default();
+    let names = ["config.json", "tokenizer.json"].into_iter().chain(OPTIONAL_FILES);
+    names.chain(weights.iter().map(String::as_str)).map(|name| folder.join(name)).collect()
 }
 
 struct Stored {
@@ -91,9 +98,8 @@ impl Checkpoint {
             shards.push(map);
         }
         let sources = match_tensors(&blueprint, stored).map_err(Error::in_file(folder))?;
-        let inputs = TEXT_FILES.into_iter().chain(weights.iter().map(String::as_str));
         Ok(Self {
-            fingerprint: fingerprint(folder, inputs),
+            fingerprint: fingerprint(folder),
             folder: folder.into(),
             config,
             blueprint,
@@ -116,6 +122,10 @@ impl Checkpoint {
 
     pub fn write(&self, out: &mut dyn Write) -> io::Result<()> {
         let metadata = self.metadata().map_err(io::Error::other)?;
+        for (spec, (dtype, stored)) in self.blueprint.tensors.iter().zip(&self.sources) {
+            let checked = gguf::check_finite(&spec.checkpoint_name(), *dtype, self.bytes(stored));
+            checked.map_err(Error::in_file(&self.folder)).map_err(io::Error::other)?;
+        }
         let mut entries: Vec<_> = self.blueprint.tensors.iter().map(TensorSpec::entry).collect();
         let factors = self.config.rope_factors(&self.blueprint.config).unwrap_or_default();
         if !factors.is_empty() {
@@ -140,7 +150,11 @@ impl Checkpoint {
             row = head * size + element / 2 + element % 2 * (size / 2);
         }
         let width = gguf::row_bytes(*dtype, spec.cols);
-        gguf::dequantize(*dtype, &self.shards[stored.shard][stored.bytes.clone()][row * width..][..width])
+        gguf::dequantize(*dtype, &self.bytes(stored)[row * width..][..width])
+    }
+
+    fn bytes(&self, stored: &Stored) -> &[u8] {
+        &self.shards[stored.shard][stored.bytes.clone()]
     }
 }
 
@@ -172,9 +186,9 @@ fn match_tensors(blueprint: &Blueprint, mut stored: HashMap<String, Stored>) -> 
     }
 }
 
-fn fingerprint<'a>(folder: &Path, names: impl Iterator<Item = &'a str>) -> String {
+fn fingerprint(folder: &Path) -> String {
     let mut hasher = Sha256::new();
-    for path in names.filter_map(|name| folder.join(name).canonicalize().ok()) {
+    for path in input_files(folder).iter().filter_map(|path| path.canonicalize().ok()) {
         let state = path.metadata().ok().map(|metadata| (metadata.len(), metadata.modified().ok()));
         hasher.update(format!("{path:?} {state:?}"));
     }

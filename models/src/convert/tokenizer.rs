@@ -1,6 +1,6 @@
 //! Turns a checkpoint's tokenizer.json and tokenizer_config.json into GGUF keys.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::path::Path;
 
 use serde::Deserialize;
@@ -68,10 +68,10 @@ pub(super) fn add(
     vocab: usize,
 ) -> Result<()> {
     let path = folder.join("tokenizer.json");
-    let file: TokenizerFile = files::read_json(&path)?;
+    let file = TokenizerFile::read(&path)?;
     let optional = |name: &str| Some(folder.join(name)).filter(|path| path.is_file());
-    let settings: Json =
-        optional("tokenizer_config.json").map_or(Ok(Json::Null), |path| files::read_json(&path))?;
+    let read = |name| optional(name).map_or(Ok(Json::Null), |path| files::read_json(&path));
+    let (settings, generation) = (read("tokenizer_config.json")?, read("generation_config.json")?);
     let tokens = file.tokens(vocab).map_err(Error::in_file(&path))?;
     file.add_algorithm(metadata, &tokens).map_err(Error::in_file(&path))?;
 
@@ -79,13 +79,30 @@ pub(super) fn add(
         let text = settings[key].as_str().or(settings[key]["content"].as_str())?;
         tokens.iter().position(|token| token.0 == text)
     };
-    let eos = config.eos_token_id.as_u64().or(config.eos_token_id[0].as_u64()).map(|id| id as usize);
-    for (name, id) in
-        [("bos", spelled("bos_token").or(config.bos_token_id)), ("eos", spelled("eos_token").or(eos))]
-    {
-        if let Some(id) = id {
-            metadata.set_count(&format!("tokenizer.ggml.{name}_token_id"), id);
-        }
+    let listed = [&config.eos_token_id, &generation["eos_token_id"]].into_iter().flat_map(|ids| {
+        ids.as_array()
+            .map_or(std::slice::from_ref(ids), Vec::as_slice)
+            .iter()
+            .filter_map(|id| Some(id.as_u64()? as usize))
+    });
+    let mut seen = HashSet::new();
+    let mut ends = spelled("eos_token").into_iter().chain(listed).filter(|id| seen.insert(*id));
+    let named = [
+        ("bos", spelled("bos_token").or(config.bos_token_id)),
+        ("eos", ends.next()),
+        ("eot", ends.next()),
+        ("eom", ends.next()),
+        ("unknown", spelled("unk_token")),
+        ("padding", spelled("pad_token")),
+    ];
+    if ends.next().is_some() {
+        return Err(unsupported!(
+            "{} has more than the three end tokens that a GGUF file can name",
+            folder.display()
+        ));
+    }
+    for (name, id) in named {
+        id.inspect(|id| metadata.set_count(&format!("tokenizer.ggml.{name}_token_id"), *id));
     }
     let starts_with_token = |step: &&Json| step["single"][0].get("SpecialToken").is_some();
     let templated = steps(&file.post_processor, "processors").iter().any(starts_with_token);
@@ -113,6 +130,15 @@ fn steps<'a>(stage: &'a Json, key: &str) -> Vec<&'a Json> {
 }
 
 impl TokenizerFile {
+    fn read(path: &Path) -> Result<Self> {
+        let json: Json = files::read_json(path)?;
+        let file = match json["model"]["type"].as_str() {
+            Some("BPE") | None => Self::deserialize(json).map_err(|cause| invalid!("{cause}")),
+            Some(other) => Err(unsupported!("the tokenizer {other:?} is not supported; \"BPE\" is")),
+        };
+        file.map_err(Error::in_file(path))
+    }
+
     /// One token for each of the embedding's `rows`, which are often more than the tokenizer uses.
     fn tokens(&self, rows: usize) -> Result<Vec<(String, Kind)>> {
         let is_byte = |text: &str| self.model.byte_fallback && text.len() == 6 && text.starts_with("<0x");

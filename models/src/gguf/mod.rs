@@ -14,6 +14,7 @@ use candle_core::quantized::gguf_file::Content;
 pub use candle_core::quantized::gguf_file::Value;
 use memmap2::Mmap;
 pub use metadata::Metadata;
+pub(crate) use types::check_finite;
 pub use types::{dequantize, quantize, row_bytes, type_name};
 pub(crate) use write::byte_progress;
 pub use write::{TensorEntry, write};

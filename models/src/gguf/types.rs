@@ -4,7 +4,7 @@ use candle_core::quantized::k_quants::{self as blocks, GgmlType};
 use half::{bf16, f16};
 
 use crate::DType;
-use crate::error::{Result, unsupported};
+use crate::error::{Result, invalid, unsupported};
 
 /// `enum ggml_type`: every type that files use, with candle's equivalent where the engine runs it.
 const TYPES: &[(u32, &str, Option<DType>)] = &[
@@ -108,4 +108,56 @@ pub fn dequantize(dtype: DType, bytes: &[u8]) -> Vec<f32> {
         values
     }
     with_block_type!(dtype, decode(bytes))
+}
+
+/// Refuses a tensor that holds a NaN or an infinity. In a quantised block only the scales can.
+pub(crate) fn check_finite(name: &str, dtype: DType, bytes: &[u8]) -> Result<()> {
+    /// Whether the 16 bits at each of `offsets` in each block stay below an exponent of all ones.
+    fn scan<const SIZE: usize>(bytes: &[u8], offsets: &[usize], exponent: u16) -> bool {
+        let is_finite = |block: &[u8; SIZE], at: usize| {
+            u16::from_le_bytes([block[at], block[at + 1]]) & exponent != exponent
+        };
+        offsets
+            .iter()
+            .all(|at| bytes.as_chunks().0.iter().fold(true, |all, block| all & is_finite(block, *at)))
+    }
+    const HALF: u16 = 0x7C00;
+    const WIDE: u16 = 0x7F80;
+    let is_finite = match dtype {
+        DType::F32 => scan::<4>(bytes, &[2], WIDE),
+        DType::BF16 => scan::<2>(bytes, &[0], WIDE),
+        DType::F16 => scan::<2>(bytes, &[0], HALF),
+        DType::Q4_0 => scan::<18>(bytes, &[0], HALF),
+        DType::Q4_1 => scan::<20>(bytes, &[0, 2], HALF),
+        DType::Q5_0 => scan::<22>(bytes, &[0], HALF),
+        DType::Q5_1 => scan::<24>(bytes, &[0, 2], HALF),
+        DType::Q8_0 => scan::<34>(bytes, &[0], HALF),
+        DType::Q2K => scan::<84>(bytes, &[80, 82], HALF),
+        DType::Q3K => scan::<110>(bytes, &[108], HALF),
+        DType::Q4K => scan::<144>(bytes, &[0, 2], HALF),
+        DType::Q5K => scan::<176>(bytes, &[0, 2], HALF),
+        DType::Q6K => scan::<210>(bytes, &[208], HALF),
+        DType::Q8_1 | DType::Q8K => unreachable!("no file holds these"),
+    };
+    is_finite
+        .then_some(())
+        .ok_or_else(|| invalid!("the model is corrupt: {name:?} holds values that are not numbers"))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_tensor_is_refused_exactly_if_candle_decodes_it_to_something_that_is_not_finite() {
+        for dtype in TYPES.iter().filter_map(|entry| entry.2) {
+            let good = quantize(dtype, &[0.3; 512]);
+            for at in 0..good.len() - 1 {
+                let mut bytes = good.clone();
+                bytes[at..at + 2].fill(0xFF);
+                let is_finite = dequantize(dtype, &bytes).iter().all(|value| value.is_finite());
+                assert_eq!(check_finite("t", dtype, &bytes).is_ok(), is_finite, "{dtype:?} at {at}");
+            }
+        }
+    }
 }

@@ -13,7 +13,7 @@ use std::path::Path;
 use aho_corasick::{AhoCorasick, AhoCorasickKind, MatchKind};
 use serde::{Deserialize, Serialize};
 pub(crate) use vocab::Kind;
-use vocab::{Strings, Vocab};
+use vocab::{END_SPELLINGS, Strings, Vocab};
 
 use crate::Bytes;
 use crate::error::{Error, Result, invalid, unsupported};
@@ -35,19 +35,6 @@ pub enum Specials {
     Parse,
     AsText,
 }
-
-/// Files often leave end tokens out of their metadata, so these are also known by their spelling.
-const END_SPELLINGS: [&str; 9] = [
-    "</s>",
-    "<|endoftext|>",
-    "<|end_of_text|>",
-    "<|eot_id|>",
-    "<|eom_id|>",
-    "<|im_end|>",
-    "<|end|>",
-    "<end_of_turn>",
-    "<EOT>",
-];
 
 /// Put inside a control token's spelling to keep it text. Unicode reserves it for such internal uses.
 const GUARD: char = '\u{FDD0}';
@@ -85,6 +72,8 @@ pub struct Tokenizer {
     user_specials: Matcher,
     bos: Option<TokenId>,
     eos: Option<TokenId>,
+    unknown: Option<TokenId>,
+    padding: Option<TokenId>,
     add_bos: bool,
     ends: Vec<TokenId>,
 }
@@ -132,6 +121,11 @@ impl Tokenizer {
             all_specials: Matcher::new(&vocab, &[Kind::Control, Kind::Unknown, Kind::UserDefined])?,
             user_specials: Matcher::new(&vocab, &[Kind::UserDefined])?,
             add_bos: metadata.flag("tokenizer.ggml.add_bos_token")?.unwrap_or(default_add_bos),
+            // Some files give -1 for a token that they do not have.
+            unknown: named("unknown", None)
+                .unwrap_or(None)
+                .or(vocab.ids().find(|id| vocab.kind(*id) == Kind::Unknown)),
+            padding: named("padding", None).unwrap_or(None),
             vocab,
             algorithm,
             pieces,
@@ -200,17 +194,24 @@ impl Tokenizer {
 
     /// The text of `tokens`, with control tokens spelled out. Panics on a token outside the vocabulary.
     pub fn decode(&self, tokens: &[TokenId]) -> String {
+        String::from_utf8_lossy(&self.decode_each(tokens).flatten().copied().collect::<Vec<u8>>())
+            .into_owned()
+    }
+
+    /// What each token adds to [`Self::decode`]. The space that SentencePiece puts before a text is left out.
+    pub fn decode_each(&self, tokens: &[TokenId]) -> impl Iterator<Item = &[u8]> {
         let prefixed = matches!(&self.algorithm, Algorithm::Spm(spm) if spm.space_prefix);
-        let mut bytes = Vec::new();
-        let mut starts_fragment = true;
-        for &token in tokens {
-            let special = self.is_special(token);
-            let piece = if special { self.vocab.text(token) } else { self.piece(token) };
-            let trimmed = piece.strip_prefix(b" ").filter(|_| prefixed && starts_fragment && !special);
-            bytes.extend(trimmed.unwrap_or(piece));
-            starts_fragment = special;
-        }
-        String::from_utf8_lossy(&bytes).into_owned()
+        let mut after_special = true;
+        tokens.iter().map(move |&token| {
+            let (special, spelling) = (self.is_special(token), self.spelling(token));
+            let starts_text = std::mem::replace(&mut after_special, special) && !special;
+            spelling.strip_prefix(b" ").filter(|_| prefixed && starts_text).unwrap_or(spelling)
+        })
+    }
+
+    /// A token's piece, or for markup its name.
+    pub fn spelling(&self, token: TokenId) -> &[u8] {
+        if self.is_special(token) { self.vocab.text(token) } else { self.piece(token) }
     }
 
     /// The bytes that a generated token adds to the text. They may end inside a character.
@@ -227,9 +228,19 @@ impl Tokenizer {
         !matches!(self.vocab.kind(token), Kind::Normal | Kind::Byte)
     }
 
-    /// Whether the token ends generation.
-    pub fn is_end(&self, token: TokenId) -> bool {
-        self.ends.contains(&token)
+    /// The tokens that end generation.
+    pub fn ends(&self) -> &[TokenId] {
+        &self.ends
+    }
+
+    /// The tokens that a chat template may name, by transformers' names for them.
+    pub(crate) fn named_tokens(&self) -> [(&'static str, Option<TokenId>); 4] {
+        [
+            ("bos_token", self.bos),
+            ("eos_token", self.eos),
+            ("unk_token", self.unknown),
+            ("pad_token", self.padding),
+        ]
     }
 
     /// Whether the model wants its BOS token at the start of a text.
@@ -239,10 +250,6 @@ impl Tokenizer {
 
     pub fn bos(&self) -> Option<TokenId> {
         self.bos
-    }
-
-    pub fn eos(&self) -> Option<TokenId> {
-        self.eos
     }
 
     #[expect(clippy::len_without_is_empty, reason = "a vocabulary is never empty")]

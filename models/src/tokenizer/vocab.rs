@@ -7,6 +7,19 @@ use crate::gguf::Metadata;
 /// No published token comes near this; it bounds the buffers that hold generated text.
 const MAX_TOKEN_BYTES: usize = 4096;
 
+/// Files often leave end tokens out of their metadata or give them the wrong type, so these are also known by their spelling.
+pub(super) const END_SPELLINGS: [&str; 9] = [
+    "</s>",
+    "<|endoftext|>",
+    "<|end_of_text|>",
+    "<|eot_id|>",
+    "<|eom_id|>",
+    "<|im_end|>",
+    "<|end|>",
+    "<end_of_turn>",
+    "<EOT>",
+];
+
 /// `tokenizer.ggml.token_type`.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Kind {
@@ -66,12 +79,15 @@ impl Vocab {
         if let Some(id) = tokens.iter().position(|text| text.len() > MAX_TOKEN_BYTES) {
             return Err(invalid!("token {id} is longer than the limit of {MAX_TOKEN_BYTES} bytes"));
         }
-        let kinds: Box<[Kind]> = match metadata.counts("tokenizer.ggml.token_type")? {
+        let mut kinds: Box<[Kind]> = match metadata.counts("tokenizer.ggml.token_type")? {
             Some(ids) => ids.into_iter().map(Kind::from_id).collect(),
             None => vec![Kind::Normal; tokens.len()].into(),
         };
         if kinds.len() != tokens.len() {
             return Err(invalid!("there are {} tokens but {} token types", tokens.len(), kinds.len()));
+        }
+        for (kind, _) in kinds.iter_mut().zip(&tokens).filter(|(_, text)| END_SPELLINGS.contains(text)) {
+            *kind = Kind::Control;
         }
         let mut by_text: Box<[TokenId]> = (0..tokens.len() as u32).map(TokenId).collect();
         by_text.sort_unstable_by_key(|token| (tokens[token.index()], *token));

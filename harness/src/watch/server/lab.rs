@@ -14,6 +14,7 @@ use crate::hunt::Guard;
 use crate::hunt::inquiry::{Experiment, Lab, MIN_ROUNDS};
 use crate::hunt::progress::Ticker;
 use crate::probe::series::Series;
+use crate::report::units::count;
 use crate::report::{Run, Sample, Throughput};
 use crate::watch::protocol::Errand;
 use crate::watch::resident::ResidentMemory;
@@ -27,6 +28,8 @@ const POLL: Duration = Duration::from_millis(10);
 const START_UP: Duration = Duration::from_secs(900);
 /// How long a server may go on tidying up after a round's last reply.
 const SETTLING: Duration = Duration::from_secs(3);
+/// How many times its longest wait so far a server may take over a reply.
+const SLOWDOWN: u32 = 20;
 const MAX_SAMPLES: usize = 1 << 15;
 
 struct Running {
@@ -49,6 +52,9 @@ pub(super) struct ServerLab<'a> {
     /// While a soak lasts, each of its readings covers this much time.
     soak: Option<Duration>,
     pub tally: Tally,
+    budget: Duration,
+    /// Between two replies.
+    longest_wait: Option<Duration>,
     /// This and the next two are of the first run.
     pub resident: ResidentMemory,
     first_tokens: FirstTokens,
@@ -69,6 +75,8 @@ impl<'a> ServerLab<'a> {
             runs: Vec::new(),
             soak: hunt.duration.map(|duration| duration / (MIN_ROUNDS as u32 + 1)),
             tally: Tally::default(),
+            budget: hunt.budget.max(SETTLING),
+            longest_wait: None,
             resident: ResidentMemory::default(),
             first_tokens: FirstTokens::default(),
             cached_tokens: 0,
@@ -140,10 +148,18 @@ impl<'a> ServerLab<'a> {
         }
         drop(sender);
         let completed = self.tally.requests.completed;
+        let mut last_reply = Instant::now();
         loop {
-            match replies.recv_timeout(10 * POLL) {
-                Ok((job, outcome)) => self.record(&job, outcome),
-                Err(RecvTimeoutError::Timeout) => {}
+            let reply = replies.recv_timeout(10 * POLL);
+            // A signal to the whole group ends the server too, and that is no failure of its own.
+            self.guard.check(0)?;
+            match reply {
+                Ok((job, outcome)) => {
+                    self.longest_wait = self.longest_wait.max(Some(last_reply.elapsed()));
+                    last_reply = Instant::now();
+                    self.record(&job, outcome);
+                }
+                Err(RecvTimeoutError::Timeout) => self.wait_on(last_reply.elapsed())?,
                 Err(RecvTimeoutError::Disconnected) => break,
             }
             self.check()?;
@@ -153,6 +169,18 @@ impl<'a> ServerLab<'a> {
             thread::sleep(30 * POLL);
             self.check()?;
             return Err(Halt::Failed(failures));
+        }
+        Ok(())
+    }
+
+    /// Gives up on a server that has been silent for the whole budget, and far longer than it ever was.
+    fn wait_on(&mut self, waited: Duration) -> Result<(), Halt> {
+        let silence = format!("no reply for {} s", waited.as_secs());
+        if self.longest_wait.is_some_and(|longest| waited > self.budget.max(SLOWDOWN * longest)) {
+            return Err(Halt::Failed(self.tally.give_up(silence)));
+        }
+        if waited > SETTLING {
+            self.ticker.show(format_args!("{silence}, after {}", count(self.tally.total(), "request")));
         }
         Ok(())
     }

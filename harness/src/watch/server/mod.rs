@@ -37,6 +37,7 @@ pub(super) fn watch(program: &Program, client: &Client, hunt: &Hunt) -> Result<R
         return Ok(report);
     }
     report.notes = lab.client.calibrate()?;
+    report.notes.extend(hunt.workload.note_on_prompts());
     report.provenance.model = lab.client.model().map(String::from);
     lab.take_baseline();
 
@@ -67,8 +68,10 @@ pub(super) fn watch(program: &Program, client: &Client, hunt: &Hunt) -> Result<R
             size(inquiry.faint_bytes as u64)
         )
     }));
-    report.notes.extend(untraced.map(super::untraced_note));
-    report.findings.extend(lab.tally.finding().into_iter().chain(lab.resident.findings()));
+    report
+        .notes
+        .extend(untraced.map(super::untraced_note).into_iter().chain(lab.target.tracker().garbage_note()));
+    report.findings.extend(lab.tally.finding().into_iter().chain(lab.resident.findings(&inquiry.findings)));
     (report.requests, report.throughput) = (Some(lab.tally.requests), lab.throughput());
     (report.ledger, report.runs) = (lab.resident.ledger.take(), std::mem::take(&mut lab.runs));
     report.conclude(inquiry, halt.or(lab.tally.failures().map(Halt::Failed)));

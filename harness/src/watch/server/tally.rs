@@ -32,6 +32,14 @@ impl Tally {
         })
     }
 
+    /// Counts a request that will not be waited for any longer, and describes the failures.
+    pub fn give_up(&mut self, message: String) -> String {
+        let before = self.total();
+        self.requests.failed += 1;
+        self.first_failure.get_or_insert((before, Failure { status: None, message }));
+        self.failures().unwrap_or_default()
+    }
+
     pub fn failures(&self) -> Option<String> {
         let (before, Failure { message, .. }) = self.first_failure.as_ref()?;
         let failed = count(self.requests.failed, "request");

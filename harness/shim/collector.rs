@@ -1,0 +1,81 @@
+//! Runs CPython's collector before a reading. Garbage in cycles and the interpreter's free lists would
+//! otherwise rise for thousands of rounds, exactly as a leak does.
+
+use std::ffi::{c_int, c_void};
+use std::mem::transmute;
+use std::sync::OnceLock;
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::Instant;
+
+use crate::trace::table::Kind;
+use crate::{python, shared, symbol};
+
+/// Collections that no mark asked for take at most one part in this many of the time.
+const TIME_SHARE: u64 = 20;
+
+type Callback = extern "C" fn(*mut c_void) -> c_int;
+
+struct Collector {
+    lock: extern "C" fn() -> c_int,
+    unlock: extern "C" fn(c_int),
+    collect: extern "C" fn() -> isize,
+    /// `None` in 3.8, where it raises an error without the lock once the interpreter is shutting down.
+    add_pending_call: Option<extern "C" fn(Callback, *mut c_void) -> c_int>,
+    start: Instant,
+}
+
+static COLLECTOR: OnceLock<Collector> = OnceLock::new();
+/// Microseconds from the start until another collection may be scheduled.
+static NOT_BEFORE: AtomicU64 = AtomicU64::new(0);
+
+pub fn start() -> Option<()> {
+    let is_after_3_8 = symbol(c"PyInterpreterState_Get", false).is_some();
+    // SAFETY: these are the documented signatures.
+    let collector = unsafe {
+        Collector {
+            lock: transmute::<usize, extern "C" fn() -> c_int>(symbol(c"PyGILState_Ensure", false)?),
+            unlock: transmute::<usize, extern "C" fn(c_int)>(symbol(c"PyGILState_Release", false)?),
+            collect: transmute::<usize, extern "C" fn() -> isize>(symbol(c"PyGC_Collect", false)?),
+            add_pending_call: symbol(c"Py_AddPendingCall", false)
+                .filter(|_| is_after_3_8)
+                .map(|address| transmute::<usize, extern "C" fn(Callback, *mut c_void) -> c_int>(address)),
+            start: Instant::now(),
+        }
+    };
+    COLLECTOR.set(collector).ok()
+}
+
+/// Collects at once, if Python code led here. Another thread might wait for the lock for ever.
+/// A program that has disabled the collector is left alone.
+pub fn collect() {
+    let Some((collector, shared)) = COLLECTOR.get().zip(shared()).filter(|_| python::knows_this_thread())
+    else {
+        return;
+    };
+    let live = || shared.table.live_bytes[Kind::Heap as usize].load(Relaxed);
+    let state = (collector.lock)();
+    let before = live();
+    (collector.collect)();
+    shared.garbage_bytes.fetch_add((before - live()).max(0) as u64, Relaxed);
+    (collector.unlock)(state);
+}
+
+/// Has the main thread collect between two of its instructions. This may be called from inside `malloc`.
+pub fn collect_soon() {
+    extern "C" fn callback(_: *mut c_void) -> c_int {
+        let before = now();
+        collect();
+        NOT_BEFORE.store(before + TIME_SHARE * (now() - before), Relaxed);
+        0
+    }
+    let add = COLLECTOR.get().and_then(|collector| collector.add_pending_call);
+    let take_turn = || NOT_BEFORE.fetch_update(Relaxed, Relaxed, |time| (time <= now()).then_some(u64::MAX));
+    if let Some(add) = add.filter(|_| python::is_initialized() && take_turn().is_ok()) {
+        add(callback, std::ptr::null_mut());
+    }
+}
+
+fn now() -> u64 {
+    COLLECTOR.get().map_or(0, |collector| collector.start.elapsed().as_micros() as u64)
+}

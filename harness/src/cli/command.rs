@@ -1,0 +1,50 @@
+//! Command lines as reports show them: quoted for a shell, and without secrets or prompts.
+
+/// Options and variables whose names end in one of these have private values.
+const PRIVATE_ENDINGS: [&str; 9] =
+    ["key", "keys", "token", "secret", "password", "auth", "header", "prompt", "system"];
+/// llama.cpp's prompt, system prompt and hub token, and curl's header.
+const PRIVATE_SHORT_OPTIONS: [&str; 4] = ["-p", "-sys", "-hft", "-H"];
+
+pub fn quote<'a>(words: impl IntoIterator<Item = &'a str>) -> String {
+    shlex::try_join(words).expect("arguments hold no NUL")
+}
+
+/// This run's command, without the values that may be secrets or prompts.
+pub fn command_line() -> String {
+    let arguments = std::env::args_os().skip(1).map(|argument| argument.to_string_lossy().into_owned());
+    quote(["harness"].into_iter().chain(redact(arguments).iter().map(String::as_str)))
+}
+
+pub fn redact(arguments: impl Iterator<Item = String>) -> Vec<String> {
+    let is_private = |name: &str| {
+        let is_name =
+            name.chars().all(|character| character.is_ascii_alphanumeric() || "-_".contains(character));
+        is_name && PRIVATE_ENDINGS.iter().any(|end| name.to_lowercase().ends_with(end))
+            || PRIVATE_SHORT_OPTIONS.contains(&name)
+    };
+    let mut hide_next = false;
+    let redact_one = |argument: String| {
+        let hidden = std::mem::replace(&mut hide_next, argument.starts_with('-') && is_private(&argument));
+        let credentials =
+            argument.split_once("://").and_then(|(scheme, rest)| Some((scheme, rest.rsplit_once('@')?.1)));
+        match (argument.split_once('='), credentials) {
+            _ if hidden => "REDACTED".into(),
+            (Some((name, _)), _) if is_private(name) => format!("{name}=REDACTED"),
+            (_, Some((scheme, host))) => format!("{scheme}://REDACTED@{host}"),
+            _ => argument,
+        }
+    };
+    arguments.map(redact_one).collect()
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn secrets_and_prompts_stay_out_of_the_command() {
+        let given = "--api-key k --prompt-len 9 --url http://me:pw@host/v1 -- env HF_TOKEN=t run --prompt=hi -p hi -hft t --max-tokens 5";
+        let shown = "--api-key REDACTED --prompt-len 9 --url http://REDACTED@host/v1 -- env HF_TOKEN=REDACTED run \
+                     --prompt=REDACTED -p REDACTED -hft REDACTED --max-tokens 5";
+        assert_eq!(super::redact(given.split(' ').map(String::from)).join(" "), shown);
+    }
+}

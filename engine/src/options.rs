@@ -23,6 +23,7 @@ pub struct Options {
     /// The size of the KV pool that they share, which is rounded up to whole blocks.
     pub pool_tokens: usize,
     /// The most tokens in a step: one for each decoding sequence, and prompt chunks for the rest.
+    /// It is raised to `sequences` if it is less.
     pub batch_tokens: usize,
     /// Includes the thread that calls `step`. The default respects CPU affinity and cgroup quotas.
     pub threads: usize,

@@ -72,7 +72,10 @@ pub fn collect_soon() {
     let add = COLLECTOR.get().and_then(|collector| collector.add_pending_call);
     let take_turn = || NOT_BEFORE.fetch_update(Relaxed, Relaxed, |time| (time <= now()).then_some(u64::MAX));
     if let Some(add) = add.filter(|_| python::is_initialized() && take_turn().is_ok()) {
-        add(callback, std::ptr::null_mut());
+        // Its queue may be full.
+        if add(callback, std::ptr::null_mut()) != 0 {
+            NOT_BEFORE.store(0, Relaxed);
+        }
     }
 }
 

@@ -106,10 +106,6 @@ export! {
         sys::unmap(at, size)
     }
     mremap(at: *mut c_void, size: usize, new_size: usize, flags: c_int, to: *mut c_void) -> *mut c_void {
-        let start = sys::remap(at, size, new_size, flags, to);
-        if start != sys::FAILED {
-            trace::unmapped(at.addr(), size);
-        }
-        mapped(start, new_size)
+        mapped(trace::remapping(at.addr(), size, || sys::remap(at, size, new_size, flags, to)), new_size)
     }
 }

@@ -137,7 +137,7 @@ impl Blueprint {
             let matrix = if cols.is_multiple_of(dtype.block_size()) { dtype } else { DType::F16 };
             TensorSpec { role, layer, dtype: if role.is_norm() { DType::F32 } else { matrix }, rows, cols }
         });
-        Self { name: name.into(), tensors: tensors.collect(), config }
+        Self { name: name.replace(char::is_control, " "), tensors: tensors.collect(), config }
     }
 
     /// Describes a Llama file, and refuses one that holds anything the forward pass would not use.

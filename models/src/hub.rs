@@ -108,7 +108,6 @@ impl Repo {
     /// The start of a file, long enough to hold its GGUF header, without downloading the rest.
     pub fn gguf_header(&self, name: &str) -> Result<Vec<u8>> {
         const PIECE: u64 = 4 << 20;
-        const LONGEST: usize = 256 << 20;
         let pinned = self.pinned();
         let url = self.url(pinned.as_deref(), name);
         let mut source: Box<dyn Read> = match pinned
@@ -120,16 +119,15 @@ impl Repo {
                 let remote = self
                     .describe(url.clone())?
                     .ok_or_else(|| invalid!("hf:{} has no file {name}", self.id))?;
-                Box::new(
-                    self.send(self.agent.get(&remote.url))
-                        .map_err(|cause| failed(&url, cause))?
-                        .into_body()
-                        .into_reader(),
-                )
+                let response = self.send(self.agent.get(&remote.url)).map_err(|cause| failed(&url, cause))?;
+                if !response.status().is_success() {
+                    return Err(failed(&url, format!("HTTP {}", response.status())));
+                }
+                Box::new(response.into_body().into_reader())
             }
         };
         let mut start = Vec::new();
-        while !gguf::has_header(&start) && start.len() < LONGEST {
+        while gguf::needs_more(&start) {
             if source.by_ref().take(PIECE).read_to_end(&mut start).map_err(|cause| failed(&url, cause))? == 0
             {
                 break;
@@ -222,7 +220,8 @@ impl Repo {
         Err(failed(&url, "too many redirects"))
     }
 
-    /// Fills `blob`, which appears only once its size and checksum are right.
+    /// Fills `blob`, which appears only once its size is right, and its SHA-256 if the hub gives one, as it
+    /// does for large files.
     fn download(&self, remote: &Remote, name: &str, blob: &Path) -> Result<()> {
         let partial = blob.with_added_extension("incomplete");
         files::create_parent(&partial)?;

@@ -7,7 +7,7 @@ use std::sync::{Arc, Mutex};
 
 use sha2::{Digest, Sha256};
 
-use crate::support::{Folder, Ran, Run, checkpoint, free_port, plateau};
+use crate::support::{Folder, Ran, Run, TINY, checkpoint, free_port, harness, model_bytes, plateau, tiny};
 
 #[derive(Clone, Copy, PartialEq)]
 enum Fault {
@@ -41,8 +41,13 @@ impl Hub {
     }
 
     fn tokenize(&self) -> Command {
-        let mut command = plateau("tokenize --model hf:owner/repo --file");
-        command.arg(self.folder.path("text")).env_clear().env("HOME", self.folder.path("home"));
+        let mut command = self.reached_by(plateau("tokenize --model hf:owner/repo --file"));
+        command.arg(self.folder.path("text"));
+        command
+    }
+
+    fn reached_by(&self, mut command: Command) -> Command {
+        command.env_clear().env("HOME", self.folder.path("home"));
         command.env("HF_ENDPOINT", &self.url).env("HF_TOKEN", "sesame");
         command
     }
@@ -52,8 +57,8 @@ fn answer(mut stream: TcpStream, fault: Fault, downloads: &Mutex<Vec<String>>) {
     let lines = BufReader::new(&stream).lines().map(Result::unwrap).take_while(|line| !line.is_empty());
     let head = lines.collect::<Vec<_>>().join("\n");
     assert!(head.contains("Bearer sesame"));
-    let Some((name, file)) = checkpoint().into_iter().find(|(name, _)| head.contains(&format!("/{name} ")))
-    else {
+    let mut files = checkpoint().into_iter().chain([("tiny.gguf", model_bytes(&tiny()))]);
+    let Some((name, file)) = files.find(|(name, _)| head.contains(&format!("/{name} "))) else {
         return stream
             .write_all(b"HTTP/1.1 404 Not Found\r\nconnection: close\r\ncontent-length: 0\r\n\r\n")
             .unwrap();
@@ -75,7 +80,8 @@ fn answer(mut stream: TcpStream, fault: Fault, downloads: &Mutex<Vec<String>>) {
             _ => {}
         }
         downloads.extend((name == "model.safetensors").then_some(head));
-        stream.write_all(&body).unwrap();
+        // A client that wants only the header hangs up early.
+        let _ = stream.write_all(&body);
     }
 }
 
@@ -88,6 +94,15 @@ fn concurrent_first_runs_download_once_and_later_ones_need_no_network() {
     }
     assert_eq!(hub.downloads.lock().unwrap().len(), 1);
     assert_eq!(hub.tokenize().env("HF_HUB_OFFLINE", "1").exits(0), "[4,5]\n");
+}
+
+#[test]
+fn a_gguf_file_of_a_repository_is_planned_from_its_header_and_runs() {
+    let (hub, model) = (Hub::start(Fault::None), "--model hf:owner/repo/tiny.gguf");
+    let plan = |model: &str| hub.reached_by(harness(&format!("plan --profile l4 --json - {model}"))).json(0);
+    assert_eq!(plan(model)["memory"]["weights_bytes"], plan(TINY)["memory"]["weights_bytes"]);
+    let answer = |model: &str| hub.reached_by(plateau(&format!("run --prompt hi -n 9 {model}"))).exits(0);
+    assert_eq!(answer(model), answer(TINY));
 }
 
 #[test]

@@ -37,6 +37,10 @@ static void *fork_and_wait(void *unused) {
     return unused;
 }
 
+static void map_and_unmap(int unused) {
+    munmap(mmap(0, 4096, PROT_READ, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0), 4096);
+}
+
 // Frees all but a few small blocks, which pin the top of glibc's heap.
 static void fragment(void) {
     enum { COUNT = 1000 };
@@ -62,6 +66,13 @@ static void one_round(const char *fault, int round) {
         sink = list = node;
     } else if (!strcmp(fault, "mmap")) {
         memset(mmap(NULL, 65536, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0), 1, 65536);
+    } else if (!strcmp(fault, "pages")) {
+        for (int i = 0; i < 20000; i++) sink = mmap(0, 4096, PROT_READ, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    } else if (!strcmp(fault, "signals")) {
+        signal(SIGALRM, map_and_unmap);
+        ualarm(200, 200);
+        for (int i = 0; i < 50000; i++) free(touched(64));
+        ualarm(0, 0);
     } else if (!strcmp(fault, "sbrk")) {
         memset(sbrk(1 << 20), 1, 1 << 20);
     } else if (!strcmp(fault, "arena")) {

@@ -36,6 +36,7 @@ fn each_fault_of_a_c_program_is_named_with_its_line() {
             ("malloc", "leak", "malloc(3000)", Some(3000)),
             ("list", "leak", "calloc(1", Some(208)),
             ("mmap", "mapping-leak", "mmap(NULL", Some(65_536)),
+            ("pages", "mapping-leak", "i < 20000", Some(20_000 * 4096)),
             ("thread", "resource-leak", "pthread_create(threads", None),
         ] {
             let report = watch(allocator, &program, fault, 1);
@@ -61,9 +62,14 @@ fn each_fault_of_a_c_program_is_named_with_its_line() {
 fn flat_programs_are_clean_even_if_they_fork_from_several_threads() {
     let folder = Folder::new();
     let program = compile(&folder, &[]);
-    for (options, arguments) in
-        [("", "flat"), ("", "flat clock"), ("", "fork"), ("--allocator system", "fork"), ("", "fork clock")]
-    {
+    for (options, arguments) in [
+        ("", "flat"),
+        ("", "flat clock"),
+        ("", "fork"),
+        ("--allocator system", "fork"),
+        ("", "fork clock"),
+        ("", "signals"),
+    ] {
         let report = watch(options, &program, arguments, 0);
         assert_eq!(causes(&report), [""; 0], "{arguments}");
         assert_eq!(report["notes"].to_string().contains("--allocator system"), options.is_empty());

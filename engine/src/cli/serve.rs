@@ -5,7 +5,6 @@ use std::path::PathBuf;
 
 use anyhow::{Context, Result};
 use clap::Args;
-use clap::builder::NonEmptyStringValueParser;
 use plateau_models::{ChatTemplate, read_text};
 
 use super::shared::{EngineArgs, ModelArg, positive};
@@ -36,7 +35,7 @@ pub struct Serve {
     #[arg(long, short, value_name = "NAME")]
     alias: Option<String>,
     /// Require this key, or one of several separated by commas
-    #[arg(long, value_name = "KEY", env = "PLATEAU_API_KEY", hide_env_values = true, value_delimiter = ',', value_parser = NonEmptyStringValueParser::new())]
+    #[arg(long, value_name = "KEY", env = "PLATEAU_API_KEY", hide_env_values = true, value_delimiter = ',', value_parser = key)]
     api_key: Vec<String>,
     /// Let web pages of this origin call the server, or of any with *; may be repeated
     #[arg(long, value_name = "ORIGIN")]
@@ -49,6 +48,15 @@ pub struct Serve {
     _jinja: bool,
     #[command(flatten)]
     engine: EngineArgs,
+}
+
+/// What no header could carry would lock every client out.
+fn key(text: &str) -> Result<String, &'static str> {
+    let is_usable = |key: &&str| !key.is_empty() && key.bytes().all(|byte| (b' '..=b'~').contains(&byte));
+    Some(text.trim())
+        .filter(is_usable)
+        .map(String::from)
+        .ok_or("a key is one or more printable ASCII characters")
 }
 
 impl Serve {

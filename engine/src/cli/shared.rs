@@ -40,7 +40,7 @@ pub struct EngineArgs {
     /// The KV cache's elements: i16 or q8_0
     #[arg(long, value_name = "TYPE", default_value_t)]
     pub kv_type: KvType,
-    /// The most tokens in one step
+    /// The most tokens in one step, or --parallel if that is more
     #[arg(long, value_name = "N", default_value_t = Options::default().batch_tokens, value_parser = positive)]
     pub batch_size: usize,
     /// avx512-vnni, avx-vnni, avx2 or portable [default: the fastest that the CPU has]

@@ -6,7 +6,7 @@ use std::process::ExitCode;
 use anyhow::{Context, Result};
 use clap::Args;
 use plateau_engine::cli::shared::{BenchmarkArgs, EngineArgs, ModelArg, output, report};
-use plateau_engine::{Available, Benchmark, Footprint, KvType};
+use plateau_engine::{Available, Benchmark, Footprint, KvType, Options};
 use plateau_models::{Bytes, Source};
 
 use super::command::quote;
@@ -97,6 +97,10 @@ impl PlanArgs {
         let (ours, theirs) = match engine.kv_type {
             KvType::I16 => ("", ""),
             KvType::Q8 => (" --kv-type q8_0", " --cache-type-k q8_0 --cache-type-v q8_0"),
+        };
+        let ours = match engine.batch_size == Options::default().batch_tokens {
+            true => ours.into(),
+            false => format!("{ours} --batch-size {}", engine.batch_size),
         };
         let sizes = format!("--parallel {parallel} --ctx-size {pool}{threads}");
         let is_runnable = plan.obstacle.is_none() && plan.fits;

@@ -184,7 +184,10 @@ pub unsafe fn map(
 /// As for `munmap`.
 #[doc(hidden)]
 pub unsafe fn unmap(at: *mut c_void, size: usize) -> c_int {
-    note_unmapped(at, size);
+    forget(at, size);
+    if !IN_ALLOCATOR.get() {
+        trace::unmapped(at.addr(), size);
+    }
     // SAFETY: the caller's.
     unsafe { sys::unmap(at, size) }
 }
@@ -200,18 +203,18 @@ pub unsafe fn remap(
     to: *mut c_void,
 ) -> *mut c_void {
     // SAFETY: the caller's.
-    let start = unsafe { sys::remap(at, size, new_size, flags, to) };
+    let start = trace::remapping(at.addr(), size, || unsafe { sys::remap(at, size, new_size, flags, to) });
     if start != sys::FAILED {
-        note_unmapped(at, size);
+        forget(at, size);
     }
     note_mapped(start, new_size)
 }
 
 fn note_mapped(start: *mut c_void, size: usize) -> *mut c_void {
     if start != sys::FAILED {
-        note_unmapped(start, size);
+        forget(start, size);
         let (range, own) = (Range::pages(start.addr(), size), IN_ALLOCATOR.get());
-        if MAPPINGS[usize::from(!own)].lock().insert(range) && own {
+        if MAPPINGS[usize::from(!own)].lock_unless_held().is_some_and(|mut all| all.insert(range)) && own {
             ALLOCATOR_SPACE.fetch_add(range.end - range.start, Relaxed);
         }
         if !own && trace::is_recording() {
@@ -221,14 +224,12 @@ fn note_mapped(start: *mut c_void, size: usize) -> *mut c_void {
     start
 }
 
-fn note_unmapped(start: *mut c_void, size: usize) {
-    if IN_ALLOCATOR.get() {
-        MAPPINGS[0]
-            .lock()
-            .remove(start.addr(), size, |_, bytes, _| _ = ALLOCATOR_SPACE.fetch_sub(bytes, Relaxed));
-    } else {
-        MAPPINGS[1].lock().remove(start.addr(), size, |_, _, _| {});
-        trace::unmapped(start.addr(), size);
+fn forget(start: *mut c_void, size: usize) {
+    let own = IN_ALLOCATOR.get();
+    if let Some(mut all) = MAPPINGS[usize::from(!own)].lock_unless_held() {
+        all.remove(start.addr(), size, |_, bytes, _| {
+            _ = ALLOCATOR_SPACE.fetch_sub(if own { bytes } else { 0 }, Relaxed)
+        });
     }
 }
 

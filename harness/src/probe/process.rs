@@ -130,7 +130,8 @@ impl Process {
                 commonest(self.children().into_iter().filter_map(child))?
             ),
             Gauge::OtherMappings | Gauge::Anonymous => {
-                let mappings = self.mappings(true).ok()?.into_iter().filter(|mapping| !mapping.is_file());
+                let mappings =
+                    self.mappings(true).ok()?.into_iter().filter(|mapping| !mapping.name.starts_with('/'));
                 let Mapping { addresses, name, .. } = mappings.max_by_key(|mapping| mapping.rss_bytes)?;
                 format!(
                     "anonymous memory; the largest region is {name}{}{addresses:#x?}",

@@ -8,7 +8,7 @@ use crate::{Finding, Pattern, Verdict};
 
 /// Calls that the line about memory staying higher names.
 const NAMED_CALLS: usize = 4;
-/// Rows of the table of a script's calls. The JSON has them all.
+/// Rows of the table of a script's calls.
 const LISTED_CALLS: usize = 200;
 
 /// The first column is a name, and the others are figures.
@@ -262,6 +262,11 @@ impl Report {
                     "baseline".into(),
                 ]);
             };
+            // In a series that has been thinned, the change is that of several calls.
+            let (label, tokens) = match before.call + 1 < after.call {
+                true => (format!("{} to {}", number(before.call + 1), number(after.call)), String::new()),
+                false => (label, tokens),
+            };
             let heap = after.level() as i64 - before.level() as i64;
             let came_back = match (heap, kept as i64) {
                 (..=0, _) => "".into(),
@@ -279,7 +284,7 @@ impl Report {
         });
         let mut rows: Vec<_> = rows.collect();
         if rows.len() > limit {
-            let rest = format!("{} more in --json", number(rows.split_off(limit).len() as u64));
+            let rest = format!("and {} more", number(rows.split_off(limit).len() as u64));
             rows.push([rest, String::new(), String::new(), String::new(), String::new()]);
         }
         Some(Table::new("Calls", ["Call", "Tokens", "Heap", "Anonymous RSS", "Came back"], rows))

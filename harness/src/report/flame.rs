@@ -5,6 +5,9 @@ use serde::Serialize;
 use super::units::size;
 use crate::Finding;
 
+/// The template recurses once for each frame, inlined ones included, and has a limit.
+const DEEPEST: usize = 100;
+
 #[derive(Default, Serialize)]
 pub(super) struct Node {
     frame: String,
@@ -19,7 +22,7 @@ impl Node {
     pub fn of<'a>(findings: impl Iterator<Item = &'a Finding>) -> Option<Self> {
         let mut root = Self { frame: "all".into(), name: "all".into(), ..Self::default() };
         for crate::Part { stack, bytes } in findings.flat_map(|finding| &finding.parts) {
-            root.add(stack, *bytes);
+            root.add(&stack[..stack.len().min(DEEPEST)], *bytes);
         }
         (root.bytes > 0).then_some(root)
     }

@@ -12,9 +12,8 @@ const CALLS: usize = 12;
 
 /// Text from a model, a symbol or a program's output must not steer the terminal.
 pub(crate) fn printable(text: &str) -> String {
-    text.chars()
-        .map(|character| if character.is_control() && character != '\n' { '\u{FFFD}' } else { character })
-        .collect()
+    text.replace("\r\n", "\n")
+        .replace(|character: char| character.is_control() && !"\n\t".contains(character), "\u{FFFD}")
 }
 
 impl Table {

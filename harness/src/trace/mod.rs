@@ -22,8 +22,8 @@ use sys::{Mapped, SpinLock};
 use table::{Kind, Table};
 use unwind::Stack;
 
-/// The kernel's default limit on a process's mappings.
-const MAX_MAPPINGS: usize = 1 << 16;
+/// The kernel merges adjacent mappings, so a leak can make far more than its limit of 65,530.
+const MAX_MAPPINGS: usize = 1 << 22;
 
 struct State {
     table: &'static Table,
@@ -98,7 +98,7 @@ pub fn is_recording() -> bool {
 }
 
 fn with_state<T>(action: impl FnOnce(&mut State) -> T) -> Option<T> {
-    if ACTIVE.0.load(Acquire) { STATE.lock().as_mut().map(action) } else { None }
+    if ACTIVE.0.load(Acquire) { STATE.lock_unless_held()?.as_mut().map(action) } else { None }
 }
 
 /// Call after the allocator has returned the block.
@@ -135,16 +135,27 @@ pub fn mapped(start: usize, length: usize, stack: &Stack) {
     with_state(|state| {
         let (site, call) = (state.table.site(Kind::Mapping, stack.frames()), state.table.call.load(Relaxed));
         let range = ranges::Range { site, call, ..ranges::Range::pages(start, length) };
-        if state.mappings[0].insert(range) {
-            state.table.change(site, (range.end - range.start) as i64, 1);
-        }
+        // One that there is no room for stays counted: by then something is leaking.
+        state.mappings[0].insert(range);
+        state.table.change(site, (range.end - range.start) as i64, 1);
     });
 }
 
+/// Call before the kernel takes the pages back, as with [`freed`].
 pub fn unmapped(start: usize, length: usize) {
-    with_state(|State { table, mappings, .. }| {
-        mappings[0].remove(start, length, |site, bytes, pieces| table.change(site, -(bytes as i64), pieces));
+    with_state(|state| state.unmap(start, length));
+}
+
+/// Runs `remap`, and forgets the old pages if it succeeds, before another thread can record them as its own.
+pub fn remapping(start: usize, length: usize, remap: impl Fn() -> *mut c_void) -> *mut c_void {
+    let under_lock = with_state(|state| {
+        let moved = remap();
+        if moved != sys::FAILED {
+            state.unmap(start, length);
+        }
+        moved
     });
+    under_lock.unwrap_or_else(remap)
 }
 
 impl State {
@@ -157,6 +168,11 @@ impl State {
         if self.blocks.bytes() != size {
             self.publish_overhead();
         }
+    }
+
+    fn unmap(&mut self, start: usize, length: usize) {
+        self.mappings[0]
+            .remove(start, length, |site, bytes, pieces| self.table.change(site, -(bytes as i64), pieces));
     }
 
     fn publish_overhead(&self) {

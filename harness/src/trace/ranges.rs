@@ -17,6 +17,7 @@ impl Range {
     }
 }
 
+/// Highest first. The kernel hands out addresses downwards, so most changes are near the end.
 pub struct Ranges<const CAPACITY: usize> {
     used: usize,
     ranges: [Range; CAPACITY],
@@ -34,10 +35,14 @@ impl<const CAPACITY: usize> Ranges<CAPACITY> {
         &self.ranges[..self.used]
     }
 
-    /// False if the set is full.
+    /// False if the set is full. The range must overlap none that is in it.
     pub fn insert(&mut self, range: Range) -> bool {
-        let Some(place) = self.ranges.get_mut(self.used) else { return false };
-        *place = range;
+        if self.used == CAPACITY {
+            return false;
+        }
+        let index = self.as_slice().partition_point(|other| other.start > range.start);
+        self.ranges.copy_within(index..self.used, index + 1);
+        self.ranges[index] = range;
         self.used += 1;
         true
     }
@@ -45,16 +50,23 @@ impl<const CAPACITY: usize> Ranges<CAPACITY> {
     /// Cuts pages out. For each range touched, `cut` gets its site, the bytes lost and the change in pieces.
     pub fn remove(&mut self, start: usize, length: usize, mut cut: impl FnMut(u32, usize, i64)) {
         let hole = Range::pages(start, length);
-        for index in (0..self.used).rev() {
-            let range = self.ranges[index];
-            if range.start < hole.end && hole.start < range.end {
-                self.used -= 1;
-                self.ranges[index] = self.ranges[self.used];
-                let sides = [Range { end: hole.start, ..range }, Range { start: hole.end, ..range }];
-                let kept =
-                    sides.into_iter().filter(|side| side.start < side.end && self.insert(*side)).count();
-                cut(range.site, range.end.min(hole.end) - range.start.max(hole.start), kept as i64 - 1);
-            }
+        let first = self.as_slice().partition_point(|range| range.start >= hole.end);
+        let end = self.as_slice().partition_point(|range| range.end > hole.start);
+        if first >= end {
+            return;
+        }
+        for range in &self.ranges[first..end] {
+            let sides = i64::from(range.start < hole.start) + i64::from(hole.end < range.end);
+            cut(range.site, range.end.min(hole.end) - range.start.max(hole.start), sides - 1);
+        }
+        let sides = [
+            Range { start: hole.end, ..self.ranges[first] },
+            Range { end: hole.start, ..self.ranges[end - 1] },
+        ];
+        self.ranges.copy_within(end..self.used, first);
+        self.used -= end - first;
+        for side in sides.into_iter().filter(|side| side.start < side.end) {
+            self.insert(side);
         }
     }
 }
@@ -69,8 +81,11 @@ mod tests {
         let mut rng = fastrand::Rng::with_seed(1);
         for _ in 0..2000 {
             let (first, count, map) = (rng.usize(..56), rng.usize(1..=8), rng.bool());
-            let mut lost = 0;
-            ranges.remove(first * page, count * page - 1, |_, bytes, _| lost += bytes);
+            let (mut lost, mut pieces) = (0, ranges.as_slice().len() as i64);
+            ranges.remove(first * page, count * page - 1, |_, bytes, change| {
+                (lost, pieces) = (lost + bytes, pieces + change)
+            });
+            assert_eq!(pieces, ranges.as_slice().len() as i64);
             assert_eq!(lost, pages[first..first + count].iter().filter(|mapped| **mapped).count() * page);
             pages[first..first + count].fill(map && ranges.insert(Range::pages(first * page, count * page)));
         }

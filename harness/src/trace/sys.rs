@@ -3,7 +3,7 @@
 use std::cell::UnsafeCell;
 use std::ffi::{c_int, c_long, c_void};
 use std::ops::{Deref, DerefMut};
-use std::sync::atomic::AtomicBool;
+use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
 unsafe extern "C" {
@@ -135,7 +135,8 @@ impl<T> Drop for Mapped<T> {
 
 /// Unlike a futex, it never sets `errno`, which `free` must leave alone.
 pub struct SpinLock<T> {
-    locked: AtomicBool,
+    /// The thread that holds it, or 0.
+    holder: AtomicUsize,
     value: UnsafeCell<T>,
 }
 
@@ -146,22 +147,29 @@ pub struct Guard<'a, T>(&'a SpinLock<T>);
 
 impl<T> SpinLock<T> {
     pub const fn new(value: T) -> Self {
-        Self { locked: AtomicBool::new(false), value: UnsafeCell::new(value) }
+        Self { holder: AtomicUsize::new(0), value: UnsafeCell::new(value) }
     }
 
-    #[inline]
     pub fn lock(&self) -> Guard<'_, T> {
-        while self.locked.swap(true, Acquire) {
+        self.lock_unless_held().expect("this thread does not hold the lock")
+    }
+
+    /// `None` in a signal handler that has interrupted the holder, where waiting would never end.
+    #[inline]
+    pub fn lock_unless_held(&self) -> Option<Guard<'_, T>> {
+        let own = current_thread();
+        while let Err(holder) = self.holder.compare_exchange(0, own, Acquire, Relaxed) {
+            if holder == own {
+                return None;
+            }
             if (0..64).all(|_| {
-                self.locked.load(Relaxed) && {
-                    std::hint::spin_loop();
-                    true
-                }
+                std::hint::spin_loop();
+                self.holder.load(Relaxed) != 0
             }) {
                 std::thread::yield_now();
             }
         }
-        Guard(self)
+        Some(Guard(self))
     }
 
     /// # Safety
@@ -190,6 +198,6 @@ impl<T> DerefMut for Guard<'_, T> {
 
 impl<T> Drop for Guard<'_, T> {
     fn drop(&mut self) {
-        self.0.locked.store(false, Release);
+        self.0.holder.store(0, Release);
     }
 }

@@ -43,6 +43,14 @@ pub(crate) fn watch(
             report.notes.push(format!("The allocator was replaced by jemalloc, which can hide growth that is glibc's. To keep glibc's: {on_glibc}"));
         }
     }
+    let has_crashed = |failure: &String| ["by SIGABRT", "by SIGSEGV"].iter().any(|how| failure.contains(how));
+    if matches!(program, Program::Command(_, Allocator::Jemalloc))
+        && report.failure.as_ref().is_some_and(has_crashed)
+    {
+        let note = "If it does not crash alone, it may free with glibc what jemalloc gave it, as a library loaded with \
+                    RTLD_DEEPBIND does. --allocator system avoids that.";
+        report.notes.push(note.into());
+    }
     let lacks_lines = |finding: &Finding| finding.stack.first().is_some_and(|frame| !frame.contains(" at "));
     if report.findings.iter().chain(&report.undecided).any(lacks_lines) {
         let advice = "For files and lines, build the library with -g and do not strip it, or install its debug symbols. \

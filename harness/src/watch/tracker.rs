@@ -121,7 +121,8 @@ impl Tracker {
             .map(|(pid, process, status, shared)| (pid, process, status, shared.is_some()))
             .collect();
         let mut all = Vec::new();
-        self.untraced = None;
+        // A program that has just ended says nothing new.
+        self.untraced.take_if(|_| !members.is_empty());
         for (pid, process, status, is_traced) in members {
             let bytes = |gauge, bytes: i64| (Key::Gauge(gauge), Live { bytes, count: 0 });
             let mut gauges: Vec<_> = process

@@ -14,6 +14,7 @@ use candle_core::quantized::gguf_file::Content;
 pub use candle_core::quantized::gguf_file::Value;
 use memmap2::Mmap;
 pub use metadata::Metadata;
+pub(crate) use preflight::needs_more;
 pub(crate) use types::check_finite;
 pub use types::{dequantize, quantize, row_bytes, type_name};
 pub(crate) use write::byte_progress;
@@ -130,11 +131,6 @@ fn release(map: &Mmap, bytes: Range<usize>) {
     // Advice is a hint: if it is refused, the pages stay until the mapping goes.
     let _ =
         unsafe { map.unchecked_advise_range(memmap2::UncheckedAdvice::DontNeed, bytes.start, bytes.len()) };
-}
-
-/// Whether `start` holds a whole, valid header.
-pub(crate) fn has_header(start: &[u8]) -> bool {
-    preflight::check(start).is_ok()
 }
 
 /// The names of all parts of a split model, given the name of the first: `NAME-00001-of-00003.gguf`.

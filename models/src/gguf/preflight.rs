@@ -19,6 +19,17 @@ const STRING: u32 = 8;
 const ARRAY: u32 = 9;
 
 pub(super) fn check(file: &[u8]) -> Result<()> {
+    walk(&mut Header::new(file))
+}
+
+/// Whether `start` ends inside a header that is sound so far.
+pub(crate) fn needs_more(start: &[u8]) -> bool {
+    let mut header = Header::new(start);
+    start.is_empty() || walk(&mut header).is_err() && header.has_run_out
+}
+
+fn walk(header: &mut Header) -> Result<()> {
+    let file = header.file;
     if !file.starts_with(b"GGUF") {
         return Err(match file {
             [] => invalid!("the file is empty"),
@@ -28,7 +39,6 @@ pub(super) fn check(file: &[u8]) -> Result<()> {
             _ => invalid!("not a GGUF file: it starts with \"{}\"", file[..file.len().min(8)].escape_ascii()),
         });
     }
-    let mut header = Header { file, at: 4, values: 0 };
     match header.u32()? {
         2 | 3 => {}
         version if (1..=3).contains(&version.swap_bytes()) => {
@@ -63,12 +73,19 @@ struct Header<'a> {
     file: &'a [u8],
     at: usize,
     values: u64,
+    has_run_out: bool,
 }
 
 impl<'a> Header<'a> {
+    /// Begins after the magic number.
+    fn new(file: &'a [u8]) -> Self {
+        Self { file, at: 4, values: 0, has_run_out: false }
+    }
+
     fn take(&mut self, length: u64) -> Result<&'a [u8]> {
         let end = self.at.saturating_add(length as usize);
         let Some(bytes) = self.file.get(self.at..end) else {
+            self.has_run_out = end <= MAX_HEADER_BYTES;
             let (at, size) = (self.at, self.file.len());
             return Err(invalid!(
                 "the file is truncated or corrupt: its header needs {length} bytes at offset {at}, of {size}"

@@ -43,7 +43,10 @@ impl Spm {
         };
         let mut symbols = text.char_indices().map(symbol).collect();
         merge(&mut symbols, |left, right| {
-            vocab.find(&bytes[left.start..right.end]).map(|token| (self.ranks[token.index()], token))
+            let token = vocab
+                .find(&bytes[left.start..right.end])
+                .filter(|token| vocab.kind(*token) != Kind::Control)?;
+            Some((self.ranks[token.index()], token))
         });
         for Symbol { start, end, token } in symbols {
             match token {

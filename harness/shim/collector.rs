@@ -1,7 +1,7 @@
-//! Runs CPython's collector before a reading. Garbage in cycles and the interpreter's free lists would
-//! otherwise rise for thousands of rounds, exactly as a leak does.
+//! Runs CPython's collector before a reading. Garbage in cycles, the interpreter's free lists and the names
+//! in its cache of attributes would otherwise rise for thousands of rounds, exactly as a leak does.
 
-use std::ffi::{c_int, c_void};
+use std::ffi::{c_int, c_uint, c_void};
 use std::mem::transmute;
 use std::sync::OnceLock;
 use std::sync::atomic::AtomicU64;
@@ -9,7 +9,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::time::Instant;
 
 use crate::trace::table::Kind;
-use crate::{python, shared, symbol};
+use crate::{shared, symbol};
 
 /// Collections that no mark asked for take at most one part in this many of the time.
 const TIME_SHARE: u64 = 20;
@@ -17,10 +17,13 @@ const TIME_SHARE: u64 = 20;
 type Callback = extern "C" fn(*mut c_void) -> c_int;
 
 struct Collector {
+    is_initialized: extern "C" fn() -> c_int,
+    thread_state: extern "C" fn() -> usize,
     lock: extern "C" fn() -> c_int,
     unlock: extern "C" fn(c_int),
     collect: extern "C" fn() -> isize,
-    /// `None` in 3.8, where it raises an error without the lock once the interpreter is shutting down.
+    clear_type_cache: extern "C" fn() -> c_uint,
+    /// `None` before 3.9, where it raises an error without the lock once the interpreter is shutting down.
     add_pending_call: Option<extern "C" fn(Callback, *mut c_void) -> c_int>,
     start: Instant,
 }
@@ -34,6 +37,15 @@ pub fn start() -> Option<()> {
     // SAFETY: these are the documented signatures.
     let collector = unsafe {
         Collector {
+            is_initialized: transmute::<usize, extern "C" fn() -> c_int>(symbol(c"Py_IsInitialized", false)?),
+            thread_state: transmute::<usize, extern "C" fn() -> usize>(symbol(
+                c"PyGILState_GetThisThreadState",
+                false,
+            )?),
+            clear_type_cache: transmute::<usize, extern "C" fn() -> c_uint>(symbol(
+                c"PyType_ClearCache",
+                false,
+            )?),
             lock: transmute::<usize, extern "C" fn() -> c_int>(symbol(c"PyGILState_Ensure", false)?),
             unlock: transmute::<usize, extern "C" fn(c_int)>(symbol(c"PyGILState_Release", false)?),
             collect: transmute::<usize, extern "C" fn() -> isize>(symbol(c"PyGC_Collect", false)?),
@@ -46,16 +58,26 @@ pub fn start() -> Option<()> {
     COLLECTOR.set(collector).ok()
 }
 
+pub fn has_started() -> bool {
+    COLLECTOR.get().is_some()
+}
+
+fn running() -> Option<&'static Collector> {
+    COLLECTOR.get().filter(|collector| (collector.is_initialized)() != 0)
+}
+
 /// Collects at once, if Python code led here. Another thread might wait for the lock for ever.
 /// A program that has disabled the collector is left alone.
 pub fn collect() {
-    let Some((collector, shared)) = COLLECTOR.get().zip(shared()).filter(|_| python::knows_this_thread())
+    let Some((collector, shared)) =
+        running().filter(|collector| (collector.thread_state)() != 0).zip(shared())
     else {
         return;
     };
     let live = || shared.table.live_bytes[Kind::Heap as usize].load(Relaxed);
     let state = (collector.lock)();
     let before = live();
+    (collector.clear_type_cache)();
     (collector.collect)();
     shared.garbage_bytes.fetch_add((before - live()).max(0) as u64, Relaxed);
     (collector.unlock)(state);
@@ -69,9 +91,9 @@ pub fn collect_soon() {
         NOT_BEFORE.store(before + TIME_SHARE * (now() - before), Relaxed);
         0
     }
-    let add = COLLECTOR.get().and_then(|collector| collector.add_pending_call);
+    let add = running().and_then(|collector| collector.add_pending_call);
     let take_turn = || NOT_BEFORE.fetch_update(Relaxed, Relaxed, |time| (time <= now()).then_some(u64::MAX));
-    if let Some(add) = add.filter(|_| python::is_initialized() && take_turn().is_ok()) {
+    if let Some(add) = add.filter(|_| take_turn().is_ok()) {
         // Its queue may be full.
         if add(callback, std::ptr::null_mut()) != 0 {
             NOT_BEFORE.store(0, Relaxed);

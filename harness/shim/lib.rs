@@ -81,8 +81,14 @@ extern "C" fn start() {
     };
     HARNESS.get_or_init(|| address);
     allocator::start();
-    unwind::stop_at(python::start().unwrap_or(0));
-    collector::start();
+    if python::version().is_some_and(|version| version.contains("free-threading")) {
+        // Such a build has only its own allocator, and refuses to start if it is asked for another.
+        // SAFETY: the program has no other thread yet.
+        unsafe { std::env::remove_var("PYTHONMALLOC") };
+    } else {
+        unwind::stop_at(python::start().unwrap_or(0));
+        collector::start();
+    }
     trace::stop_in_children();
     extern "C" fn prepare() {
         unwind::hold_loader();
@@ -112,7 +118,7 @@ fn attach() -> io::Result<()> {
     };
     file.set_len(size_of::<Shared>() as u64)?;
     let mapping = Mapped::<Shared>::from_file(1, file.as_raw_fd()).ok_or_else(io::Error::last_os_error)?;
-    mapping[0].is_python.store(python::is_running(), Relaxed);
+    mapping[0].is_python.store(collector::has_started(), Relaxed);
     mapping[0].allocator_space.store(allocator::address_space(), Relaxed);
     contact(&Message::new(Topic::Started, file.as_raw_fd() as u64, b""))?;
     SHARED.store(mapping.as_ptr().cast_mut(), Release);

@@ -32,7 +32,6 @@ fn layout(version: &str) -> Option<Layout> {
     let old = Layout { to_frame: &[24], previous: 24, code: 32, instruction: None, ascii: 48, wide: 72 };
     let new = Layout { to_frame: &[72], previous: 8, code: 0, instruction: Some(56), ascii: 40, wide: 56 };
     match version.strip_prefix("3.")?.split('.').next()? {
-        _ if version.contains("free-threading") => None,
         "8" | "9" | "10" => Some(old),
         "11" => Some(Layout { to_frame: &[56, 8], previous: 48, instruction: Some(56), ..old }),
         "12" => Some(Layout { to_frame: &[56, 0], ..new }),
@@ -63,16 +62,15 @@ unsafe fn read<T>(address: usize) -> T {
     unsafe { (address as *const T).read() }
 }
 
-pub fn is_running() -> bool {
-    PYTHON.get().is_some()
-}
-
-pub fn is_initialized() -> bool {
-    PYTHON.get().is_some_and(|python| (python.is_initialized)() != 0)
-}
-
-pub fn knows_this_thread() -> bool {
-    is_initialized() && PYTHON.get().is_some_and(|python| (python.thread_state)() != 0)
+/// The version of the CPython that this program is, if it is one.
+pub fn version() -> Option<&'static str> {
+    // SAFETY: this is the documented signature, and it may be called before the interpreter starts.
+    let text = unsafe {
+        CStr::from_ptr(
+            transmute::<usize, extern "C" fn() -> *const c_char>(symbol(c"Py_GetVersion", false)?)(),
+        )
+    };
+    text.to_str().ok()
 }
 
 /// If this program is a CPython that can be read, the function at which native frames stop saying anything.
@@ -84,9 +82,7 @@ pub fn start() -> Option<usize> {
     let find = |name: &CStr| symbol(name, false);
     // SAFETY: these are the documented signatures, and `PyTypeObject` and `PyMemberDef` are public layouts.
     let python = unsafe {
-        let version =
-            CStr::from_ptr(transmute::<usize, extern "C" fn() -> *const c_char>(find(c"Py_GetVersion")?)());
-        let (layout, code_type) = (layout(version.to_str().ok()?)?, find(c"PyCode_Type")?);
+        let (layout, code_type) = (layout(version()?)?, find(c"PyCode_Type")?);
         let members = || {
             (read::<usize>(code_type + MEMBERS)..)
                 .step_by(MEMBER_SIZE)

@@ -96,7 +96,7 @@ static void one_round(const char *fault, int round) {
 }
 
 int main(int argc, char **argv) {
-    for (int round = 0; round < (argc > 2 ? 100 : 12); round++) {
+    for (int round = 0; round < (argc > 2 ? 200 : 12); round++) {
         one_round(argv[1], round);
         if (argc > 2) usleep(10000);
         else if (plateau_round) plateau_round();

@@ -200,7 +200,7 @@ fn a_servers_leak_is_located_and_failures_that_begin_mid_run_are_reported() {
             (free_port(), concat!(env!("CARGO_MANIFEST_DIR"), "/tests/programs/mock_server.py"));
         // One at a time, so that replies come in the order they were answered.
         let load = "--workload steady --parallel 1 --requests 4 --budget";
-        let load = format!("{load} {}", if fault == "hang" { "1s" } else { "10m" });
+        let load = format!("{load} {}", if fault == "hang" { "1s" } else { "1m" });
         harness(&format!("watch --url 127.0.0.1:{port} {load} --json - -- python3"))
             .args([script, &port.to_string(), fault])
             .json(code)

@@ -48,13 +48,13 @@ fn the_step_of_0_2_18_is_a_high_water_mark_and_first_touch() {
 #[test]
 #[ignore = "needs llama.cpp"]
 fn llama_servers_prompt_cache_is_bounded_or_left_open_by_its_cap() {
-    // On so small a model the run ends by its count of requests, however slow the machine is.
+    // On so small a model even a slow machine gets through hundreds of requests.
     let folder = Folder::new();
     let model = folder.model(&tiny());
     let watch = |server_options: &[&str], code| {
         let port = free_port();
         let mut command = harness(&format!(
-            "watch --url 127.0.0.1:{port} --workload steady --prompt-len 128 --gen-len 2 --json - --"
+            "watch --url 127.0.0.1:{port} --workload steady --prompt-len 128 --gen-len 2 --budget 2m --json - --"
         ));
         command.arg(llama_cpp("llama-server").get_program());
         command.args(format!("-t 1 -c 4096 --port {port}").split(' ')).args(server_options);

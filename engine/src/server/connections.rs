@@ -1,7 +1,7 @@
 //! Accepts connections until a signal comes, and then waits for those that are open.
 
 use std::io;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use axum::Router;
 use axum::serve::Listener;
@@ -16,6 +16,8 @@ use tokio::signal::unix::{SignalKind, signal};
 const STALL: Duration = Duration::from_secs(60);
 /// So is one that takes this long to send the head of its next request. `axum::serve` would wait for ever.
 const HEAD_TIMEOUT: Duration = Duration::from_secs(30);
+/// `timeout` signals a process and then its group.
+const SAME_SIGNAL: Duration = Duration::from_millis(200);
 
 pub(super) async fn serve(mut listener: TcpListener, router: Router) -> io::Result<()> {
     let (mut terminate, mut interrupt) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
@@ -44,6 +46,13 @@ pub(super) async fn serve(mut listener: TcpListener, router: Router) -> io::Resu
             b"finishing the requests in hand; a second signal ends them\n",
         );
     }
-    tokio::select! { () = open.shutdown() => {}, () = signalled() => {} }
+    let second_signal = async {
+        let first = Instant::now();
+        signalled().await;
+        if first.elapsed() < SAME_SIGNAL {
+            signalled().await;
+        }
+    };
+    tokio::select! { () = open.shutdown() => {}, () = second_signal => {} }
     Ok(())
 }

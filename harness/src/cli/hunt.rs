@@ -9,7 +9,8 @@ use plateau_engine::cli::shared::{EngineArgs, ModelArg, positive};
 use plateau_engine::{BLOCK_TOKENS, Options, check_context};
 use plateau_models::{Specials, Tokenizer, sha256};
 
-use super::options::{LoadArgs, ReportArgs, names};
+use super::options::{LoadArgs, names};
+use super::outputs::ReportArgs;
 use super::prompts;
 use crate::report::Provenance;
 use crate::subject::candle::{Candle, MAX_SEQ_LEN};

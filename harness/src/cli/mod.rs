@@ -4,6 +4,7 @@ mod command;
 mod compare;
 mod hunt;
 mod options;
+mod outputs;
 mod plan;
 mod prompts;
 mod sweep;

@@ -1,21 +1,21 @@
-//! The load and report options, which a hunt and `watch` share.
+//! The load options, which a hunt and `watch` share.
 
-use std::io::{self, Write};
+use std::io;
 use std::path::PathBuf;
-use std::process::ExitCode;
 use std::sync::Arc;
-use std::sync::atomic::AtomicBool;
-use std::time::Duration;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicBool, AtomicU64};
+use std::time::{Duration, Instant};
 
-use anyhow::{Result, ensure};
+use anyhow::Result;
 use clap::Args;
 use clap::builder::{PossibleValuesParser, TypedValueParser};
-use plateau_engine::cli::shared::{output, positive, write_json};
-use plateau_models::{Bytes, OutputFile};
+use plateau_engine::cli::shared::positive;
+use plateau_models::Bytes;
 use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM};
+use signal_hook::low_level;
 
-use super::command::command_line;
-use crate::{Hunt, Lengths, Pattern, Report, Workload};
+use crate::{Hunt, Lengths, Pattern, Workload};
 
 /// A year. Anything longer is a slip, and could overflow a clock.
 const LONGEST_TIME: Duration = Duration::from_secs(366 * 86_400);
@@ -120,11 +120,6 @@ impl LoadArgs {
 
     /// From here on a first Ctrl-C ends the run and keeps its report, and a second ends the program.
     pub fn hunt(&self, workload: Workload) -> Result<Hunt> {
-        let interrupt = Arc::new(AtomicBool::new(false));
-        for signal in [SIGINT, SIGTERM, SIGHUP] {
-            signal_hook::flag::register_conditional_default(signal, interrupt.clone())?;
-            signal_hook::flag::register(signal, interrupt.clone())?;
-        }
         Ok(Hunt {
             others: self.workload.is_none(),
             rounds: self.rounds,
@@ -132,77 +127,28 @@ impl LoadArgs {
             budget: self.budget,
             cache_limit: self.cache_limit.map(|limit| limit.0),
             max_rss: self.max_rss.map(|limit| limit.0),
-            interrupt,
+            interrupt: interrupt_flag()?,
             progress: true,
             workload,
         })
     }
 }
 
-#[derive(Args)]
-#[command(next_help_heading = "Reports (- is standard output)")]
-pub struct ReportArgs {
-    /// Everything, for programs and for `harness compare`
-    #[arg(long, value_name = "FILE")]
-    json: Option<PathBuf>,
-    /// One offline page
-    #[arg(long, value_name = "FILE")]
-    html: Option<PathBuf>,
-    /// A summary to paste into a bug report
-    #[arg(long, value_name = "FILE")]
-    markdown: Option<PathBuf>,
-    /// Leave the samples of each call out of the JSON, as for a baseline
-    #[arg(long)]
-    no_series: bool,
-}
-
-pub struct Outputs {
-    files: [Option<OutputFile>; 3],
-    no_series: bool,
-}
-
-impl ReportArgs {
-    /// Finds an unwritable path before the run.
-    pub fn check(&self, inputs: impl IntoIterator<Item = PathBuf>) -> Result<Outputs> {
-        let paths: Vec<_> = [&self.json, &self.html, &self.markdown].into_iter().flatten().collect();
-        let repeated = paths.iter().enumerate().find(|(index, path)| paths[..*index].contains(path));
-        ensure!(
-            repeated.is_none(),
-            "two reports cannot both go to {}",
-            repeated.map_or("".as_ref(), |found| found.1.as_path()).display()
-        );
-        let inputs = Vec::from_iter(inputs);
-        Ok(Outputs {
-            files: [
-                output(&self.json, &inputs)?,
-                output(&self.html, &inputs)?,
-                output(&self.markdown, &inputs)?,
-            ],
-            no_series: self.no_series,
-        })
-    }
-}
-
-impl Outputs {
-    /// Tries every report, so that one full disk does not lose the others.
-    pub fn write(&self, mut report: Report) -> Result<ExitCode> {
-        report.provenance.command = Some(command_line());
-        let [json, html, markdown] = &self.files;
-        let text = |file: &Option<OutputFile>, render: fn(&Report) -> String| {
-            file.as_ref().map_or(Ok(()), |file| file.write(|out| out.write_all(render(&report).as_bytes())))
+/// `timeout` signals a process and then its group, so a signal within a second of the first is the same one.
+fn interrupt_flag() -> io::Result<Arc<AtomicBool>> {
+    let (flag, start) = (Arc::new(AtomicBool::new(false)), Instant::now());
+    let first = Arc::new(AtomicU64::new(u64::MAX));
+    for signal in [SIGINT, SIGTERM, SIGHUP] {
+        let (flag, first) = (flag.clone(), first.clone());
+        let handler = move || {
+            let now = start.elapsed().as_millis() as u64;
+            flag.store(true, Relaxed);
+            if now.saturating_sub(first.fetch_min(now, Relaxed)) > 1000 {
+                let _ = low_level::emulate_default_handler(signal);
+            }
         };
-        let pages = [text(html, Report::to_html), text(markdown, Report::to_markdown)];
-        let shown = match self.files.iter().flatten().any(OutputFile::is_stdout) {
-            true => Ok(()),
-            false => io::stdout().write_all(report.to_text().as_bytes()),
-        };
-        for run in report.runs.iter_mut().filter(|_| self.no_series) {
-            (run.calls, run.size_classes) = (Vec::new(), Vec::new());
-        }
-        json.as_ref().map_or(Ok(()), |file| write_json(file, &report))?;
-        pages.into_iter().collect::<Result<(), _>>()?;
-        // The verdict is still the exit status when a reader such as `head` has gone.
-        shown.or_else(|error| if error.kind() == io::ErrorKind::BrokenPipe { Ok(()) } else { Err(error) })?;
-        Ok(ExitCode::from(report.exit_code()))
+        // SAFETY: the handler only reads the clock, sets atomics and raises a signal.
+        unsafe { low_level::register(signal, handler)? };
     }
+    Ok(flag)
 }

@@ -7,7 +7,8 @@ use anyhow::{Result, anyhow, ensure};
 use clap::{ArgGroup, Args};
 
 use super::command::{command_line, quote, redact};
-use super::options::{LoadArgs, ReportArgs, names};
+use super::options::{LoadArgs, names};
+use super::outputs::ReportArgs;
 use super::prompts;
 use crate::Pattern;
 use crate::watch::{self, Allocator, Client, Program, VOCABULARY, guardian};

@@ -6,8 +6,8 @@ use super::{Cause, Controls, Frame, Gauge, Key, Phase, Suspect, Trend, Trial, Un
 use crate::report::units::{count, size};
 use crate::trace::table::Kind;
 
-/// How far from their allocations two stacks may meet, to be parts of one object.
-const SAME_OBJECT_FRAMES: usize = 8;
+/// What a garbage-collected heap may gain before that counts as a leak.
+const COLLECTORS_SLACK: i64 = 256 << 20;
 
 /// `None` while the evidence does not settle it.
 pub(crate) fn name_cause(key: Key, trend: Trend, controls: Controls) -> Option<Cause> {
@@ -91,9 +91,9 @@ pub(crate) struct Span {
     units: f64,
     seconds: f64,
     /// What is counted, if that matters more than bytes.
-    noun: Option<&'static str>,
-    belongs_to_threads: bool,
-    has_own_frames: bool,
+    pub(super) noun: Option<&'static str>,
+    pub(super) belongs_to_threads: bool,
+    pub(super) has_own_frames: bool,
 }
 
 impl Finding {
@@ -118,6 +118,10 @@ impl Finding {
     ) -> Self {
         let growth = trial.growth(&suspect.keys);
         let elapsed = |unit| trial.span(unit);
+        let is_collected = cause == Some(Cause::MappingLeak)
+            && growth.bytes < COLLECTORS_SLACK
+            && origin.stack.iter().any(Frame::is_of_a_collected_runtime);
+        let cause = cause.filter(|_| !is_collected);
         let is_bounded = cause.is_some_and(|cause| cause.verdict() == Verdict::Clean);
         let per = Some(origin.unit.unwrap_or(measure)).filter(|unit| !is_bounded && elapsed(*unit) > 0.0);
         let length = count(elapsed(measure).round() as u64, measure.name());
@@ -134,7 +138,11 @@ impl Finding {
                 format!("it levelled off and stayed level for twice as long as it had risen, in {length}")
             }
             Some(_) => format!("no plateau in {length}{repeats}"),
-            None => format!("{length} were too few to tell a leak from a cache{repeats}"),
+            None if is_collected => format!(
+                "no plateau in {length}, but it is a garbage-collected heap, which may grow by {} without a leak",
+                size(COLLECTORS_SLACK as u64)
+            ),
+            None => format!("too little to tell a leak from a cache in {length}{repeats}"),
         };
         let noun = match suspect.key() {
             Key::Gauge(Gauge::Threads) => Some("thread"),
@@ -172,36 +180,7 @@ impl Finding {
         }
     }
 
-    /// Whether two findings are at one line, or are parts of one object that a dependency builds: a
-    /// tensor's data, its shape and the table that holds it all come from the same call there.
-    fn has_same_source(&self, other: &Self) -> bool {
-        // In a stripped library the nearest exported function stands for the line.
-        let place = |stack: &'_ [String]| {
-            stack.iter().find(|frame| !frame.starts_with("0x"))?.rsplit(" at ").next().map(String::from)
-        };
-        let in_dependency = |stack: &'_ [String]| -> Vec<String> {
-            let is_dependency = |frame: &&String| {
-                frame
-                    .split_once(" at ")
-                    .is_some_and(|(_, file)| file.contains(".rs:") && !file.starts_with('/'))
-            };
-            stack.iter().take_while(is_dependency).take(SAME_OBJECT_FRAMES).cloned().collect()
-        };
-        self.cause == other.cause
-            && (place(&self.stack).is_some_and(|own| Some(own) == place(&other.stack))
-                || in_dependency(&self.stack).iter().any(|frame| in_dependency(&other.stack).contains(frame)))
-    }
-
-    fn absorb(&mut self, other: Self) {
-        self.bytes += other.bytes;
-        self.blocks += if self.span.noun.is_none() { other.blocks } else { 0 };
-        self.parts.extend(other.parts);
-        if self.stack.is_empty() && other.span.has_own_frames {
-            (self.stack, self.first_call, self.phase) = (other.stack, other.first_call, other.phase);
-        }
-    }
-
-    fn describe(&mut self, available_bytes: Option<u64>) {
+    pub(super) fn describe(&mut self, available_bytes: Option<u64>) {
         let Span { units, seconds, noun, .. } = self.span;
         let total = noun.map_or_else(|| size(self.bytes), |noun| count(self.blocks, noun));
         let Some(unit) = self.per.filter(|_| units > 0.0) else {
@@ -227,11 +206,11 @@ impl Finding {
     }
 }
 
-fn advice(cause: Option<Cause>) -> &'static str {
+pub(super) fn advice(cause: Option<Cause>) -> &'static str {
     match cause {
         Some(Cause::Leak) => "Free it, or stop keeping it, when the work that made it ends.",
         Some(Cause::GrowingCache) => {
-            "Give the cache a cap or clear it. If it has a cap already, declare that with --cache-limit."
+            "Give the cache a cap or clear it. If it has a cap that this run did not reach, declare that with --cache-limit."
         }
         Some(Cause::MappingLeak) => "Unmap it when the work that made it ends.",
         Some(Cause::ResourceLeak) => "Close, join or wait for it when the work that made it ends.",
@@ -250,39 +229,6 @@ fn advice(cause: Option<Cause>) -> &'static str {
         }
         None => "Run for longer, with a larger --budget.",
     }
-}
-
-/// Merges the findings of one trial that share a cause and a line, and puts the largest first.
-/// What a leaked thread holds, its stack included, becomes part of the finding about threads.
-pub(crate) fn consolidate(mut findings: Vec<Finding>, available_bytes: Option<u64>) -> Vec<Finding> {
-    let is_threads =
-        |finding: &Finding| finding.span.noun == Some("thread") && finding.verdict() == Verdict::Leak;
-    let leaks_with_threads =
-        |finding: &Finding| finding.span.belongs_to_threads && finding.verdict() == Verdict::Leak;
-    // Threads that end and are never joined leave the count flat, and their memory behind.
-    if !findings.iter().any(is_threads)
-        && let Some(unjoined) =
-            findings.iter_mut().find(|finding| leaks_with_threads(finding) && finding.span.has_own_frames)
-    {
-        (unjoined.cause, unjoined.span.noun) = (Some(Cause::ResourceLeak), Some("thread"));
-        unjoined.object = Some("threads that have ended and were never joined".into());
-        unjoined.advice = advice(unjoined.cause).into();
-    }
-    findings.sort_by_key(|finding| (!is_threads(finding), std::cmp::Reverse(finding.bytes)));
-    let mut merged: Vec<Finding> = Vec::new();
-    for finding in findings {
-        // A thread's name, or the closure that it runs.
-        let is_one_for_each =
-            |other: &Finding| other.blocks == finding.blocks && finding.bytes <= 64 * finding.blocks;
-        let is_held_by =
-            |other: &Finding| is_threads(other) && (leaks_with_threads(&finding) || is_one_for_each(other));
-        match merged.iter_mut().find(|other| other.has_same_source(&finding) || is_held_by(other)) {
-            Some(other) => other.absorb(finding),
-            None => merged.push(finding),
-        }
-    }
-    merged.iter_mut().for_each(|finding| finding.describe(available_bytes));
-    merged
 }
 
 /// The findings of one cause, if together they are still under a declared cap, and so may yet level off.

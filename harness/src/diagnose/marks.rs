@@ -31,9 +31,14 @@ pub(crate) fn high_water_marks(calls: &Trial) -> Vec<Suspect> {
 
 /// What else grew between the readings of `trial`. A rise that does not stop is called a leak, though
 /// only a run that repeats its inputs could tell it from a cache that has no cap.
-pub(crate) fn infer_causes(trial: &Trial, known: &BTreeSet<Key>) -> Vec<(Suspect, Option<Cause>)> {
+pub(crate) fn infer_causes(
+    trial: &Trial,
+    known: &BTreeSet<Key>,
+    by_clock: bool,
+) -> Vec<(Suspect, Option<Cause>)> {
     let judge = |suspect: Suspect| {
-        let trend = trial.trend(&suspect, None);
+        // The clock cannot tell start-up from the work that follows, so a rise must last to near the end.
+        let trend = trial.trend(&suspect, by_clock.then_some(trial.len() * 3 / 4));
         let assumed = Controls { rises_on_repeats: Some(true), rises_after_largest: None };
         let cause = name_cause(suspect.key(), trend, assumed);
         (trend != Trend::Level || trial.is_bounded_growth(&suspect, SMALLEST_BOUNDED))

@@ -3,6 +3,7 @@
 mod control;
 mod finding;
 mod marks;
+mod merge;
 mod residency;
 mod stack;
 mod trend;
@@ -11,8 +12,9 @@ mod unit;
 
 pub(crate) use control::{Controls, rises_after_largest, rises_on_repeats};
 pub use finding::{Finding, Part};
-pub(crate) use finding::{Origin, consolidate, name_cause, under_cap, verdict};
+pub(crate) use finding::{Origin, name_cause, under_cap, verdict};
 pub(crate) use marks::{high_water_marks, infer_causes};
+pub(crate) use merge::consolidate;
 pub(crate) use residency::{Residency, residency_findings};
 use serde::Serialize;
 pub(crate) use stack::Frame;

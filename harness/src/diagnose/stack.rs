@@ -87,6 +87,11 @@ impl Frame {
             .any(|frame| creates(frame) && !frame.function.contains("local"))
     }
 
+    /// Whether it is V8's or the JVM's, whose heaps grow by their collectors' policies.
+    pub fn is_of_a_collected_runtime(&self) -> bool {
+        self.function.starts_with("v8::") || self.module.starts_with("libjvm")
+    }
+
     /// A stack as reports show it: the program's own frames, innermost first.
     pub fn show(stack: &[Self]) -> Vec<String> {
         let own: Vec<String> =

@@ -236,6 +236,20 @@ impl Trial {
         suspects
     }
 
+    /// Whether a large program was still reaching much new code in the second half of the readings.
+    pub fn was_starting_up(&self) -> bool {
+        const MANY_SITES: usize = 1000;
+        let is_late = |history: &&History| {
+            history
+                .changes
+                .iter()
+                .find(|change| change.1.count != 0)
+                .is_some_and(|first| 2 * first.0 as usize >= self.len())
+        };
+        self.histories.len() > MANY_SITES
+            && 30 * self.histories.values().filter(is_late).count() > self.histories.len()
+    }
+
     /// The few heap sites that ended furthest below their peaks.
     pub fn fallen_most(&self) -> Vec<Key> {
         const FEW: usize = 8;

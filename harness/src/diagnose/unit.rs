@@ -69,8 +69,10 @@ fn best_fit(gains: &[(Work, [f64; 2])]) -> Option<Unit> {
         let error = gaps().map(|(gap, gain)| (gain - gap * amount / units).abs()).sum::<f64>() / amount;
         if units > 0.0 && amount > 0.0 { (error * 100.0) as u32 } else { u32::MAX }
     };
-    let fits = COUNTERS.iter().map(|(unit, counter)| (misfit(*counter, 0).min(misfit(*counter, 1)), *unit));
-    fits.min().filter(|fit| fit.0 < u32::MAX).map(|fit| fit.1)
+    let fits = COUNTERS.map(|(unit, counter)| (misfit(counter, 0).min(misfit(counter, 1)), unit));
+    let best = fits.iter().map(|fit| fit.0).min().filter(|best| *best < u32::MAX)?;
+    // Where none fits well, which fits best is chance.
+    fits.into_iter().find(|fit| u64::from(fit.0) <= 2 * u64::from(best)).map(|fit| fit.1)
 }
 
 /// `None` if there are too few births to tell, as for a vector that grows in place.

@@ -12,7 +12,7 @@ use crate::diagnose::{
 };
 use crate::probe::process::available_memory;
 use crate::report::Run;
-use crate::report::units::size;
+use crate::report::units::{count, size};
 use crate::workload::Round;
 use crate::workload::drive::Halt;
 use crate::{Cause, Finding, Hunt, Unit, Workload};
@@ -83,9 +83,8 @@ pub(crate) struct Inquiry {
     /// Keys that are settled as bounded, and the most they held. Another workload may yet make them leak.
     bounded: BTreeMap<Key, i64>,
     bounded_lines: BTreeMap<String, i64>,
-    /// Keys that grew too faintly to judge, and by how much in all.
+    /// Keys that grew too faintly to judge.
     faint: BTreeSet<Key>,
-    pub faint_bytes: i64,
     pub findings: Vec<Finding>,
     pub notes: Vec<String>,
 }
@@ -117,7 +116,6 @@ impl Inquiry {
             bounded: BTreeMap::new(),
             bounded_lines: BTreeMap::new(),
             faint: BTreeSet::new(),
-            faint_bytes: 0,
             findings: Vec::new(),
             notes: Vec::new(),
         }
@@ -152,11 +150,11 @@ impl Inquiry {
         }
         lab.begin(workload, Experiment::NewInputs)?;
         let Evidence { trial, horizon, halt } = self.new_inputs(lab, workload, survey);
-        let suspects = self.worth_judging(&trial, horizon);
+        let (suspects, faint) = self.worth_judging(&trial, horizon);
         if let Some(run) = survey.filter(|_| suspects.is_empty() && horizon.is_none()) {
             self.leave_open(run);
         }
-        let mut cases = self.locate(lab, &trial, suspects);
+        let mut cases = self.locate(lab, &trial, suspects, faint);
 
         // A subject that has filled its memory can be started again.
         let mut halt = halt.filter(|halt| survey.is_none() || !matches!(halt, Halt::Full(_)));
@@ -173,26 +171,47 @@ impl Inquiry {
         halt.map_or(Ok(()), Err)
     }
 
-    fn worth_judging(&mut self, trial: &Trial, horizon: Option<usize>) -> Vec<(Suspect, Trend)> {
-        let mut judged = Vec::new();
+    /// Also gives the largest site that is newly seen to grow too faintly to judge.
+    fn worth_judging(
+        &mut self,
+        trial: &Trial,
+        horizon: Option<usize>,
+    ) -> (Vec<(Suspect, Trend)>, Option<Key>) {
+        let (mut judged, mut faint) = (Vec::new(), Vec::new());
         for suspect in trial.suspects(&self.known) {
             let trend = trial.trend(&suspect, horizon);
             if trend != Trend::Level && self.is_faint(trial, &suspect) {
-                self.faint_bytes += trial.growth(&suspect.keys).bytes * i64::from(suspect.keys.len() == 1);
+                faint.extend(
+                    Some(suspect.key()).filter(|key| suspect.is_one_place() && !self.faint.contains(key)),
+                );
                 self.faint.extend(suspect.keys);
             } else if self.matters(trial, &suspect, trend) {
                 judged.push((suspect, trend));
             }
         }
-        judged
+        (judged, faint.into_iter().max_by_key(|key| trial.growth(&[*key]).bytes))
     }
 
     /// Ends the experiment, and opens a case for each suspect that its stack does not excuse.
-    fn locate(&self, lab: &mut dyn Lab, trial: &Trial, suspects: Vec<(Suspect, Trend)>) -> Vec<Case> {
+    fn locate(
+        &mut self,
+        lab: &mut dyn Lab,
+        trial: &Trial,
+        suspects: Vec<(Suspect, Trend)>,
+        faint: Option<Key>,
+    ) -> Vec<Case> {
         let fallen = trial.fallen_most();
         let keys: Vec<Key> =
-            suspects.iter().map(|(suspect, _)| suspect.key()).chain(fallen.clone()).collect();
+            suspects.iter().map(|(suspect, _)| suspect.key()).chain(fallen.clone()).chain(faint).collect();
         let mut origins = lab.origins(&keys);
+        if let Some((key, origin)) = faint.and_then(|key| Some((key, origins.pop()?))) {
+            self.notes.push(format!(
+                "Growth of {} in {} was too faint to judge, in {}. Ten times the --requests would settle it.",
+                size(trial.growth(&[key]).bytes.max(0) as u64),
+                count(trial.span(Unit::Request) as u64, "request"),
+                Frame::show(&origin.stack).first().map_or("an unknown place", String::as_str)
+            ));
+        }
         let fallen: Vec<(Key, Origin)> = fallen.into_iter().zip(origins.split_off(suspects.len())).collect();
         let open = |((suspect, trend), origin): ((Suspect, Trend), Origin)| Case {
             trend: if trial.is_level_with_its_twins(&suspect, &origin, &fallen) {

@@ -51,11 +51,18 @@ pub(crate) fn watch(
                     RTLD_DEEPBIND does. --allocator system avoids that.";
         report.notes.push(note.into());
     }
-    let lacks_lines = |finding: &Finding| finding.stack.first().is_some_and(|frame| !frame.contains(" at "));
-    if report.findings.iter().chain(&report.undecided).any(lacks_lines) {
-        let advice = "For files and lines, build the library with -g and do not strip it, or install its debug symbols. \
-                      For llama-cpp-python, reinstall with SKBUILD_INSTALL_STRIP=false CFLAGS=-g CXXFLAGS=-g.";
-        report.notes.push(advice.into());
+    let first_frames =
+        report.findings.iter().chain(&report.undecided).filter_map(|finding| finding.stack.first());
+    let bare: Vec<&String> = first_frames.filter(|frame| !frame.contains(" at ")).collect();
+    if !bare.is_empty() {
+        let mut advice = String::from(
+            "For files and lines, build the library with -g and do not strip it, or install its debug symbols.",
+        );
+        if bare.iter().any(|frame| frame.contains("libllama")) {
+            advice +=
+                " For llama-cpp-python, reinstall with SKBUILD_INSTALL_STRIP=false CFLAGS=-g CXXFLAGS=-g.";
+        }
+        report.notes.push(advice);
     }
     Ok(report)
 }

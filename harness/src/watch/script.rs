@@ -23,6 +23,8 @@ const TICK: Duration = Duration::from_millis(20);
 const DEFAULT_PID_TIME: Duration = Duration::from_secs(60);
 /// A warm-up and two more.
 const LEAST_READINGS: usize = 3;
+/// A tick catches the program at any point of its work, so it takes more of them.
+const LEAST_TICKS: usize = 12;
 
 pub(super) fn watch(program: &Program, hunt: &Hunt) -> Result<Report> {
     let mut target = Target::open(program, true)?;
@@ -65,8 +67,9 @@ pub(super) fn watch(program: &Program, hunt: &Hunt) -> Result<Report> {
             recording.start.elapsed().as_secs_f64(),
             size(rss)
         ));
-        // Sampling takes no more than a tenth of a core.
-        next_tick = Instant::now() + TICK.max(began.elapsed() * 10);
+        // Sampling takes no more than a tenth of a core, once there is enough to judge by.
+        let pause = if recording.ticks.trial.len() < 4 * LEAST_TICKS { 2 } else { 10 };
+        next_tick = Instant::now() + TICK.max(began.elapsed() * pause);
     };
     let seconds = recording.start.elapsed().as_secs_f64();
     target.stop();
@@ -107,7 +110,13 @@ fn conclude(
     let is_in_flight = |suspect: &Suspect| {
         tracker.is_of_a_bystander(suspect.key()) && trial.growth(&suspect.keys).bytes < UNPAUSED_NOISE
     };
-    let others = infer_causes(trial, &known).into_iter().filter(|(suspect, _)| !is_in_flight(suspect));
+    let is_too_short = match has_marks {
+        true => trial.len() < LEAST_READINGS,
+        false => trial.len() < LEAST_TICKS || trial.was_starting_up(),
+    };
+    let others =
+        if is_too_short && !has_marks { Vec::new() } else { infer_causes(trial, &known, !has_marks) };
+    let others = others.into_iter().filter(|(suspect, _)| !is_in_flight(suspect));
     let judged: Vec<_> = marks.chain(others.map(|(suspect, cause)| (trial, suspect, cause))).collect();
     let origins = tracker.origins(&judged.iter().map(|(_, suspect, _)| suspect.key()).collect::<Vec<_>>());
     let findings = judged.iter().zip(origins).map(|((trial, suspect, cause), mut origin)| {
@@ -132,9 +141,9 @@ fn conclude(
     let span = trial.span(unit);
     report.detection_limit =
         (span > 0.0).then(|| super::detection_limit(trial.noise, trial.len(), span, unit, is_untraced));
-    let too_few = (trial.len() < LEAST_READINGS).then(|| match has_marks {
+    let too_few = is_too_short.then(|| match has_marks {
         true => format!("The program marked {}; a verdict takes at least {LEAST_READINGS}.", count(trial.len() as u64, unit.name())),
-        false => "The program ended too soon to be judged by the clock. Let it run longer, or mark its rounds with plateau_round().".into(),
+        false => "The program did too little after starting up to be judged by the clock. Let it run longer, or mark its rounds with plateau_round().".into(),
     });
     report.findings = recording.resident.findings(&findings);
     report.findings.extend(findings);

@@ -13,13 +13,13 @@ use lab::ServerLab;
 use super::target::{End, Program};
 use crate::diagnose::Noise;
 use crate::hunt::inquiry::{FAINT_BYTES_PER_REQUEST, Horizon, Inquiry, Lab, MIN_ROUNDS};
-use crate::report::units::size;
 use crate::report::{Provenance, Report, Run};
 use crate::workload::Pattern;
 use crate::workload::drive::Halt;
-use crate::{Hunt, Unit};
+use crate::{Finding, Hunt, Unit};
 
-const HORIZON: Horizon = Horizon { requests: 200, steps: 0, tokens: 0, faint_bytes: 256 << 10 };
+/// Caches of 1,024 entries are common.
+const HORIZON: Horizon = Horizon { requests: 2000, steps: 0, tokens: 0, faint_bytes: 256 << 10 };
 
 pub(super) fn watch(program: &Program, client: &Client, hunt: &Hunt) -> Result<Report> {
     let is_started_here = matches!(program, Program::Command(..));
@@ -62,12 +62,15 @@ pub(super) fn watch(program: &Program, client: &Client, hunt: &Hunt) -> Result<R
     let untraced = lab.target.tracker().untraced.clone();
     report.detection_limit =
         lab.runs.first().and_then(|run| detection_limit(run, lab.noise(), untraced.is_some()));
-    report.notes.extend((inquiry.faint_bytes > 0).then(|| {
-        format!(
-            "{} of growth was too faint to judge. Ten times the --requests would settle it.",
-            size(inquiry.faint_bytes as u64)
-        )
-    }));
+    // The load that was asked for ran first, and did not show it.
+    let is_brief_and_tiny = |finding: &&mut Finding| {
+        finding.workload.as_deref() == Some(Pattern::Tiny.name()) && hunt.workload.pattern != Pattern::Tiny
+    };
+    for finding in
+        inquiry.findings.iter_mut().filter(is_brief_and_tiny).filter(|finding| finding.per.is_some())
+    {
+        finding.evidence += "; that workload adds requests with a JSON schema, and malformed ones";
+    }
     report
         .notes
         .extend(untraced.map(super::untraced_note).into_iter().chain(lab.target.tracker().garbage_note()));

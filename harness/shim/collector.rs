@@ -2,14 +2,13 @@
 //! in its cache of attributes would otherwise rise for thousands of rounds, exactly as a leak does.
 
 use std::ffi::{c_int, c_uint, c_void};
-use std::mem::transmute;
 use std::sync::OnceLock;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Instant;
 
 use crate::trace::table::Kind;
-use crate::{shared, symbol};
+use crate::{function, shared, symbol};
 
 /// Collections that no mark asked for take at most one part in this many of the time.
 const TIME_SHARE: u64 = 20;
@@ -37,21 +36,13 @@ pub fn start() -> Option<()> {
     // SAFETY: these are the documented signatures.
     let collector = unsafe {
         Collector {
-            is_initialized: transmute::<usize, extern "C" fn() -> c_int>(symbol(c"Py_IsInitialized", false)?),
-            thread_state: transmute::<usize, extern "C" fn() -> usize>(symbol(
-                c"PyGILState_GetThisThreadState",
-                false,
-            )?),
-            clear_type_cache: transmute::<usize, extern "C" fn() -> c_uint>(symbol(
-                c"PyType_ClearCache",
-                false,
-            )?),
-            lock: transmute::<usize, extern "C" fn() -> c_int>(symbol(c"PyGILState_Ensure", false)?),
-            unlock: transmute::<usize, extern "C" fn(c_int)>(symbol(c"PyGILState_Release", false)?),
-            collect: transmute::<usize, extern "C" fn() -> isize>(symbol(c"PyGC_Collect", false)?),
-            add_pending_call: symbol(c"Py_AddPendingCall", false)
-                .filter(|_| is_after_3_8)
-                .map(|address| transmute::<usize, extern "C" fn(Callback, *mut c_void) -> c_int>(address)),
+            is_initialized: function(c"Py_IsInitialized")?,
+            thread_state: function(c"PyGILState_GetThisThreadState")?,
+            lock: function(c"PyGILState_Ensure")?,
+            unlock: function(c"PyGILState_Release")?,
+            collect: function(c"PyGC_Collect")?,
+            clear_type_cache: function(c"PyType_ClearCache")?,
+            add_pending_call: function(c"Py_AddPendingCall").filter(|_| is_after_3_8),
             start: Instant::now(),
         }
     };

@@ -72,6 +72,15 @@ fn symbol(name: &CStr, after_shim: bool) -> Option<usize> {
     (!address.is_null()).then_some(address as usize)
 }
 
+/// The program's own function of this name.
+///
+/// # Safety
+/// `F` must be its type.
+unsafe fn function<F>(name: &CStr) -> Option<F> {
+    // SAFETY: the caller's.
+    symbol(name, false).map(|address| unsafe { std::mem::transmute_copy(&address) })
+}
+
 extern "C" fn start() {
     // SAFETY: `getenv` gives null or a C string.
     let name =

@@ -4,13 +4,12 @@
 //! around every call. So this follows the thread's own frames directly; they cannot change meanwhile.
 
 use std::ffi::{CStr, c_char, c_int};
-use std::mem::transmute;
 use std::sync::OnceLock;
 
 use crate::protocol::Lines;
-use crate::symbol;
 use crate::trace::table::mix;
 use crate::trace::unwind::Stack;
+use crate::{function, symbol};
 
 const FRAMES: usize = 4;
 
@@ -65,12 +64,7 @@ unsafe fn read<T>(address: usize) -> T {
 /// The version of the CPython that this program is, if it is one.
 pub fn version() -> Option<&'static str> {
     // SAFETY: this is the documented signature, and it may be called before the interpreter starts.
-    let text = unsafe {
-        CStr::from_ptr(
-            transmute::<usize, extern "C" fn() -> *const c_char>(symbol(c"Py_GetVersion", false)?)(),
-        )
-    };
-    text.to_str().ok()
+    unsafe { CStr::from_ptr(function::<extern "C" fn() -> *const c_char>(c"Py_GetVersion")?()) }.to_str().ok()
 }
 
 /// If this program is a CPython that can be read, the function at which native frames stop saying anything.
@@ -95,12 +89,10 @@ pub fn start() -> Option<usize> {
         };
         Python {
             layout,
-            is_initialized: transmute::<usize, extern "C" fn() -> c_int>(find(c"Py_IsInitialized")?),
-            thread_state: transmute::<usize, extern "C" fn() -> usize>(find(
-                c"PyGILState_GetThisThreadState",
-            )?),
-            frame_line: transmute::<usize, extern "C" fn(usize) -> c_int>(find(c"PyFrame_GetLineNumber")?),
-            code_line: transmute::<usize, extern "C" fn(usize, c_int) -> c_int>(find(c"PyCode_Addr2Line")?),
+            is_initialized: function(c"Py_IsInitialized")?,
+            thread_state: function(c"PyGILState_GetThisThreadState")?,
+            frame_line: function(c"PyFrame_GetLineNumber")?,
+            code_line: function(c"PyCode_Addr2Line")?,
             code_type,
             file: offset(c"co_filename")?,
             name: offset(c"co_name")?,

@@ -99,7 +99,7 @@ fn a_static_program_and_a_running_process_are_judged_by_their_rss() {
     watch("", &program, "flat clock", 0);
 
     let mut running = Command::new("sleep").arg("60").spawn().unwrap();
-    let report = harness(&format!("watch --pid {} --duration 1s --json -", running.id())).json(0);
+    let report = harness(&format!("watch --pid {} --duration 2s --json -", running.id())).json(0);
     assert!(report["notes"][0].as_str().unwrap().contains("no stacks"));
     assert!(running.try_wait().unwrap().is_none(), "a process that the harness did not start was ended");
     running.kill().and_then(|()| running.wait()).unwrap();

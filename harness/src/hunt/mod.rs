@@ -2,6 +2,7 @@
 
 mod assertion;
 mod control;
+pub(crate) mod horizon;
 pub(crate) mod inquiry;
 mod local;
 pub(crate) mod progress;
@@ -12,7 +13,8 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant};
 
-use inquiry::{Horizon, Inquiry};
+use horizon::Horizon;
+use inquiry::Inquiry;
 use local::LocalLab;
 use progress::Ticker;
 use survey::Survey;

@@ -1,7 +1,7 @@
 //! A summary to paste into a bug report.
 
 use super::Report;
-use super::facts::Table;
+use super::tables::Table;
 use super::text::printable;
 
 const FRAMES: usize = 12;

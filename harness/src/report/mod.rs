@@ -7,6 +7,7 @@ mod html;
 mod markdown;
 mod memory;
 mod series;
+mod tables;
 pub(crate) mod text;
 pub(crate) mod units;
 

@@ -1,7 +1,7 @@
 //! The one-screen result.
 
 use super::Report;
-pub(crate) use super::facts::Table;
+pub(crate) use super::tables::Table;
 use super::units::count;
 use crate::Verdict;
 

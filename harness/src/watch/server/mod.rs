@@ -12,7 +12,8 @@ use lab::ServerLab;
 
 use super::target::{End, Program};
 use crate::diagnose::Noise;
-use crate::hunt::inquiry::{FAINT_BYTES_PER_REQUEST, Horizon, Inquiry, Lab, MIN_ROUNDS};
+use crate::hunt::horizon::{Horizon, MIN_ROUNDS};
+use crate::hunt::inquiry::{FAINT_BYTES_PER_REQUEST, Inquiry, Lab};
 use crate::report::{Provenance, Report, Run};
 use crate::workload::Pattern;
 use crate::workload::drive::Halt;

@@ -1,9 +1,10 @@
-//! How long the real kernels take on this machine, from a few seconds on a small synthetic model.
+//! How long the real kernels take on this machine, from short runs on a small synthetic model.
 
 use std::collections::BTreeMap;
 use std::fs::{self, File};
 use std::hash::{DefaultHasher, Hash, Hasher};
 use std::io::{BufWriter, Write};
+use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
 use plateau_engine::cli::shared::write_json;
@@ -16,6 +17,11 @@ use crate::report::Provenance;
 /// Sequences, prompt tokens and decode steps, chosen to cover batch sizes and depths.
 const LOADS: [[usize; 3]; 6] =
     [[1, 16, 64], [1, 2400, 48], [3, 240, 32], [6, 600, 24], [12, 400, 16], [40, 24, 8]];
+
+/// A shared machine can be slow for a second or two, so the loads are run again within these bounds, and
+/// medians are kept.
+const PASSES: usize = 3;
+const PATIENCE: Duration = Duration::from_secs(12);
 
 /// A rate, as a function of the one size that it mostly depends on.
 type Curve = Vec<(f64, f64)>;
@@ -32,8 +38,12 @@ fn locate(op: Op, shape: &StepShape, cost: &Cost) -> (&'static str, f64, f64) {
     match op {
         Op::Qkv | Op::AttentionOutput | Op::GateUp | Op::Down => ("products", shape.rows as f64, cost.bytes),
         Op::Logits => ("products", shape.outputs as f64, cost.bytes),
-        Op::Attention if shape.attended > shape.history => {
-            ("prefill attention", shape.attended as f64 / shape.rows as f64, cost.macs)
+        Op::Attention => {
+            let depth = shape.attended as f64 / shape.rows as f64;
+            match shape.attended > shape.history {
+                true => ("prefill attention", depth, cost.macs),
+                false => ("decode attention", depth, cost.bytes),
+            }
         }
         Op::Schedule => (op.name(), shape.rows as f64, cost.calls),
         _ => (op.name(), cost.bytes / cost.calls, cost.bytes),
@@ -57,7 +67,7 @@ impl Calibration {
         }
         fs::create_dir_all(&folder).with_context(|| format!("cannot create {}", folder.display()))?;
         let file = OutputFile::check(&path, &[])?;
-        eprintln!("calibrating the kernels, which is done once and takes a few seconds");
+        eprintln!("calibrating the kernels, which is done once and takes about a quarter of a minute");
         let calibration = Self::measure(machine, options, &folder)?;
         write_json(&file, &calibration).map(|()| calibration)
     }
@@ -80,9 +90,8 @@ impl Calibration {
         let mut out = BufWriter::new(File::create(&model)?);
         synthetic::write(&blueprint, &mut out).and_then(|()| out.flush())?;
 
-        // For each curve and each power of two along it: the place, the seconds and the amount of each step.
-        let (costs, mut points) =
-            (CostModel::new(&blueprint, options.kv_type), BTreeMap::<_, Vec<[f64; 3]>>::new());
+        // For each curve and each power of two along it: the place and the rate of each step.
+        let (costs, mut points) = (CostModel::new(&blueprint, options.kv_type), BTreeMap::<_, Curve>::new());
         let mut observe = |step: &Step| {
             for op in Op::ALL {
                 let seconds = step
@@ -90,34 +99,35 @@ impl Calibration {
                     .iter()
                     .filter(|span| span.op == op)
                     .map(|span| span.duration.as_secs_f64())
-                    .sum();
+                    .sum::<f64>();
                 let (curve, place, amount) = locate(op, &step.shape, &costs.cost(op, &step.shape));
                 if amount > 0.0 {
-                    points.entry((curve, place.log2() as u32)).or_default().push([place, seconds, amount]);
+                    points.entry((curve, place.log2() as u32)).or_default().push((place, seconds / amount));
                 }
             }
         };
-        for [parallel, prompt_len, gen_len] in LOADS {
-            let options =
-                Options { profile: true, batch_tokens: Options::default().batch_tokens, ..options.clone() };
-            Benchmark { parallel, prompt_len, gen_len }.run(
-                Model::open(model.path())?,
-                options,
-                &mut observe,
-            )?;
+        let options =
+            Options { profile: true, batch_tokens: Options::default().batch_tokens, ..options.clone() };
+        let (mut peaks, start) = ([0.0; 3], Instant::now());
+        for _ in (0..PASSES).take_while(|pass| *pass == 0 || start.elapsed() < PATIENCE) {
+            for [parallel, prompt_len, gen_len] in LOADS {
+                Benchmark { parallel, prompt_len, gen_len }.run(
+                    Model::open(model.path())?,
+                    options.clone(),
+                    &mut observe,
+                )?;
+            }
+            let Peaks { matmul_macs, attention_macs, memory_bytes } =
+                Peaks::measure(options.isa, options.threads)?;
+            let measured = [matmul_macs, attention_macs, memory_bytes];
+            peaks = std::array::from_fn(|index| measured[index].max(peaks[index]));
         }
         let mut curves = BTreeMap::<String, Curve>::new();
-        for ((curve, _), steps) in points {
-            let total = |of: fn(&[f64; 3]) -> f64| steps.iter().map(of).sum::<f64>();
-            let amount = total(|step| step[2]);
-            curves
-                .entry(curve.into())
-                .or_default()
-                .push((total(|step| step[0] * step[2]) / amount, total(|step| step[1]) / amount));
+        for ((curve, _), mut steps) in points {
+            steps.sort_by(|a, b| a.1.total_cmp(&b.1));
+            curves.entry(curve.into()).or_default().push(steps[steps.len() / 2]);
         }
-        let Peaks { matmul_macs, attention_macs, memory_bytes } =
-            Peaks::measure(options.isa, options.threads)?;
-        Ok(Self { machine, peaks: [matmul_macs, attention_macs, memory_bytes], curves })
+        Ok(Self { machine, peaks, curves })
     }
 
     pub fn peaks(&self) -> Peaks {

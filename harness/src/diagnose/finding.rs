@@ -6,7 +6,7 @@ use super::{Cause, Controls, Frame, Gauge, Key, Phase, Suspect, Trend, Trial, Un
 use crate::report::units::{count, size};
 use crate::trace::table::Kind;
 
-/// What a garbage-collected heap may gain before that counts as a leak.
+/// What a garbage-collected runtime may gain before that counts as a leak.
 const COLLECTORS_SLACK: i64 = 256 << 20;
 
 /// `None` while the evidence does not settle it.
@@ -118,9 +118,13 @@ impl Finding {
     ) -> Self {
         let growth = trial.growth(&suspect.keys);
         let elapsed = |unit| trial.span(unit);
-        let is_collected = cause == Some(Cause::MappingLeak)
+        let is_collected = cause.is_some_and(|cause| cause.verdict() == Verdict::Leak)
             && growth.bytes < COLLECTORS_SLACK
-            && origin.stack.iter().any(Frame::is_of_a_collected_runtime);
+            && origin
+                .stack
+                .iter()
+                .find(|frame| !frame.is_plumbing())
+                .is_some_and(Frame::is_of_a_collected_runtime);
         let cause = cause.filter(|_| !is_collected);
         let is_bounded = cause.is_some_and(|cause| cause.verdict() == Verdict::Clean);
         let per = Some(origin.unit.unwrap_or(measure)).filter(|unit| !is_bounded && elapsed(*unit) > 0.0);
@@ -139,7 +143,7 @@ impl Finding {
             }
             Some(_) => format!("no plateau in {length}{repeats}"),
             None if is_collected => format!(
-                "no plateau in {length}, but it is a garbage-collected heap, which may grow by {} without a leak",
+                "no plateau in {length}, but it is the memory of a garbage-collected runtime, which may grow by {} without a leak",
                 size(COLLECTORS_SLACK as u64)
             ),
             None => format!("too little to tell a leak from a cache in {length}{repeats}"),
@@ -251,6 +255,23 @@ pub(crate) fn verdict<'a>(findings: impl IntoIterator<Item = &'a Finding>) -> Ve
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::diagnose::{Live, Reading};
+
+    #[test]
+    fn a_collected_runtime_may_grow_a_little_but_what_it_calls_may_not() {
+        let cause = |modules: [&str; 2], bytes: i64| {
+            let (key, mut trial) = (Key::Site(Kind::Heap, 1), Trial::default());
+            for bytes in [0, bytes] {
+                trial.push(&Reading { live: vec![(key, Live { bytes, count: 1 })], ..Reading::default() });
+            }
+            let stack = modules.map(|module| Frame { module: module.into(), ..Frame::default() }).into();
+            let (suspect, origin) = (Suspect { keys: vec![key] }, Origin { stack, ..Origin::default() });
+            Finding::new(Some(Cause::Leak), &trial, &suspect, Controls::default(), origin, Unit::Round).cause
+        };
+        assert_eq!(cause(["libjvm.so", "java"], 1 << 20), None);
+        assert_eq!(cause(["libjvm.so", "java"], 1 << 30), Some(Cause::Leak));
+        assert_eq!(cause(["libllama.so", "libjvm.so"], 1 << 20), Some(Cause::Leak));
+    }
 
     #[test]
     fn a_cause_is_named_only_when_its_control_has_run() {

@@ -87,7 +87,7 @@ impl Frame {
             .any(|frame| creates(frame) && !frame.function.contains("local"))
     }
 
-    /// Whether it is V8's or the JVM's, whose heaps grow by their collectors' policies.
+    /// Whether it is V8's or the JVM's, which grow as their collectors and compilers see fit.
     pub fn is_of_a_collected_runtime(&self) -> bool {
         self.function.starts_with("v8::") || self.module.starts_with("libjvm")
     }

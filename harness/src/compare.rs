@@ -123,8 +123,10 @@ fn compare_leaks(old: &Stored, new: &Stored, accepted: &[String]) -> Vec<(Outcom
     let line = |state: &str, leak: &StoredFinding| {
         format!("{state} {}: {}, in {}", leak.cause, leak.summary, leak.place())
     };
-    let is_alike =
-        |a: &StoredFinding, b: &StoredFinding| a.identities().iter().any(|own| b.identities().contains(own));
+    let is_alike = |a: &StoredFinding, b: &StoredFinding| {
+        let others = b.identities();
+        a.identities().iter().any(|own| others.contains(own))
+    };
     let known: Vec<_> = old.leaks().flat_map(StoredFinding::identities).collect();
     let present = new.leaks().map(|leak| {
         let largest =

@@ -10,7 +10,7 @@ use serde::Serialize;
 use serde_json::json;
 
 use super::shared::{BenchmarkArgs, EngineArgs, ModelArg, output, report, write_json};
-use crate::{Benchmark, Engine, Options, Peaks, Request, Span, Step};
+use crate::{Benchmark, Engine, Footprint, Options, Peaks, Request, Span, Step};
 
 /// Time all prompts, then all decoding, as llama-batched-bench does
 #[derive(Args)]
@@ -74,8 +74,9 @@ impl Bench {
         let (json, trace_file) = (output(&self.json, &inputs)?, output(&self.trace, &inputs)?);
         let load = Benchmark::from(self.load);
         let options = Options { profile: self.profile || trace_file.is_some(), ..self.engine.options() };
-        load.check_context(self.model.model.blueprint()?.config.context)?;
-        self.model.check_load(&load.options(options.clone()), load.prompt_len, load.gen_len)?;
+        let blueprint = self.model.model.blueprint()?;
+        load.check_context(blueprint.config.context)?;
+        Footprint::predict(&blueprint, &load.options(options.clone()))?.check_available()?;
 
         let (origin, mut trace) = (Instant::now(), Vec::new());
         let phases = load.run(self.model.open()?, options.clone(), |step| {

@@ -15,6 +15,7 @@ use crate::workload::drive::Halt;
 pub(crate) const MIN_ROUNDS: usize = 9;
 /// A trial stops before leaked threads or descriptors reach the usual limits.
 const MAX_LEAKED_HANDLES: i64 = 400;
+const FAINT_BYTES_PER_REQUEST: i64 = 1 << 10;
 
 #[derive(Debug, Clone, Copy)]
 pub(crate) struct Horizon {
@@ -27,6 +28,11 @@ pub(crate) struct Horizon {
 }
 
 impl Horizon {
+    /// Growth below this, over so many requests, is too faint to call a leak.
+    pub fn faint_limit(self, requests: u64) -> i64 {
+        self.faint_bytes.min(FAINT_BYTES_PER_REQUEST * requests as i64)
+    }
+
     /// A subject that counts no tokens, or takes whole requests in a step, gets there by requests alone.
     fn is_reached(self, work: &Work) -> bool {
         let enough = work.steps >= self.steps && work.tokens() >= self.tokens;

@@ -17,7 +17,6 @@ use crate::workload::Round;
 use crate::workload::drive::Halt;
 use crate::{Cause, Finding, Hunt, Unit, Workload};
 
-pub(crate) const FAINT_BYTES_PER_REQUEST: i64 = 1 << 10;
 /// Bounded growth below this is not worth a finding.
 const SMALLEST_BOUNDED: i64 = 4 << 10;
 
@@ -222,8 +221,7 @@ impl Inquiry {
     }
 
     pub(super) fn is_faint(&self, trial: &Trial, suspect: &Suspect) -> bool {
-        let requests = trial.span(Unit::Request) as i64;
-        let limit = self.horizon.faint_bytes.min(FAINT_BYTES_PER_REQUEST * requests);
+        let limit = self.horizon.faint_limit(trial.span(Unit::Request) as u64);
         matches!(suspect.key(), Key::Site(..)) && trial.growth(&suspect.keys).bytes < limit
     }
 

@@ -20,6 +20,9 @@ use crate::diagnose::Noise;
 use crate::report::units::size;
 use crate::{Finding, Hunt, Report, Unit, Verdict};
 
+/// Beyond this a run's samples are thinned out.
+const MAX_SAMPLES: usize = 1 << 15;
+
 /// The words that a server's prompts are drawn from.
 pub(crate) const VOCABULARY: u32 = server::client::WORDS.len() as u32;
 

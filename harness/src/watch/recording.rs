@@ -2,6 +2,7 @@
 
 use std::time::Instant;
 
+use super::MAX_SAMPLES;
 use super::protocol::Topic;
 use super::resident::ResidentMemory;
 use super::target::Mark;
@@ -11,7 +12,6 @@ use crate::probe::series::Series;
 use crate::report::{RoundEnd, Sample};
 
 const MAX_READINGS: usize = 256;
-const MAX_SAMPLES: usize = 1 << 15;
 
 /// Readings at one kind of boundary, thinned out as they pile up.
 #[derive(Default)]
@@ -51,7 +51,6 @@ pub(super) struct Recording {
     /// The process that last made a mark, and its anonymous RSS when it began to exit.
     marker: Option<u32>,
     before_purge: i64,
-    pub untraced: Option<String>,
     /// Its number, and the kind of its mark.
     last_sample: (u64, Option<Topic>),
 }
@@ -69,7 +68,6 @@ impl Recording {
             resident: ResidentMemory::default(),
             marker: None,
             before_purge: 0,
-            untraced: None,
             last_sample: (0, None),
         }
     }
@@ -142,7 +140,6 @@ impl Recording {
             }
             Reading { work: self.work, seconds, live }
         });
-        self.untraced.clone_from(&tracker.untraced);
         tracker.set_call(if topic.is_some() { call } else { 0 });
     }
 }

@@ -83,7 +83,7 @@ fn conclude(
     halt: Option<Halt>,
     seconds: f64,
 ) -> Report {
-    let (has_marks, is_untraced) = (recording.has_marks(), recording.untraced.is_some());
+    let (has_marks, is_untraced) = (recording.has_marks(), tracker.untraced.is_some());
     let Recording { calls, rounds, ticks, .. } = &mut recording;
     // The first ticks saw the program being loaded, and the last may have seen it freeing everything.
     let length = ticks.trial.len();
@@ -165,7 +165,10 @@ fn conclude(
     report.verdict =
         report.verdict.max(if too_few.is_some() { Verdict::Inconclusive } else { Verdict::Clean });
     report.notes.extend(
-        too_few.into_iter().chain(recording.untraced.map(super::untraced_note)).chain(tracker.garbage_note()),
+        too_few
+            .into_iter()
+            .chain(tracker.untraced.clone().map(super::untraced_note))
+            .chain(tracker.garbage_note()),
     );
     report
 }

@@ -17,6 +17,7 @@ use crate::hunt::progress::Ticker;
 use crate::probe::series::Series;
 use crate::report::units::count;
 use crate::report::{Run, Sample, Throughput};
+use crate::watch::MAX_SAMPLES;
 use crate::watch::protocol::Errand;
 use crate::watch::resident::ResidentMemory;
 use crate::watch::target::{End, Program, Target};
@@ -31,7 +32,6 @@ const START_UP: Duration = Duration::from_secs(900);
 const SETTLING: Duration = Duration::from_secs(3);
 /// How many times its longest wait so far a server may take over a reply.
 const SLOWDOWN: u32 = 20;
-const MAX_SAMPLES: usize = 1 << 15;
 
 struct Running {
     workload: Workload,
@@ -135,9 +135,10 @@ impl<'a> ServerLab<'a> {
 
     /// Sends the jobs from as many threads as the workload has slots, and samples after each reply.
     fn send_all(&mut self, workload: &Workload, round: Round) -> Result<(), Halt> {
-        let jobs = Arc::new(Mutex::new(workload.jobs(round).collect::<Vec<_>>().into_iter()));
+        let jobs = Vec::from_iter(workload.jobs(round));
+        let (threads, jobs) = (workload.parallel.min(jobs.len()), Arc::new(Mutex::new(jobs.into_iter())));
         let (sender, replies) = mpsc::channel();
-        for _ in 0..workload.parallel.min(workload.jobs(round).count()) {
+        for _ in 0..threads {
             let (jobs, sender, client, workload) =
                 (jobs.clone(), sender.clone(), self.client.clone(), workload.clone());
             // A thread ends by itself once nobody listens, so an interrupted round need not wait for it.

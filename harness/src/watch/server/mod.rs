@@ -13,7 +13,7 @@ use lab::ServerLab;
 use super::target::{End, Program};
 use crate::diagnose::Noise;
 use crate::hunt::horizon::{Horizon, MIN_ROUNDS};
-use crate::hunt::inquiry::{FAINT_BYTES_PER_REQUEST, Inquiry, Lab};
+use crate::hunt::inquiry::{Inquiry, Lab};
 use crate::report::{Provenance, Report, Run};
 use crate::workload::Pattern;
 use crate::workload::drive::Halt;
@@ -86,7 +86,7 @@ pub(super) fn watch(program: &Program, client: &Client, hunt: &Hunt) -> Result<R
 fn detection_limit(run: &Run, noise: Noise, is_untraced: bool) -> Option<String> {
     let [warm_up, _, ..] = &run.rounds[..] else { return None };
     let judged = run.work.steps - warm_up.call;
-    let faint = HORIZON.faint_bytes.min(FAINT_BYTES_PER_REQUEST * judged as i64) / 3;
+    let faint = HORIZON.faint_limit(judged) / 3;
     let noise = Noise { fixed: noise.fixed.max(faint), ..noise };
     Some(super::detection_limit(noise, run.rounds.len(), judged as f64, Unit::Request, is_untraced))
 }

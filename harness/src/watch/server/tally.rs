@@ -20,24 +20,28 @@ impl Tally {
 
     /// A request that failed has an empty reply.
     pub fn count(&mut self, job: &Job, outcome: Result<Reply, Failure>) -> Reply {
-        let before = self.total();
-        *match outcome {
-            Err(_) => &mut self.requests.failed,
-            Ok(_) if job.cancel.is_some() => &mut self.requests.hung_up,
-            Ok(_) => &mut self.requests.completed,
-        } += 1;
-        outcome.unwrap_or_else(|failure| {
-            self.first_failure.get_or_insert((before, failure));
-            Reply::default()
-        })
+        match outcome {
+            Ok(reply) => {
+                let Requests { completed, hung_up, .. } = &mut self.requests;
+                *if job.cancel.is_some() { hung_up } else { completed } += 1;
+                reply
+            }
+            Err(failure) => {
+                self.fail(failure);
+                Reply::default()
+            }
+        }
     }
 
     /// Counts a request that will not be waited for any longer, and describes the failures.
     pub fn give_up(&mut self, message: String) -> String {
-        let before = self.total();
-        self.requests.failed += 1;
-        self.first_failure.get_or_insert((before, Failure { status: None, message }));
+        self.fail(Failure { status: None, message });
         self.failures().unwrap_or_default()
+    }
+
+    fn fail(&mut self, failure: Failure) {
+        self.first_failure.get_or_insert((self.total(), failure));
+        self.requests.failed += 1;
     }
 
     pub fn failures(&self) -> Option<String> {

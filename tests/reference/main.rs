@@ -2,6 +2,7 @@
 //! programs, so they run only with `--ignored`; `.ci/run` sets them up. See docs/development.md.
 
 mod accuracy;
+mod cases;
 mod clients;
 mod family;
 mod growth;

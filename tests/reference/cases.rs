@@ -1,0 +1,322 @@
+//! Unmodified programs with known answers, under `harness watch` with its default options.
+
+use std::fs;
+use std::path::{Path, PathBuf};
+use std::process::{Child, Command, Stdio};
+use std::time::{Duration, Instant};
+
+use serde_json::Value;
+
+use crate::support::{Folder, Ran, Run, causes, finding, free_port, harness};
+use crate::{given, outside_file};
+
+const MIB: u64 = 1 << 20;
+
+fn case(name: &str) -> PathBuf {
+    outside_file("cases").join(name)
+}
+
+fn tool(path: &str) -> PathBuf {
+    given("PLATEAU_TEST_TOOLS", path)
+}
+
+/// `FILE:LINE` of the first line of a case that has `code`.
+fn line_of(name: &str, code: &str) -> String {
+    let source = fs::read_to_string(case(name)).unwrap();
+    format!("{name}:{}", source.lines().position(|line| line.contains(code)).unwrap() + 1)
+}
+
+/// A run of `harness watch`, of which both the first screen and the JSON are checked.
+struct Watch {
+    folder: Folder,
+    command: Command,
+}
+
+struct Seen {
+    screen: String,
+    report: Value,
+}
+
+impl Watch {
+    fn new(options: &str) -> Self {
+        let (folder, mut command) = (Folder::new(), harness(&format!("watch {options} --json")));
+        command.arg(folder.path("report.json")).arg("--");
+        Self { folder, command }
+    }
+
+    fn program(mut self, program: impl AsRef<Path>, arguments: &str) -> Self {
+        self.command.arg(program.as_ref()).args(arguments.split_whitespace());
+        self
+    }
+
+    fn python(self, environment: &str, script: &str, arguments: &str) -> Self {
+        self.program(tool(environment).join("bin/python"), "").program(case(script), arguments)
+    }
+
+    fn env(mut self, name: &str, value: &str) -> Self {
+        self.command.env(name, value);
+        self
+    }
+
+    #[track_caller]
+    fn ends(mut self, codes: &[i32]) -> Seen {
+        let ran = self.command.run();
+        self.seen(ran, codes)
+    }
+
+    #[track_caller]
+    fn seen(&self, ran: Ran, codes: &[i32]) -> Seen {
+        assert!(codes.contains(&ran.code), "exit {}\n{}\n{:.2000}", ran.code, ran.out, ran.errors);
+        Seen { screen: ran.out, report: serde_json::from_str(&self.folder.read("report.json")).unwrap() }
+    }
+}
+
+const CLEAN: &[i32] = &[0];
+const LEAK: &[i32] = &[1];
+const NOT_CLEAN: &[i32] = &[1, 3];
+const NOT_LEAK: &[i32] = &[0, 3];
+
+impl Seen {
+    #[track_caller]
+    fn shows(&self, text: &str) -> &Self {
+        assert!(self.screen.lines().take(24).any(|line| line.contains(text)), "no {text}:\n{}", self.screen);
+        self
+    }
+
+    #[track_caller]
+    fn has_leaks(&self, count: usize) -> &Self {
+        let leaks = causes(&self.report).into_iter().filter(|cause| cause.ends_with("leak")).count();
+        assert_eq!(leaks, count, "{}", self.screen);
+        self
+    }
+
+    #[track_caller]
+    fn is_located_at(&self, line: &str) -> &Self {
+        let location = self.report["findings"][0]["location"].as_str().unwrap_or_default();
+        assert!(location.ends_with(line), "not at {line}:\n{}", self.screen);
+        self.shows(line)
+    }
+
+    #[track_caller]
+    fn finds(&self, cause: &str, mebibytes: std::ops::Range<u64>) -> &Self {
+        let bytes = finding(&self.report, cause)["bytes"].as_u64().unwrap();
+        assert!(mebibytes.contains(&(bytes / MIB)), "{}", self.screen);
+        self
+    }
+}
+
+fn compile(folder: &Folder, name: &str, flags: &str) -> PathBuf {
+    let program = folder.path(&format!("{name}{flags}"));
+    let mut command = Command::new("cc");
+    command.args(["-O1", "-g", "-pthread"]).args(flags.split_whitespace()).arg(case(&format!("{name}.c")));
+    command.arg("-o").arg(&program).exits(0);
+    program
+}
+
+fn generate(mistake: &str) -> Watch {
+    Watch::new("").python("torch", "generate.py", mistake)
+}
+
+#[test]
+#[ignore = "needs PyTorch and transformers"]
+fn a_flat_transformers_loop_is_clean() {
+    generate("flat").ends(CLEAN);
+}
+
+#[test]
+#[ignore = "needs PyTorch and transformers"]
+fn each_way_to_keep_tensors_is_one_leak_at_its_line() {
+    for (mistake, code) in [
+        ("graph", ".loss"),
+        ("cache", "model.generate("),
+        ("method", "torch.ones(64, 1024)"),
+        ("hooks", "register_forward_hook"),
+    ] {
+        generate(mistake).ends(LEAK).has_leaks(1).is_located_at(&line_of("generate.py", code)).shows(code);
+    }
+}
+
+#[test]
+#[ignore = "needs PyTorch and transformers"]
+fn onednns_cache_is_bounded() {
+    let line = line_of("generate.py", "front_end(torch");
+    generate("shapes").ends(CLEAN).finds("bounded-cache", 10..30).is_located_at(&line);
+}
+
+#[test]
+#[ignore = "needs two releases of pydantic"]
+fn pydantic_leaks_type_adapters_until_2_5_3() {
+    let watch = |environment| Watch::new("").python(environment, "type_adapter.py", "");
+    let line = line_of("type_adapter.py", "TypeAdapter(list");
+    watch("leaking").ends(LEAK).has_leaks(1).is_located_at(&line);
+    watch("fixed").ends(CLEAN);
+}
+
+#[test]
+#[ignore = "needs two releases of onnxruntime"]
+fn onnxruntime_loses_strings_until_1_21() {
+    let watch = |environment| Watch::new("").python(environment, "onnx_strings.py", "");
+    watch("leaking").ends(LEAK).has_leaks(1).shows("onnx_strings.py:");
+    watch("fixed").ends(CLEAN);
+}
+
+#[test]
+#[ignore = "needs two releases of aiohttp"]
+fn aiohttp_caches_missing_routes_until_3_10_11() {
+    let port = format!("--port {}", free_port());
+    let watch = |environment| Watch::new("").python(environment, "missing_route.py", &port);
+    watch("leaking").ends(LEAK).has_leaks(1).shows("web_app.py:548");
+    watch("fixed").ends(CLEAN);
+}
+
+#[test]
+#[ignore = "needs llama-cpp-python 0.3.16"]
+fn a_cache_that_breaks_its_cap_is_bounded_and_says_so() {
+    let model = outside_file("reference/random-spm-q8_0.gguf");
+    let watch = |options| {
+        Watch::new(options).python("llama-cpp-python-0.3.16", "ram_cache.py", "").program(&model, "")
+    };
+    watch("").ends(CLEAN).finds("bounded-cache", 25..40).shows("llama.py:2149");
+    watch("--cache-limit 2MiB").ends(CLEAN).shows("over the declared cap of 2.0 MiB");
+}
+
+#[test]
+#[ignore = "needs numpy"]
+fn numpys_cache_of_small_blocks_is_no_leak() {
+    Watch::new("").python("service", "flat_numpy.py", "").ends(NOT_LEAK);
+}
+
+#[test]
+#[ignore = "needs tcmalloc and jemalloc"]
+fn nothing_goes_round_the_tracer() {
+    Watch::new("").program("python3", "-E").program(case("small_objects.py"), "").ends(NOT_CLEAN);
+    for library in ["libtcmalloc_minimal.so.4", "libjemalloc.so.2"] {
+        Watch::new("").env("LD_PRELOAD", library).python("service", "small_objects.py", "new").ends(LEAK);
+        let inside = Watch::new("").program("env", &format!("LD_PRELOAD={library}"));
+        inside.python("service", "small_objects.py", "new").ends(LEAK).shows("small_objects.py:");
+    }
+}
+
+#[test]
+#[ignore = "needs uv"]
+fn python_is_traced_under_uv() {
+    let uv = Watch::new("").program(tool("service/bin/uv"), "run --no-project --offline --no-cache");
+    uv.python("service", "small_objects.py", "")
+        .ends(LEAK)
+        .is_located_at(&line_of("small_objects.py", "(kept,"));
+}
+
+#[test]
+#[ignore = "needs the cases"]
+fn segments_left_in_dev_shm_are_a_leak() {
+    Watch::new("").python("service", "segments.py", "").ends(LEAK).shows("/dev/shm").shows("segments.py:");
+}
+
+#[test]
+#[ignore = "needs numpy"]
+fn a_new_leak_beside_a_known_one_fails_the_comparison() {
+    let folder = Folder::new();
+    let [old, new] = [("known", 1), ("known,new", 2)].map(|(leaks, count)| {
+        let seen = Watch::new("").env("LEAKS", leaks).python("service", "two_leaks.py", "").ends(LEAK);
+        folder.write(leaks, seen.has_leaks(count).report.to_string())
+    });
+    for options in ["", "--accept known_leak"] {
+        let lines = harness(&format!("compare {options}")).args([&old, &new]).exits(1);
+        assert!(
+            lines.lines().any(|line| line.contains("regression") && line.contains("new_leak")),
+            "{lines}"
+        );
+    }
+}
+
+/// Sends requests from outside, and then interrupts the harness as a user would.
+fn watch_service(server: &str, arguments: &str, is_fixed: bool) -> Seen {
+    let port = free_port();
+    let mut watch = Watch::new("").program(tool(server), &arguments.replace("PORT", &port.to_string()));
+    watch.command.current_dir(case("")).envs(is_fixed.then_some(("FIXED", "1")));
+    let child: Child = watch.command.stdout(Stdio::piped()).stderr(Stdio::null()).spawn().unwrap();
+    let post = || {
+        let request = ureq::post(format!("http://127.0.0.1:{port}/predict")).config().proxy(None).build();
+        request.content_type("application/json").send(r#"{"text": "hello"}"#).is_ok()
+    };
+    let start = Instant::now();
+    while !post() && start.elapsed() < Duration::from_secs(120) {
+        std::thread::sleep(Duration::from_millis(100));
+    }
+    let answered = (0..3000).filter(|_| post()).count();
+    // SAFETY: the process is this test's child, and has not been waited for.
+    unsafe { libc::kill(child.id() as i32, libc::SIGINT) };
+    let ran = child.wait_with_output().unwrap().into();
+    assert_eq!(answered, 3000);
+    watch.seen(ran, if is_fixed { CLEAN } else { LEAK })
+}
+
+#[test]
+#[ignore = "needs FastAPI, uvicorn and gunicorn"]
+fn a_service_is_judged_under_a_load_from_outside() {
+    for (server, arguments) in [
+        ("service/bin/uvicorn", "service:app --port PORT"),
+        ("service/bin/gunicorn", "service:app -b 127.0.0.1:PORT -w 2 -k uvicorn.workers.UvicornWorker"),
+    ] {
+        watch_service(server, arguments, false).has_leaks(1).is_located_at("service.py:12");
+        watch_service(server, arguments, true);
+    }
+}
+
+#[test]
+#[ignore = "needs Node.js"]
+fn a_collected_heap_gets_a_verdict() {
+    let watch = |arguments| Watch::new("").program("node", "").program(case("sessions.js"), arguments);
+    watch("").ends(LEAK);
+    watch("flat").ends(CLEAN);
+}
+
+#[test]
+#[ignore = "needs the cases"]
+fn a_ramp_under_a_sawtooth_is_seen_from_proc() {
+    let folder = Folder::new();
+    let program = compile(&folder, "growth", "-static");
+    Watch::new("").program(&program, "sawtooth").ends(LEAK);
+    let mut running = Command::new(&program).arg("sawtooth").spawn().unwrap();
+    let ran = harness(&format!("watch --pid {}", running.id())).run();
+    running.wait().unwrap();
+    assert_eq!(ran.code, 1, "{}", ran.out);
+}
+
+#[test]
+#[ignore = "needs the cases"]
+fn an_arena_that_is_never_reset_is_not_clean() {
+    let folder = Folder::new();
+    let program = compile(&folder, "growth", "");
+    for kind in ["arena", "shared"] {
+        Watch::new("").program(&program, kind).ends(NOT_CLEAN).shows("reserve");
+        Watch::new("--max-rss 100MiB").program(&program, kind).ends(&[4]).shows("over the limit");
+    }
+}
+
+#[test]
+#[ignore = "needs the cases"]
+fn glibcs_retention_is_measured_in_full() {
+    let folder = Folder::new();
+    let seen = Watch::new("").program(compile(&folder, "growth", ""), "fragments").ends(CLEAN);
+    seen.finds("allocator-retention", 330..400).shows("MALLOC_ARENA_MAX").shows("malloc_trim");
+}
+
+fn watch_mock(options: &str, fault: &str, codes: &[i32]) -> Seen {
+    let (folder, port) = (Folder::new(), free_port());
+    let watch = Watch::new(&format!("--url 127.0.0.1:{port} {options}"));
+    watch.program(compile(&folder, "mock_server", ""), &format!("{port} {fault}")).ends(codes)
+}
+
+#[test]
+#[ignore = "needs the cases"]
+fn a_leak_is_found_beside_a_ring_that_shares_its_wrapper() {
+    watch_mock("", "wrapper", LEAK).has_leaks(1).is_located_at(&line_of("mock_server.c", "void lose("));
+    watch_mock("--budget 0", "wrapper", &[3]);
+}
+
+#[test]
+#[ignore = "needs the cases"]
+fn a_slow_servers_faint_leak_is_pursued() {
+    watch_mock("", "faint", LEAK).has_leaks(1).is_located_at(&line_of("mock_server.c", "void lose("));
+}

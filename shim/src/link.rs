@@ -1,0 +1,96 @@
+//! The link to the harness: the shared table, and messages.
+
+use std::ffi::{CStr, c_int};
+use std::fs::File;
+use std::io::{self, Read};
+use std::os::fd::{AsRawFd, FromRawFd};
+use std::os::linux::net::SocketAddrExt;
+use std::os::unix::net::{SocketAddr, UnixStream};
+use std::sync::OnceLock;
+use std::sync::atomic::AtomicPtr;
+use std::sync::atomic::Ordering::{Acquire, Release};
+
+use plateau_tracer::protocol::{Flag, Message, PREPARE, SOCKET_VARIABLE, Shared, TABLE_NAME, Topic};
+use plateau_tracer::sys::{Mapped, keeping_errno};
+use plateau_tracer::thread::Inside;
+
+unsafe extern "C" {
+    fn pthread_setcancelstate(state: c_int, before: *mut c_int) -> c_int;
+}
+
+const CANCEL_DISABLE: c_int = 1;
+
+static HARNESS: OnceLock<SocketAddr> = OnceLock::new();
+static SHARED: AtomicPtr<Shared> = AtomicPtr::new(std::ptr::null_mut());
+
+#[inline]
+pub fn shared() -> Option<&'static Shared> {
+    // SAFETY: while this process records, the pointer is to its own mapping, which is never unmapped.
+    plateau_tracer::is_recording().then(|| unsafe { &*SHARED.load(Acquire) })
+}
+
+/// The socket's name, and the libraries that the harness preloads.
+pub fn settings() -> Option<(&'static [u8], &'static [u8])> {
+    // SAFETY: `getenv` gives null or a C string, and the first environment is never freed.
+    let value = unsafe { CStr::from_ptr(libc::getenv(SOCKET_VARIABLE.as_ptr()).as_ref()?) }.to_bytes();
+    let space = value.iter().position(|byte| *byte == b' ')?;
+    Some((&value[..space], &value[space + 1..]))
+}
+
+pub fn find_harness() -> bool {
+    let address = settings().and_then(|(name, _)| SocketAddr::from_abstract_name(name).ok());
+    address.is_some_and(|address| HARNESS.set(address).is_ok())
+}
+
+/// Makes this process's table, shows it to the harness, and starts recording.
+pub fn attach(flags: impl Iterator<Item = Flag>) -> io::Result<()> {
+    let _inside = Inside::enter();
+    // SAFETY: the descriptor is new, so nothing else owns it.
+    let file = match unsafe { libc::memfd_create(TABLE_NAME.as_ptr(), libc::MFD_CLOEXEC) } {
+        ..0 => return Err(io::Error::last_os_error()),
+        fd => unsafe { File::from_raw_fd(fd) },
+    };
+    // Growing a file past the process's limit would kill it.
+    let mut limit = libc::rlimit { rlim_cur: 0, rlim_max: 0 };
+    // SAFETY: `limit` is a place for one.
+    if unsafe { libc::getrlimit(libc::RLIMIT_FSIZE, &mut limit) } != 0
+        || limit.rlim_cur < size_of::<Shared>() as u64
+    {
+        return Err(io::ErrorKind::FileTooLarge.into());
+    }
+    file.set_len(size_of::<Shared>() as u64)?;
+    let shared = Mapped::<Shared>::from_file(file.as_raw_fd())?.leak();
+    let start = std::ptr::from_ref(shared).cast_mut();
+    // SAFETY: a child never follows the pointer, since it does not record until it has its own.
+    unsafe { libc::madvise(start.cast(), size_of::<Shared>(), libc::MADV_DONTFORK) };
+    flags.for_each(|flag| shared.set(flag));
+    exchange(&Message::new(Topic::Started, file.as_raw_fd() as u64, b""))?;
+    SHARED.store(start, Release);
+    plateau_tracer::start(&shared.table);
+    Ok(())
+}
+
+/// Sends a message, waits until the harness has dealt with it, and says whether it wants a reading prepared.
+/// If the harness has gone, the program carries on.
+pub fn contact(message: &Message) -> bool {
+    let (_inside, mut before) = (Inside::enter(), 0);
+    // SAFETY: both only set a flag of this thread. `malloc` must not become a point of cancellation.
+    keeping_errno(|| unsafe {
+        pthread_setcancelstate(CANCEL_DISABLE, &mut before);
+        let reply = exchange(message);
+        pthread_setcancelstate(before, &mut before);
+        reply.is_ok_and(|reply| reply == PREPARE)
+    })
+}
+
+fn exchange(message: &Message) -> io::Result<u8> {
+    let mut stream = UnixStream::connect_addr(HARNESS.get().ok_or(io::ErrorKind::NotConnected)?)?;
+    let bytes = std::ptr::from_ref(message).cast();
+    // SAFETY: a message is plain bytes.
+    if unsafe { libc::send(stream.as_raw_fd(), bytes, size_of::<Message>(), libc::MSG_NOSIGNAL) } < 0 {
+        return Err(io::Error::last_os_error());
+    }
+    let mut reply = [0];
+    while stream.read(&mut reply).is_err_and(|error| error.kind() == io::ErrorKind::Interrupted) {}
+    Ok(reply[0])
+}

@@ -1,0 +1,260 @@
+//! The `malloc` and `mmap` families, for any program that the tracer is built into or preloaded into.
+
+use std::ffi::{c_int, c_void};
+
+use crate::ranges::Range;
+use crate::sys::{self, keeping_errno};
+use crate::table::{Kind, Origin, StackId};
+use crate::thread::Inside;
+use crate::{Table, active, unwind};
+
+pub type Pointer = *mut c_void;
+
+/// The allocator that the hooks stand on, and what else their program wants done.
+///
+/// # Safety
+/// The first five must behave as the C functions of their names.
+pub unsafe trait Host {
+    fn malloc(size: usize) -> Pointer;
+    fn calloc(count: usize, size: usize) -> Pointer;
+    /// The alignment is a power of two, and at least that of a pointer.
+    fn memalign(alignment: usize, size: usize) -> Pointer;
+    /// # Safety
+    /// As for C's.
+    unsafe fn realloc(block: Pointer, size: usize) -> Pointer;
+    /// # Safety
+    /// As for C's.
+    unsafe fn free(block: Pointer);
+
+    /// The calling thread's frames in an interpreter.
+    fn interpreted_stack(_: &Table) -> StackId {
+        StackId::default()
+    }
+
+    /// Called for each allocation on the heap, whether or not it is recorded.
+    fn on_allocation() {}
+
+    /// Called once a block or a mapping is in the table, with no lock held.
+    fn on_recorded(_birth: u64) {}
+
+    /// Called for pages that come or go, whether or not they are recorded.
+    fn on_mapping(_pages: Range, _is_mapped: bool, _is_the_allocators: bool) {}
+}
+
+/// Where the calling thread is.
+#[inline(always)]
+pub fn origin<H: Host>(table: &Table) -> Origin {
+    let interpreted = H::interpreted_stack(table);
+    Origin { native: unwind::capture(table, interpreted != StackId::default()), interpreted }
+}
+
+/// `known` is the origin, if it is not the caller.
+#[inline(always)]
+fn record<H: Host>(block: Pointer, size: usize, kind: Kind, known: Option<Origin>) {
+    if let Some(table) = if known.is_some() { active::table() } else { active::table_for_new_blocks() } {
+        keeping_errno(|| {
+            H::on_recorded(table.add(block.addr(), size, kind, known.unwrap_or_else(|| origin::<H>(table))))
+        });
+    }
+}
+
+#[inline(always)]
+pub fn allocate<H: Host>(size: usize, call: impl FnOnce() -> Pointer) -> Pointer {
+    let (inside, block) = (Inside::enter(), call());
+    H::on_allocation();
+    if inside.is_some() && !block.is_null() {
+        record::<H>(block, size, Kind::Heap, None);
+    }
+    block
+}
+
+#[inline(always)]
+pub fn allocate_aligned<H: Host>(alignment: usize, size: usize) -> Pointer {
+    let alignment = alignment.max(size_of::<usize>()).checked_next_power_of_two();
+    alignment.map_or(std::ptr::null_mut(), |alignment| allocate::<H>(size, || H::memalign(alignment, size)))
+}
+
+/// A buffer belongs to the line that first made it grow. It stays there, or it would wander between
+/// all the lines that add to it.
+#[inline(always)]
+pub fn reallocate<H: Host>(old: Pointer, size: usize, call: impl FnOnce() -> Pointer) -> Pointer {
+    let Some(_inside) = Inside::enter() else { return call() };
+    // It is forgotten first, or another thread could be given the address before that.
+    let known = active::table().and_then(|table| Some((table, table.blocks.remove(old.addr())?)));
+    let block = call();
+    H::on_allocation();
+    if !block.is_null() {
+        let resized = known.filter(|(_, known)| known.kind == Kind::Resized).map(|(_, known)| known.origin);
+        record::<H>(block, size, Kind::Resized, resized);
+    } else if let Some((table, known)) = known.filter(|_| size > 0) {
+        table.blocks.insert(known);
+    }
+    block
+}
+
+#[inline(always)]
+pub fn release(block: Pointer, call: impl FnOnce()) {
+    let inside = Inside::enter();
+    if let Some(table) = active::table().filter(|_| inside.is_some()) {
+        table.blocks.remove(block.addr());
+    }
+    call();
+}
+
+/// # Safety
+/// As for `mmap`.
+#[inline(always)]
+pub unsafe fn map<H: Host>(
+    at: Pointer,
+    size: usize,
+    access: c_int,
+    flags: c_int,
+    fd: c_int,
+    offset: i64,
+) -> Pointer {
+    let inside = Inside::enter();
+    // SAFETY: the caller's.
+    mapped::<H>(unsafe { sys::map(at, size, access, flags, fd, offset) }, size, inside.as_ref())
+}
+
+/// # Safety
+/// As for `munmap`.
+pub unsafe fn unmap<H: Host>(at: Pointer, size: usize) -> c_int {
+    // SAFETY: the caller's.
+    let call = || unsafe { sys::unmap(at, size) };
+    unmapping::<H, _>(at, size, Inside::enter().as_ref(), call, |result| *result == 0)
+}
+
+/// # Safety
+/// As for `mremap`.
+#[inline(always)]
+pub unsafe fn remap<H: Host>(
+    at: Pointer,
+    size: usize,
+    new_size: usize,
+    flags: c_int,
+    to: Pointer,
+) -> Pointer {
+    // SAFETY: the caller's.
+    let (inside, call) = (Inside::enter(), || unsafe { sys::remap(at, size, new_size, flags, to) });
+    let start = unmapping::<H, _>(at, size, inside.as_ref(), call, |start| *start != libc::MAP_FAILED);
+    mapped::<H>(start, new_size, inside.as_ref())
+}
+
+#[inline(always)]
+fn mapped<H: Host>(start: Pointer, size: usize, outermost: Option<&Inside>) -> Pointer {
+    if start != libc::MAP_FAILED {
+        H::on_mapping(Range::pages(start.addr(), size), true, outermost.is_none());
+        if outermost.is_some() {
+            record::<H>(start, size, Kind::Mapping, None);
+        }
+    }
+    start
+}
+
+fn unmapping<H: Host, T>(
+    at: Pointer,
+    size: usize,
+    outermost: Option<&Inside>,
+    call: impl FnOnce() -> T,
+    has_succeeded: fn(&T) -> bool,
+) -> T {
+    let pages = Range::pages(at.addr(), size);
+    let change = || {
+        let result = call();
+        let are_gone = has_succeeded(&result);
+        if are_gone {
+            H::on_mapping(pages, false, outermost.is_none());
+        }
+        (result, are_gone)
+    };
+    match active::table().filter(|_| outermost.is_some()) {
+        Some(table) => table.unmap(pages, change),
+        None => change().0,
+    }
+}
+
+/// # Safety
+/// As for `dlclose`.
+pub unsafe fn unload(library: Pointer) -> c_int {
+    // SAFETY: the C library defines it, with this signature.
+    let result = unsafe {
+        let next = libc::dlsym(libc::RTLD_NEXT, c"dlclose".as_ptr());
+        std::mem::transmute::<Pointer, unsafe extern "C" fn(Pointer) -> c_int>(next)(library)
+    };
+    unwind::forget_code();
+    result
+}
+
+/// Defines C functions. Each keeps the contract of the C library's function of its name.
+#[macro_export]
+macro_rules! export {
+    ($($name:ident($($argument:ident: $kind:ty),*) -> $result:ty $body:block)*) => {$(
+        #[unsafe(no_mangle)]
+        #[allow(unused_unsafe)]
+        unsafe extern "C-unwind" fn $name($($argument: $kind),*) -> $result {
+            // SAFETY: the caller keeps the contract of the C function of this name.
+            unsafe { $body }
+        }
+    )*};
+}
+
+/// Defines the `malloc` and `mmap` families and `dlclose`, on top of a [`Host`].
+#[macro_export]
+macro_rules! export_hooks {
+    ($host:ty) => {
+        const _: () = {
+            use ::std::ffi::c_int;
+            use $crate::hooks::{self, Host as _, Pointer};
+            use $crate::sys::page_size;
+
+            $crate::export! {
+                malloc(size: usize) -> Pointer { hooks::allocate::<$host>(size, || <$host>::malloc(size)) }
+                calloc(count: usize, size: usize) -> Pointer {
+                    hooks::allocate::<$host>(count.wrapping_mul(size), || <$host>::calloc(count, size))
+                }
+                aligned_alloc(alignment: usize, size: usize) -> Pointer { hooks::allocate_aligned::<$host>(alignment, size) }
+                memalign(alignment: usize, size: usize) -> Pointer { hooks::allocate_aligned::<$host>(alignment, size) }
+                valloc(size: usize) -> Pointer { hooks::allocate_aligned::<$host>(page_size(), size) }
+                pvalloc(size: usize) -> Pointer {
+                    hooks::allocate_aligned::<$host>(page_size(), size.div_ceil(page_size()).saturating_mul(page_size()))
+                }
+                posix_memalign(out: *mut Pointer, alignment: usize, size: usize) -> c_int {
+                    hooks::posix_memalign::<$host>(&mut *out, alignment, size)
+                }
+                realloc(old: Pointer, size: usize) -> Pointer {
+                    hooks::reallocate::<$host>(old, size, || <$host>::realloc(old, size))
+                }
+                free(block: Pointer) -> () {
+                    if !block.is_null() {
+                        hooks::release(block, || <$host>::free(block))
+                    }
+                }
+                mmap(at: Pointer, size: usize, access: c_int, flags: c_int, fd: c_int, offset: i64) -> Pointer {
+                    hooks::map::<$host>(at, size, access, flags, fd, offset)
+                }
+                mmap64(at: Pointer, size: usize, access: c_int, flags: c_int, fd: c_int, offset: i64) -> Pointer {
+                    hooks::map::<$host>(at, size, access, flags, fd, offset)
+                }
+                munmap(at: Pointer, size: usize) -> c_int { hooks::unmap::<$host>(at, size) }
+                mremap(at: Pointer, size: usize, new_size: usize, flags: c_int, to: Pointer) -> Pointer {
+                    hooks::remap::<$host>(at, size, new_size, flags, to)
+                }
+                dlclose(library: Pointer) -> c_int { hooks::unload(library) }
+            }
+        };
+    };
+}
+
+#[inline(always)]
+pub fn posix_memalign<H: Host>(out: &mut Pointer, alignment: usize, size: usize) -> c_int {
+    if !alignment.is_power_of_two() || alignment < size_of::<usize>() {
+        return libc::EINVAL;
+    }
+    let block = allocate_aligned::<H>(alignment, size);
+    if block.is_null() {
+        return libc::ENOMEM;
+    }
+    *out = block;
+    0
+}

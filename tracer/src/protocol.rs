@@ -1,0 +1,127 @@
+//! What the shim and the harness share: memory that both map, and the shim's messages.
+//! Both sides come from one build, so it has no version.
+
+use std::ffi::CStr;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicU32, AtomicU64};
+
+use crate::Table;
+use crate::sys::Zeroed;
+use crate::table::Origin;
+
+/// Holds the name of the abstract socket that the harness listens on, a space, and the libraries to preload.
+pub const SOCKET_VARIABLE: &CStr = c"PLATEAU_WATCH";
+pub const TABLE_NAME: &CStr = c"plateau_shim table";
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Topic {
+    /// The number is a descriptor of the process's [`Shared`].
+    Started,
+    /// The program has marked the end of a call, and the number is its tokens.
+    Call,
+    Round,
+    /// It has made as many allocations as `pause_at`.
+    Paused,
+    /// It was asked to [`PREPARE`], and has.
+    Prepared,
+    /// The number is a descriptor of a file in memory that it has written, and is about to close.
+    Closing,
+}
+
+/// The reply to a mark or a pause that asks the process to collect its garbage, publish its allocator's
+/// statistics and say when it has. With no reply it carries on.
+pub const PREPARE: u8 = 1;
+
+/// The sender waits until the harness hangs up.
+#[repr(C)]
+pub struct Message {
+    topic: u64,
+    pub number: u64,
+    origin: [u32; 2],
+    label: [u8; 104],
+}
+
+impl Message {
+    pub fn new(topic: Topic, number: u64, label: &[u8]) -> Self {
+        let label = std::array::from_fn(|index| label.get(index).copied().unwrap_or(0));
+        Self { topic: topic as u64, number, origin: [0; 2], label }
+    }
+
+    pub fn from(self, origin: Origin) -> Self {
+        Self { origin: [origin.native.0, origin.interpreted.0], ..self }
+    }
+
+    pub fn from_bytes(bytes: [u8; size_of::<Self>()]) -> Self {
+        // SAFETY: any bytes are a message.
+        unsafe { std::mem::transmute(bytes) }
+    }
+
+    pub fn topic(&self) -> Option<Topic> {
+        let topics =
+            [Topic::Started, Topic::Call, Topic::Round, Topic::Paused, Topic::Prepared, Topic::Closing];
+        topics.into_iter().find(|topic| *topic as u64 == self.topic)
+    }
+
+    pub fn origin(&self) -> Origin {
+        let [native, interpreted] = self.origin.map(crate::table::StackId);
+        Origin { native, interpreted }
+    }
+
+    pub fn label(&self) -> String {
+        String::from_utf8_lossy(&self.label).trim_end_matches('\0').into()
+    }
+}
+
+/// What the shim has found out about its process.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Flag {
+    Python,
+    /// The program defines `malloc` itself.
+    OwnMalloc,
+    /// Python's small objects do not come from `malloc`.
+    OwnPythonAllocator,
+    /// The interpreter is freeing everything on its way out.
+    Finalizing,
+}
+
+#[derive(Debug, Clone, Copy, Default)]
+pub struct Statistics {
+    /// What the allocator holds beyond live blocks, by its own account.
+    pub free_bytes: u64,
+    /// Allocated, active, resident, mapped, retained and metadata; zeros under another allocator.
+    pub jemalloc: [u64; 6],
+}
+
+#[repr(C)]
+pub struct Shared {
+    /// Set by the harness. The thread that gets there swaps it for the maximum, so each pause happens once.
+    pub pause_at: AtomicU64,
+    /// What CPython's collector has freed when the shim ran it.
+    pub garbage_bytes: AtomicU64,
+    flags: AtomicU32,
+    statistics: [AtomicU64; 7],
+    pub table: Table,
+}
+
+// SAFETY: it holds only integers and a table.
+unsafe impl Zeroed for Shared {}
+
+impl Shared {
+    pub fn set(&self, flag: Flag) {
+        self.flags.fetch_or(1 << flag as u32, Relaxed);
+    }
+
+    pub fn has(&self, flag: Flag) -> bool {
+        self.flags.load(Relaxed) >> flag as u32 & 1 == 1
+    }
+
+    pub fn publish(&self, Statistics { free_bytes, jemalloc }: Statistics) {
+        let values = jemalloc.into_iter().chain([free_bytes]);
+        self.statistics.iter().zip(values).for_each(|(place, value)| place.store(value, Relaxed));
+    }
+
+    pub fn statistics(&self) -> Statistics {
+        let [jemalloc @ .., free_bytes] = self.statistics.each_ref().map(|value| value.load(Relaxed));
+        Statistics { free_bytes, jemalloc }
+    }
+}

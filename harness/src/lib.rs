@@ -38,30 +38,33 @@
 
 #![cfg_attr(not(feature = "cli"), allow(dead_code, unused_imports, reason = "`watch` shares the internals"))]
 
-#[cfg(not(target_os = "linux"))]
-compile_error!("the harness reads /proc and stands in for the C allocator, so it needs Linux");
+#[cfg(not(all(target_os = "linux", target_env = "gnu")))]
+compile_error!("the harness reads /proc and stands in for glibc's allocator, so it needs Linux with glibc");
 
 #[cfg(feature = "cli")]
 pub mod cli;
 #[cfg(feature = "cli")]
 mod compare;
-mod diagnose;
-mod hunt;
+mod evidence;
+mod investigate;
+mod judge;
 mod named;
+mod names;
 #[cfg(feature = "cli")]
 mod plan;
-#[doc(hidden)]
-pub mod probe;
 pub mod report;
+#[doc(hidden)]
+pub mod sensors;
 pub mod subject;
-mod trace;
-#[cfg(feature = "cli")]
-mod watch;
+mod targets;
+mod thresholds;
+mod units;
 mod workload;
 
-pub use diagnose::{Cause, Finding, Part, Phase, Unit, Verdict, Work};
-pub use hunt::Hunt;
-pub use probe::{HeapStats, Probe, Status};
-pub use report::Report;
+pub use evidence::{HeapStats, Phase, Unit, Work};
+pub use judge::{Cause, Verdict};
+pub use report::{Finding, Part, Report};
+pub use sensors::{Probe, Status};
 pub use subject::{Error, Progress, Request, Setup, Subject};
+pub use targets::Hunt;
 pub use workload::{Lengths, Pattern, Workload};

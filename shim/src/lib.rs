@@ -109,9 +109,12 @@ fn attach() {
 /// This runs inside `malloc`, where Python's collector cannot.
 #[cold]
 fn pause() {
+    let is_importing = || shared().is_some_and(|shared| python::frames::is_importing(&shared.table.stacks));
     if python::collector::has_finalized() {
         shared().inspect(|shared| shared.set(Flag::Finalizing));
-    } else if contact(&Message::new(Topic::Paused, 0, b"")) && !python::collector::request() {
+    } else if contact(&Message::new(Topic::Paused, is_importing().into(), b""))
+        && !python::collector::request()
+    {
         prepared();
     }
 }

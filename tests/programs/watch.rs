@@ -66,13 +66,12 @@ fn flat_programs_are_clean_even_if_they_fork_from_several_threads() {
         ("", "flat"),
         ("", "flat clock"),
         ("", "fork"),
-        ("--allocator system", "fork"),
+        ("--allocator jemalloc", "fork"),
         ("", "fork clock"),
         ("", "signals"),
     ] {
         let report = watch(options, &program, arguments, 0);
         assert_eq!(causes(&report), [""; 0], "{arguments}");
-        assert_eq!(report["notes"].to_string().contains("--allocator system"), options.is_empty());
     }
 }
 

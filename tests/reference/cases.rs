@@ -140,7 +140,11 @@ fn each_way_to_keep_tensors_is_one_leak_at_its_line() {
 #[ignore = "needs PyTorch and transformers"]
 fn onednns_cache_is_bounded() {
     let line = line_of("generate.py", "front_end(torch");
-    generate("shapes").ends(CLEAN).finds("bounded-cache", 10..30).is_located_at(&line);
+    // Its entries hold generated code, whose size depends on the CPU.
+    let seen = generate("shapes").ends(CLEAN);
+    let location =
+        &finding(&seen.finds("bounded-cache", 10..70).shows(&line).report, "bounded-cache")["location"];
+    assert!(location.as_str().unwrap().ends_with(&line), "{location}");
 }
 
 #[test]
@@ -237,7 +241,10 @@ fn watch_service(server: &str, arguments: &str, is_fixed: bool) -> Seen {
     let child: Child = watch.command.stdout(Stdio::piped()).stderr(Stdio::null()).spawn().unwrap();
     let post = || {
         let request = ureq::post(format!("http://127.0.0.1:{port}/predict")).config().proxy(None).build();
-        request.content_type("application/json").send(r#"{"text": "hello"}"#).is_ok()
+        request
+            .content_type("application/json")
+            .send(r#"{"text": "hello"}"#)
+            .is_ok_and(|mut reply| reply.body_mut().read_to_vec().is_ok())
     };
     let start = Instant::now();
     while !post() && start.elapsed() < Duration::from_secs(120) {

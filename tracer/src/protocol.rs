@@ -20,7 +20,7 @@ pub enum Topic {
     /// The program has marked the end of a call, and the number is its tokens.
     Call,
     Round,
-    /// It has made as many allocations as `pause_at`.
+    /// It has made as many allocations as `pause_at`. The number is 1 if it is in the middle of an import.
     Paused,
     /// It was asked to [`PREPARE`], and has.
     Prepared,

@@ -12,11 +12,13 @@ use plateau_models::{Specials, Tokenizer, sha256};
 use super::options::{LoadArgs, names};
 use super::outputs::ReportArgs;
 use super::prompts;
+use crate::judge::Cause;
 use crate::report::Provenance;
+use crate::subject::Setup;
 use crate::subject::candle::{Candle, MAX_SEQ_LEN};
 use crate::subject::native::Native;
 use crate::subject::plant::{Planted, SPARE_BLOCKS};
-use crate::{Cause, Setup, Workload};
+use crate::workload::Workload;
 
 #[derive(Clone, Copy, PartialEq, Eq, ValueEnum)]
 enum Backend {
@@ -95,6 +97,7 @@ impl HuntArgs {
             }
         };
         let mut report = report.map_err(|error| anyhow!(error))?;
+        report.next_command = self.load.next_command(&report, false);
         let (workload, others) = (&hunt.workload, if hunt.others { " and the others" } else { "" });
         report.provenance = Provenance {
             subject: Some(if is_native { "plateau" } else { "candle-transformers" }.into()),

@@ -15,7 +15,10 @@ use plateau_models::Bytes;
 use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM};
 use signal_hook::low_level;
 
-use crate::{Hunt, Lengths, Pattern, Workload};
+use super::command::command_with;
+use crate::report::{Report, Rerun};
+use crate::targets::Hunt;
+use crate::workload::{Lengths, Pattern, Workload};
 
 /// A year. Anything longer is a slip, and could overflow a clock.
 const LONGEST_TIME: Duration = Duration::from_secs(366 * 86_400);
@@ -56,6 +59,9 @@ pub struct LoadArgs {
     /// A cap that the subject's caches are known to have, such as 2GiB
     #[arg(long, value_name = "SIZE", value_parser = size)]
     pub cache_limit: Option<Bytes>,
+    /// Growth over the run that counts as none [default: 0 where readings are exact, otherwise 16KiB, or 2MiB from /proc]
+    #[arg(long, value_name = "SIZE", value_parser = size)]
+    pub tolerance: Option<Bytes>,
     /// Stop the subject at this RSS [default: nine tenths of the available memory]
     #[arg(long, value_name = "SIZE", value_parser = size)]
     pub max_rss: Option<Bytes>,
@@ -118,6 +124,17 @@ impl LoadArgs {
         workload.prompts = Some(prompts.into());
     }
 
+    /// The command that may settle an inconclusive run, if more time would. `is_timed` says that the run
+    /// ended by the clock, and not when its program did.
+    pub fn next_command(&self, report: &Report, is_timed: bool) -> Option<String> {
+        let (option, time) = match report.rerun? {
+            Rerun::LargerBudget => ("--budget", self.budget.as_secs().max(200)),
+            Rerun::Longer if is_timed => ("--duration", report.runs.first()?.seconds.ceil() as u64),
+            Rerun::Longer => return None,
+        };
+        Some(command_with(option, &format!("{}s", 3 * time)))
+    }
+
     /// From here on a first Ctrl-C ends the run and keeps its report, and a second ends the program.
     pub fn hunt(&self, workload: Workload) -> Result<Hunt> {
         Ok(Hunt {
@@ -126,6 +143,7 @@ impl LoadArgs {
             duration: self.duration,
             budget: self.budget,
             cache_limit: self.cache_limit.map(|limit| limit.0),
+            tolerance: self.tolerance.map(|tolerance| tolerance.0),
             max_rss: self.max_rss.map(|limit| limit.0),
             interrupt: interrupt_flag()?,
             progress: true,

@@ -10,7 +10,7 @@ use plateau_engine::cli::shared::{output, write_json};
 use plateau_models::OutputFile;
 
 use super::command::command_line;
-use crate::Report;
+use crate::report::Report;
 
 #[derive(Args)]
 #[command(next_help_heading = "Reports (- is standard output)")]
@@ -27,17 +27,21 @@ pub struct ReportArgs {
     /// Leave the samples of each call out of the JSON, as for a baseline
     #[arg(long)]
     no_series: bool,
+    /// What was judged, to replay in the judge's tests
+    #[arg(long, value_name = "FILE", hide = true)]
+    evidence: Option<PathBuf>,
 }
 
 pub struct Outputs {
-    files: [Option<OutputFile>; 3],
+    files: [Option<OutputFile>; 4],
     no_series: bool,
 }
 
 impl ReportArgs {
     /// Finds an unwritable path before the run.
     pub fn check(&self, inputs: impl IntoIterator<Item = PathBuf>) -> Result<Outputs> {
-        let paths: Vec<_> = [&self.json, &self.html, &self.markdown].into_iter().flatten().collect();
+        let paths: Vec<_> =
+            [&self.json, &self.html, &self.markdown, &self.evidence].into_iter().flatten().collect();
         let repeated = paths.iter().enumerate().find(|(index, path)| paths[..*index].contains(path));
         ensure!(
             repeated.is_none(),
@@ -50,6 +54,7 @@ impl ReportArgs {
                 output(&self.json, &inputs)?,
                 output(&self.html, &inputs)?,
                 output(&self.markdown, &inputs)?,
+                output(&self.evidence, &inputs)?,
             ],
             no_series: self.no_series,
         })
@@ -60,7 +65,7 @@ impl Outputs {
     /// Tries every report, so that one full disk does not lose the others.
     pub fn write(&self, mut report: Report) -> Result<ExitCode> {
         report.provenance.command = Some(command_line());
-        let [json, html, markdown] = &self.files;
+        let [json, html, markdown, evidence] = &self.files;
         let text = |file: &Option<OutputFile>, render: fn(&Report) -> String| {
             file.as_ref().map_or(Ok(()), |file| file.write(|out| out.write_all(render(&report).as_bytes())))
         };
@@ -73,6 +78,7 @@ impl Outputs {
             (run.calls, run.size_classes) = (Vec::new(), Vec::new());
         }
         json.as_ref().map_or(Ok(()), |file| write_json(file, &report))?;
+        evidence.as_ref().map_or(Ok(()), |file| write_json(file, &report.recording.as_deref()))?;
         pages.into_iter().collect::<Result<(), _>>()?;
         // The verdict is still the exit status when a reader such as `head` has gone.
         shown.or_else(|error| if error.kind() == io::ErrorKind::BrokenPipe { Ok(()) } else { Err(error) })?;

@@ -10,10 +10,11 @@ use plateau_engine::cli::shared::{EngineArgs, ModelArg, output, positive, report
 use serde::Serialize;
 
 use crate::report::text::Table;
-use crate::report::units::{change, known, number, size};
 use crate::report::{KvSize, SCHEMA_VERSION, Stage};
 use crate::subject::native::Native;
-use crate::{Hunt, Workload};
+use crate::targets::Hunt;
+use crate::units::{change, known, number, size};
+use crate::workload::Workload;
 
 /// Tabulate memory after each stage of start-up, over sizes of the KV pool
 #[derive(Args)]

@@ -6,12 +6,14 @@ use std::process::ExitCode;
 use anyhow::{Result, anyhow, ensure};
 use clap::{ArgGroup, Args};
 
-use super::command::{command_line, quote, redact};
+use super::command::{quote, redact};
 use super::options::{LoadArgs, names};
 use super::outputs::ReportArgs;
 use super::prompts;
-use crate::Pattern;
-use crate::watch::{self, Allocator, Client, Program, VOCABULARY, guardian};
+use crate::targets::script;
+use crate::targets::server::{self, Client, VOCABULARY};
+use crate::targets::watched::{Allocator, Program, guardian};
+use crate::workload::Pattern;
 
 /// Each request in flight is a thread and a socket.
 const MAX_PARALLEL: usize = 1000;
@@ -32,8 +34,8 @@ pub struct Watch {
     /// The model to ask the server for [default: the first that it lists]
     #[arg(long, value_name = "NAME", requires = "url")]
     model: Option<String>,
-    /// The allocator that the command runs on
-    #[arg(long, value_name = "NAME", default_value = "jemalloc", value_parser = names(Allocator::ALL, Allocator::name), conflicts_with = "pid")]
+    /// Run the command on its own allocator, or on jemalloc
+    #[arg(long, value_name = "NAME", default_value = "system", value_parser = names(Allocator::ALL, Allocator::name), conflicts_with = "pid")]
     allocator: Allocator,
     /// Watch a running process from /proc alone, for --duration or a minute
     #[arg(long)]
@@ -74,6 +76,7 @@ impl Watch {
         if let Some(file) = &self.load.prompts {
             let characters =
                 prompts::read(file)?.into_iter().map(|(_, text)| text.chars().map(u32::from).collect());
+            workload.vocab = char::MAX.into();
             self.load.use_prompts(&mut workload, characters.collect());
         }
         let mut hunt = self.load.hunt(workload)?;
@@ -84,12 +87,18 @@ impl Watch {
             Some(pid) => (Program::Pid(pid), format!("process {pid}")),
             None => (Program::Command(self.command, self.allocator), quote(words.iter().map(String::as_str))),
         };
-        let on_glibc = command_line().replace(" --allocator jemalloc", "").replacen(
-            " watch",
-            " watch --allocator system",
-            1,
-        );
-        let mut report = watch::watch(&program, client.as_ref(), &hunt, &on_glibc)?;
+        let mut report = match &client {
+            Some(client) => server::watch(&program, client, &hunt)?,
+            None => script::watch(&program, &hunt)?,
+        };
+        report.next_command = self.load.next_command(&report, self.pid.is_some() || hunt.duration.is_some());
+        let has_crashed =
+            |failure: &String| ["by SIGABRT", "by SIGSEGV"].iter().any(|how| failure.contains(how));
+        if self.allocator == Allocator::Jemalloc && report.failure.as_ref().is_some_and(has_crashed) {
+            let note = "If it does not crash alone, it may free with glibc what jemalloc gave it, as a library loaded with \
+                        RTLD_DEEPBIND does. Leave out --allocator jemalloc.";
+            report.notes.push(note.into());
+        }
         let ignores_load = client.is_none() && self.load.has_sizes();
         report.notes.extend(ignores_load.then(|| {
             "Without --url the program drives itself, so the sizes given for the load were not used.".into()

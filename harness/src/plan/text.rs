@@ -6,7 +6,7 @@ use super::memory::Capacity;
 use super::speed::{Estimate, OpRow};
 use super::{Commands, Plan};
 use crate::report::text::{Table, printable};
-use crate::report::units::{count, number, size};
+use crate::units::{count, number, size};
 
 fn mebibytes(bytes: i128) -> String {
     let tenths = (bytes.abs() * 10 + (1 << 19)) >> 20;

@@ -2,8 +2,9 @@
 
 use serde::Serialize;
 
-use super::units::{change, number, size};
-use super::{Run, Sample};
+use super::run::Run;
+use crate::evidence::{RoundEnd, Sample};
+use crate::units::{change, number, size};
 
 const WIDTH: f64 = 760.0;
 const HEIGHT: f64 = 130.0;
@@ -35,18 +36,14 @@ fn tenths(value: f64) -> f64 {
     (value * 10.0).round() / 10.0
 }
 
-/// Points that fill a strip as wide as a chart.
-pub(super) fn sparkline(values: &[i64]) -> String {
+/// Points that fill a strip as wide as a chart. Each is a share of the width, and a value that starts at 0.
+pub(super) fn sparkline(points: &[(f64, f64)]) -> String {
     const STRIP: f64 = 44.0;
-    let (Some(low), Some(high)) = (values.iter().min(), values.iter().max()) else { return String::new() };
-    let point = |(index, value): (usize, &i64)| {
-        let (x, y) = (
-            index as f64 / (values.len() - 1).max(1) as f64,
-            (high - value) as f64 / (high - low).max(1) as f64,
-        );
-        format!("{},{} ", tenths(WIDTH * x), tenths(STRIP * y))
-    };
-    values.iter().enumerate().step_by(values.len().div_ceil(WIDTH as usize)).map(point).collect()
+    let high = points.iter().map(|(_, value)| *value).fold(1.0, f64::max);
+    points
+        .iter()
+        .map(|(x, value)| format!("{},{} ", tenths(WIDTH * x), tenths(STRIP * (1.0 - value / high))))
+        .collect()
 }
 
 impl Chart {
@@ -54,7 +51,10 @@ impl Chart {
         let has_heap = run.calls.iter().all(|call| call.heap_bytes.is_some());
         let heap = has_heap.then(|| Self::new(run, "Live heap", Sample::level, 4 << 10, true));
         let anonymous = Self::new(run, "Anonymous RSS", |call| call.anonymous_bytes, 2 << 20, !has_heap);
-        heap.into_iter().chain([anonymous]).flatten().collect()
+        let has_shared = run.calls.iter().any(|call| call.shared_bytes >= 2 << 20);
+        let shared =
+            has_shared.then(|| Self::new(run, "Shared memory", |call| call.shared_bytes, 2 << 20, false));
+        heap.into_iter().chain([anonymous]).chain(shared).flatten().collect()
     }
 
     fn new(
@@ -84,8 +84,12 @@ impl Chart {
                     .map(|call| format!("{},{} ", x(call.call), y(figure(call)))),
             );
         }
-        let mut kept: Vec<_> =
-            run.calls.iter().zip(run.kept()).filter(|(_, bytes)| is_judged && *bytes > 0).collect();
+        let mut kept: Vec<_> = run
+            .calls
+            .iter()
+            .zip(run.kept())
+            .filter(|(_, bytes)| is_judged && run.has_calls() && *bytes > 0)
+            .collect();
         // Equal steps are picked evenly along the run.
         kept.sort_by_key(|(call, bytes)| (std::cmp::Reverse(*bytes), call.call.reverse_bits()));
         let step = |(call, bytes): (&Sample, u64)| Mark {
@@ -93,7 +97,7 @@ impl Chart {
             y: y(figure(call)),
             label: format!("call {}: {} kept", number(call.call), size(bytes)),
         };
-        let round = |end: &super::RoundEnd| Mark {
+        let round = |end: &RoundEnd| Mark {
             x: x(end.call),
             y: HEIGHT,
             label: if end.round == 0 { "warm-up".into() } else { format!("round {}", end.round) },
@@ -114,7 +118,10 @@ impl Chart {
                 .map(round)
                 .collect(),
             steps: kept.into_iter().take(MARKED_STEPS).map(step).collect(),
-            calls: format!("calls {} to {}", number(first), number(last)),
+            calls: match run.has_calls() {
+                true => format!("calls {} to {}", number(first), number(last)),
+                false => format!("{:.1} seconds", run.seconds),
+            },
         })
     }
 }

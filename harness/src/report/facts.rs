@@ -1,66 +1,30 @@
 //! What a report says, in the lines that every form of it shares.
 
-use serde::Serialize;
-
-use super::units::{change, count, number, rough_time, size};
-use super::{Report, Run};
-use crate::{Finding, Pattern, Verdict};
+use super::account::Account;
+use super::result::Report;
+use super::run::Run;
+use crate::judge::Verdict;
+use crate::units::{change, count, number, size};
+use crate::workload::Pattern;
 
 /// Calls that the line about memory staying higher names.
-const NAMED_CALLS: usize = 4;
-
-/// A finding in words.
-#[derive(Serialize)]
-pub(super) struct Account<'a> {
-    pub name: &'static str,
-    pub verdict: Verdict,
-    pub summary: &'a str,
-    pub stack: &'a [String],
-    pub details: Vec<String>,
-    /// The points of a small plot.
-    pub history: String,
-    pub advice: &'a str,
-}
-
-impl<'a> Account<'a> {
-    fn of(finding: &'a Finding) -> Self {
-        let when = [
-            finding.first_call.map(|call| format!("first in call {}", number(call))),
-            finding.phase.map(|phase| format!("during {phase}")),
-            finding.workload.as_ref().map(|workload| format!("under the {workload} workload")),
-        ];
-        let when: Vec<String> = when.into_iter().flatten().collect();
-        let details = [
-            finding.object.clone(),
-            Some(when.join(", ")).filter(|_| !when.is_empty()),
-            Some(finding.evidence.clone()),
-            finding
-                .seconds_until_out_of_memory
-                .map(|left| format!("at this rate memory runs out in {}", rough_time(left))),
-        ];
-        Self {
-            name: finding.cause.map_or("undecided", |cause| cause.name()),
-            verdict: finding.verdict(),
-            summary: &finding.summary,
-            stack: &finding.stack,
-            details: details.into_iter().flatten().collect(),
-            history: super::chart::sparkline(&finding.history),
-            advice: &finding.advice,
-        }
-    }
-}
+const NAMED_CALLS: usize = 3;
 
 impl Report {
     /// What follows the verdict on the first line.
     pub(super) fn headline(&self) -> String {
-        let first = self.accounts().into_iter().next();
+        let first = self.accounts(false).into_iter().next();
         match (&self.failure, self.verdict, first) {
             (Some(failure), ..) => {
                 format!("the subject failed: {}", failure.lines().next().unwrap_or_default())
             }
-            (_, Verdict::Inconclusive, _) if self.interrupted => "the run was interrupted".into(),
-            (_, Verdict::Clean, None) if self.heap_growth_bytes > Some(0) => {
-                "nothing grew by more than this run can tell from noise".into()
+            (_, Verdict::Inconclusive, _)
+                if self.interrupted && self.gaps.is_empty() && self.undecided.is_empty() =>
+            {
+                "the run was interrupted".into()
+            }
+            (_, Verdict::Clean, None) if self.sensitivity.is_some_and(|limit| limit.tolerance_bytes > 0) => {
+                "nothing kept growing by more than the tolerance".into()
             }
             (_, Verdict::Clean, None) => "nothing grew".into(),
             (_, Verdict::Clean, Some(_)) => "memory grew, but none of it is a leak".into(),
@@ -68,12 +32,22 @@ impl Report {
             (_, verdict, Some(first)) if first.verdict == verdict => {
                 format!("{}, {}", first.name, first.summary)
             }
-            _ => "there was too little to judge by".into(),
+            _ => self
+                .gaps
+                .first()
+                .map_or("there was too little to judge by", |gap| gap.split(';').next().unwrap_or(gap))
+                .into(),
         }
     }
 
-    pub(super) fn accounts(&self) -> Vec<Account<'_>> {
-        let mut accounts: Vec<_> = self.findings.iter().chain(&self.undecided).map(Account::of).collect();
+    /// Only the terminal shows the strings in the user's code.
+    pub(super) fn accounts(&self, is_for_terminal: bool) -> Vec<Account<'_>> {
+        let mut accounts: Vec<_> = self
+            .findings
+            .iter()
+            .chain(&self.undecided)
+            .map(|finding| Account::of(finding, is_for_terminal))
+            .collect();
         accounts.sort_by_key(|account| std::cmp::Reverse(account.verdict));
         accounts
     }
@@ -100,21 +74,33 @@ impl Report {
                 }),
             ),
             ("Heap", self.heap()),
-            ("Stayed up", self.runs.first().filter(|run| !run.calls.is_empty()).map(stayed_higher)),
+            (
+                "Calls",
+                self.runs
+                    .first()
+                    .filter(|run| run.work.steps > 0 && !run.calls.is_empty())
+                    .map(stayed_higher),
+            ),
             ("Speed", self.speed()),
             ("Documents", self.runs.first().and_then(documents)),
             ("Memory", self.memory()),
             ("Also run", names(others.collect())),
-            (
-                "On glibc",
-                self.system_allocator
-                    .as_ref()
-                    .map(|second| format!("{}: {}", second.verdict, second.headline())),
-            ),
             ("Not run", names(self.skipped.clone())),
+            (
+                "Tolerance",
+                self.sensitivity
+                    .filter(|_| self.verdict == Verdict::Clean)
+                    .map(|limit| size(limit.tolerance_bytes)),
+            ),
             ("Sensitivity", self.detection_limit.clone()),
         ];
-        facts.into_iter().filter_map(|(label, text)| Some((label, text?))).collect()
+        let gaps = self
+            .gaps
+            .iter()
+            .filter(|_| self.verdict == Verdict::Inconclusive)
+            .map(|gap| ("Not clean", Some(gap.clone())));
+        let all = facts.into_iter().chain(gaps).chain([("To settle", self.next_command.clone())]);
+        all.filter_map(|(label, text)| Some((label, text?))).collect()
     }
 
     fn heap(&self) -> Option<String> {
@@ -171,7 +157,7 @@ fn load(run: &Run) -> String {
     let workload = run.workload.as_ref().map_or(String::new(), |workload| format!("{workload}: "));
     format!(
         "{workload}{} in {:.1} s",
-        if counts.is_empty() { "sampled by time".into() } else { counts.join(", ") },
+        if counts.is_empty() { "the program's own, with no marks,".into() } else { counts.join(", ") },
         run.seconds
     )
 }
@@ -201,9 +187,11 @@ fn stayed_higher(run: &Run) -> String {
         .iter()
         .map(|(sample, bytes)| format!("{} ({})", number(sample.call), change(*bytes as i64)))
         .collect();
+    let more = Some(all - named.len())
+        .filter(|more| *more > 0)
+        .map_or(String::new(), |more| format!(" and {} more", number(more as u64)));
     match all {
-        0 => "after no call".into(),
-        1..=NAMED_CALLS => format!("after call {}", named.join(", ")),
-        _ => format!("after call {} and {} more", named.join(", "), number((all - NAMED_CALLS) as u64)),
+        0 => "none left the heap higher for good".into(),
+        _ => format!("memory stayed higher for good after call {}{more}", named.join(", ")),
     }
 }

@@ -2,8 +2,8 @@
 
 use serde::Serialize;
 
-use super::units::size;
-use crate::Finding;
+use super::finding::{Finding, Part};
+use crate::units::size;
 
 /// The template recurses once for each frame, inlined ones included, and has a limit.
 const DEEPEST: usize = 100;
@@ -21,7 +21,7 @@ pub(super) struct Node {
 impl Node {
     pub fn of<'a>(findings: impl Iterator<Item = &'a Finding>) -> Option<Self> {
         let mut root = Self { frame: "all".into(), name: "all".into(), ..Self::default() };
-        for crate::Part { stack, bytes } in findings.flat_map(|finding| &finding.parts) {
+        for Part { stack, bytes } in findings.flat_map(|finding| &finding.parts) {
             root.add(&stack[..stack.len().min(DEEPEST)], *bytes);
         }
         (root.bytes > 0).then_some(root)

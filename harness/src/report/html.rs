@@ -3,9 +3,10 @@
 use minijinja::value::Serde;
 use minijinja::{Environment, context};
 
-use super::Report;
 use super::chart::Chart;
 use super::flame::Node;
+use super::result::Report;
+use super::run::Run;
 
 impl Report {
     pub fn to_html(&self) -> String {
@@ -13,17 +14,20 @@ impl Report {
         let found = |name: &str| {
             self.findings.iter().chain(&self.undecided).any(|f| f.workload.as_deref() == Some(name))
         };
-        let is_drawn = |(index, run): &(usize, &super::Run)| {
+        let is_drawn = |(index, run): &(usize, &Run)| {
             *index == 0 || run.workload.as_ref().is_some_and(|w| found(w.pattern.name()))
         };
         let plots = self.runs.iter().enumerate().filter(is_drawn);
-        let plots: Vec<_> =
-            plots.map(|(_, run)| (run.workload.as_ref().map(ToString::to_string), Chart::all(run))).collect();
+        let plots: Vec<_> = plots
+            .map(|(_, run)| {
+                (run.workload.as_ref().map(ToString::to_string), run.has_calls(), Chart::all(run))
+            })
+            .collect();
         let page = context! {
             verdict => self.verdict.name(),
             headline => self.headline(),
             failure => self.failure.as_deref().filter(|failure| failure.contains('\n')),
-            accounts => Serde(self.accounts()),
+            accounts => Serde(self.accounts(false)),
             facts => Serde(self.facts()),
             notes => Serde(&self.notes),
             plots => Serde(plots),

@@ -1,10 +1,9 @@
 //! A summary to paste into a bug report.
 
-use super::Report;
+use super::provenance::Provenance;
+use super::result::Report;
 use super::tables::Table;
 use super::text::printable;
-
-const FRAMES: usize = 12;
 
 fn escape(text: &str) -> String {
     let mut escaped = String::new();
@@ -38,16 +37,18 @@ impl Report {
     pub fn to_markdown(&self) -> String {
         let mut blocks = vec![format!("## {}: {}", self.verdict, escape(&self.headline()))];
         blocks.extend(self.failure.as_deref().filter(|failure| failure.contains('\n')).map(fenced));
-        for account in self.accounts() {
+        for account in self.accounts(false) {
             blocks.push(format!("**{}**: {}", account.name, escape(account.summary)));
             blocks.extend(
-                Some(&account.stack[..account.stack.len().min(FRAMES)])
-                    .filter(|s| !s.is_empty())
-                    .map(|s| fenced(&s.join("\n"))),
+                Some(&account.place).filter(|place| !place.is_empty()).map(|place| fenced(&place.join("\n"))),
             );
             blocks.push(list(
                 account.details.iter().map(|detail| escape(detail)).chain([escape(account.advice)]),
             ));
+            if !account.stack.is_empty() {
+                let stack = fenced(&account.stack.join("\n"));
+                blocks.push(format!("<details><summary>The whole stack</summary>\n\n{stack}\n\n</details>"));
+            }
         }
         let facts = self
             .facts()
@@ -65,7 +66,7 @@ impl Report {
 
     /// The provenance, for people.
     pub(super) fn origin(&self) -> Vec<(&'static str, String)> {
-        let super::Provenance { version, date, cpu, cores, kernel, model_sha256, .. } = &self.provenance;
+        let Provenance { version, date, cpu, cores, kernel, model_sha256, .. } = &self.provenance;
         let fixed = [
             ("Machine", format!("{cpu}; {cores} cores; Linux {kernel}")),
             ("Harness", format!("{version}, {date}")),

@@ -2,8 +2,8 @@
 
 use serde::Serialize;
 
-use super::Report;
-use super::units::{change, known, number, size};
+use super::result::Report;
+use crate::units::{change, known, number, size};
 
 /// Rows of the table of a script's calls.
 const LISTED_CALLS: usize = 200;
@@ -95,7 +95,8 @@ impl Report {
     pub(super) fn marked_calls(&self, limit: usize) -> Option<Table> {
         let run = self.runs.first().filter(|run| run.calls.iter().any(|call| call.label.is_some()))?;
         let rows = run.calls.iter().zip(run.kept()).enumerate().filter_map(|(index, (after, kept))| {
-            let label = format!("{} {}", number(after.call), after.label.as_ref()?);
+            let label = after.label.clone()?;
+            let label = if run.work.steps > 0 { format!("{} {label}", number(after.call)) } else { label };
             let tokens = number(after.prefill_tokens);
             let Some(before) = run.calls[..index].last() else {
                 return Some([
@@ -131,6 +132,6 @@ impl Report {
             let rest = format!("and {} more", number(rows.split_off(limit).len() as u64));
             rows.push([rest, String::new(), String::new(), String::new(), String::new()]);
         }
-        Some(Table::new("Calls", ["Call", "Tokens", "Heap", "Anonymous RSS", "Came back"], rows))
+        Some(Table::new("Marks", ["Mark", "Tokens", "Heap", "Anonymous RSS", "Came back"], rows))
     }
 }

@@ -1,13 +1,14 @@
 //! The one-screen result.
 
-use super::Report;
+use super::result::Report;
 pub(crate) use super::tables::Table;
-use super::units::count;
-use crate::Verdict;
+use crate::judge::Verdict;
+use crate::units::count;
 
-/// Findings that are shown in full, and frames of each.
+/// Findings that are shown in full.
 const FINDINGS: usize = 3;
-const FRAMES: [usize; FINDINGS] = [7, 3, 3];
+/// The lines of a place that a lesser finding gets: the location, its code and one library's.
+const BRIEF_PLACE: usize = 3;
 const CALLS: usize = 12;
 
 /// Text from a model, a symbol or a program's output must not steer the terminal.
@@ -38,14 +39,15 @@ impl Report {
         lines.extend(
             self.failure.iter().flat_map(|failure| failure.lines().skip(1)).map(|line| format!("  {line}")),
         );
-        let accounts = self.accounts();
+        let accounts = self.accounts(true);
         for (index, account) in accounts.iter().take(FINDINGS).enumerate() {
             // The headline is often the first finding's title already.
             if index > 0 || !lines[0].ends_with(account.summary) {
                 lines.push(format!("\n{}: {}", account.name, account.summary));
             }
-            let frames = if index == 0 || account.verdict != Verdict::Clean { FRAMES[index] } else { 1 };
-            lines.extend(account.stack.iter().take(frames).map(|frame| format!("    {frame}")));
+            let shown =
+                if index == 0 || account.verdict != Verdict::Clean { usize::MAX } else { BRIEF_PLACE };
+            lines.extend(account.place.iter().take(shown).map(|line| format!("    {line}")));
             lines.extend(account.details.iter().map(|detail| format!("  {detail}")));
             if accounts[..index].iter().all(|earlier| earlier.advice != account.advice) {
                 lines.push(format!("  {}", account.advice));

@@ -10,7 +10,7 @@ use std::path::Path;
 use memmap2::{Mmap, MmapMut};
 
 use super::{Error, Holding, KvPool, Progress, Request, Subject};
-use crate::Cause;
+use crate::judge::Cause;
 
 /// The KV blocks that a planted leak takes at most. The pool needs this many to spare.
 pub const SPARE_BLOCKS: usize = 32;

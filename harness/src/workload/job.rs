@@ -2,12 +2,16 @@
 //! again exactly, and making one allocates nothing.
 
 use fastrand::Rng;
+use plateau_tracer::mix;
 
-use super::{Lengths, Pattern, Workload};
-use crate::trace::table::mix;
+use super::shape::{Lengths, Pattern, Workload};
 
 /// Rounds that ascending lengths take to reach their top: a warm-up and two judged ones.
 const CLIMB_ROUNDS: usize = 3;
+/// The tokens that are replaced when a file's prompt comes round again, and what by. These ids are also the
+/// characters `a` to `z`, which is how a server's prompts are held.
+const NEW_START: usize = 6;
+const LETTERS: std::ops::RangeInclusive<u32> = 97..=122;
 const MIXTURE: [Pattern; 4] = [Pattern::Steady, Pattern::Tiny, Pattern::Cancels, Pattern::SharedPrefix];
 
 /// Which requests a round has.
@@ -89,7 +93,8 @@ impl Workload {
             }
         }
         if let Some(prompts) = &self.prompts {
-            job.prompt_len = prompts[number % prompts.len()].len();
+            let added = if self.is_lengthened { number / prompts.len() } else { 0 };
+            job.prompt_len = (prompts[number % prompts.len()].len() + added).min(self.longest_prompt());
         }
         job
     }
@@ -107,6 +112,8 @@ impl Workload {
         };
         if let Some(prompts) = &self.prompts {
             job.number = (0..prompts.len()).max_by_key(|number| prompts[*number].len()).unwrap_or(0);
+            let added = if self.is_lengthened { (last_round + 1) * self.requests / prompts.len() } else { 0 };
+            job.prompt_len = (self.prompt_len.max + added).min(self.longest_prompt());
         }
         job
     }
@@ -115,7 +122,10 @@ impl Workload {
     pub(crate) fn write_prompt(&self, job: &Job, prompt: &mut Vec<u32>) {
         prompt.clear();
         if let Some(prompts) = &self.prompts {
-            return prompt.extend(&prompts[job.number % prompts.len()]);
+            let mut rng = Rng::with_seed(job.seed);
+            prompt.extend(prompts[job.number % prompts.len()].iter().cycle().take(job.prompt_len));
+            let replaced = if job.number < prompts.len() { 0 } else { NEW_START.min(prompt.len()) };
+            return prompt[..replaced].fill_with(|| rng.u32(LETTERS) % self.vocab);
         }
         for (seed, end) in [job.prefix, (job.seed, job.prompt_len)] {
             let mut rng = Rng::with_seed(seed);
@@ -158,6 +168,23 @@ mod tests {
                         .all(|job| (1..=largest.prompt_len).contains(&job.prompt_len))
                 );
             }
+        }
+    }
+
+    #[test]
+    fn a_files_prompts_are_new_each_time_round() {
+        let file = vec![vec![1; 20], vec![2; 30]];
+        let asked = Workload {
+            prompts: Some(file.clone().into()),
+            prompt_len: (20..=30).into(),
+            requests: 2,
+            ..Workload::new(1000, 4096)
+        };
+        for (workload, lengths) in [(asked.ever_new(), 60), (asked, 2)] {
+            assert_eq!(prompts(&workload, Round::New(0)), file);
+            let all = Vec::from_iter((0..50).flat_map(|round| prompts(&workload, Round::New(round))));
+            assert_eq!(HashSet::<_>::from_iter(&all).len(), 100);
+            assert_eq!(HashSet::<_>::from_iter(all.iter().map(Vec::len)).len(), lengths);
         }
     }
 

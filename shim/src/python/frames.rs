@@ -14,6 +14,8 @@ use crate::symbols::{address, function};
 
 /// More than Python's own limit on recursion.
 const DEPTH: usize = 1024;
+/// How the text of the frame that every import goes through begins.
+const IMPORT: &str = "_find_and_load\0<frozen importlib";
 
 /// Byte offsets in the interpreter's private structures, from its headers for 64-bit builds.
 #[derive(Clone, Copy)]
@@ -104,6 +106,11 @@ pub fn capture(stacks: &Stacks) -> StackId {
         Some(python) => python.capture(stacks),
         None => StackId::default(),
     }
+}
+
+pub fn is_importing(stacks: &Stacks) -> bool {
+    let mut frames = std::iter::successors(stacks.split(capture(stacks)), |(_, rest)| stacks.split(*rest));
+    frames.any(|(frame, _)| stacks.text(frame.text()).take(IMPORT.len()).eq(IMPORT.bytes()))
 }
 
 impl Python {

@@ -98,10 +98,11 @@ impl Stacks {
         (caller < stack.0).then(|| (Frame(node.value.load(Relaxed)), StackId(caller)))
     }
 
-    pub fn text(&self, text: Text) -> Vec<u8> {
-        let mut bytes = self.texts.iter().skip(text.0 as usize).map(|byte| byte.load(Relaxed));
+    pub fn text(&self, text: Text) -> impl Iterator<Item = u8> {
+        let mut bytes =
+            self.texts.get(text.0 as usize..).into_iter().flatten().map(|byte| byte.load(Relaxed));
         let length = u16::from_le_bytes([bytes.next(), bytes.next()].map(Option::unwrap_or_default));
-        bytes.take(length.into()).collect()
+        bytes.take(length.into())
     }
 
     /// The stack of `depth` frames, counted from the innermost. `key` tells a frame from all others for as
@@ -236,7 +237,8 @@ mod tests {
         }
         for (lines, stack) in seen {
             let frames = std::iter::successors(stacks.split(stack), |(_, rest)| stacks.split(*rest));
-            let found = frames.map(|(frame, _)| (frame.position(), stacks.text(frame.text())));
+            let found =
+                frames.map(|(frame, _)| (frame.position(), Vec::from_iter(stacks.text(frame.text()))));
             assert!(found.eq(lines.iter().map(|line| (*line, format!("f\0{}.py", line % 7).into_bytes()))));
         }
         assert_eq!((stacks.known_frames(), table.dropped()), (40, 0));

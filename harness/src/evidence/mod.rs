@@ -1,0 +1,18 @@
+//! What was recorded of a subject. It is plain data, which sensors fill and the judge reads.
+
+mod ledger;
+mod record;
+mod sample;
+pub(crate) mod series;
+mod stacks;
+mod trial;
+mod work;
+
+pub use ledger::{Buffer, KvSize, Ledger, LedgerEntry, MappingKind, MappingTotal, Stage};
+pub(crate) use record::{
+    Birth, Boundary, Cohort, Gauge, Quantity, Reading, Record, Retention, Runtime, Site,
+};
+pub use sample::{ClassChange, HeapStats, RoundEnd, Sample, SizeClass, Throughput};
+pub(crate) use stacks::{Code, Frame, FrameId, StackId, Stacks};
+pub(crate) use trial::{Evidence, Experiment, Gap, Trial};
+pub use work::{Phase, Unit, Work};

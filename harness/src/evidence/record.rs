@@ -1,0 +1,183 @@
+//! The readings of one process.
+
+use serde::{Deserialize, Serialize};
+
+use super::stacks::StackId;
+use super::work::{Phase, Unit, Work};
+
+/// What a reading was taken at.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub(crate) enum Boundary {
+    /// The subject is loaded, and has done no work yet.
+    Start,
+    Call,
+    Round,
+    /// No particular point of the program's work.
+    #[default]
+    Unmarked,
+}
+
+#[derive(Debug, Clone, Copy, Default, Serialize, Deserialize)]
+pub(crate) struct Reading {
+    pub boundary: Boundary,
+    pub work: Work,
+    pub seconds: f64,
+    /// The most tokens in one marked call so far.
+    pub largest_call: u64,
+    /// These three are 0 in a process that is not traced.
+    pub allocations: u64,
+    pub live_blocks: u64,
+    /// The places in the code that have been on an allocation's stack so far.
+    pub known_frames: u64,
+}
+
+impl Reading {
+    pub fn count(&self, unit: Unit) -> f64 {
+        match unit {
+            Unit::Reload => self.work.reloads as f64,
+            Unit::Cancel => self.work.cancels as f64,
+            Unit::Request => self.work.requests as f64,
+            Unit::Step | Unit::Call => self.work.steps as f64,
+            Unit::Token => self.work.tokens() as f64,
+            Unit::Round => self.work.rounds as f64,
+            Unit::Second => self.seconds,
+        }
+    }
+}
+
+/// Blocks that were first seen at the same reading, and first missed at the same one.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+pub(crate) struct Cohort {
+    pub born: u32,
+    pub died: Option<u32>,
+    pub bytes: u64,
+    pub blocks: u64,
+}
+
+/// Blocks that were made during one call, and are still live.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+pub(crate) struct Birth {
+    /// Counted from 1.
+    pub call: u64,
+    pub phase: Option<Phase>,
+    /// The totals when that call ended.
+    pub work: Work,
+    pub bytes: u64,
+    pub blocks: u64,
+}
+
+/// Everything that one stack allocated and a reading saw.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub(crate) struct Site {
+    pub stack: StackId,
+    pub is_mapping: bool,
+    /// Whether it is made in starting a thread.
+    pub is_of_a_thread: bool,
+    pub cohorts: Vec<Cohort>,
+    /// Empty where calls are not known.
+    pub births: Vec<Birth>,
+}
+
+/// What a gauge measures.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+pub(crate) enum Quantity {
+    /// The allocator's exact total, where blocks are not traced.
+    Heap,
+    /// Address space that is neither the allocator's nor a site's.
+    AddressSpace,
+    /// Anonymous and shared memory, resident or swapped out.
+    Resident,
+    /// The part of that which no block, no mapping and no free page of the allocator's accounts for.
+    Unexplained,
+    /// The pages of a large buffer that were written some time after it was made.
+    Touched,
+    /// Files and segments that live in memory.
+    SharedFiles,
+    /// The same, where it cannot be told that they are this program's.
+    StrayFiles,
+    /// The resident pages of a mapped file.
+    MappedFile,
+    Threads,
+    Descriptors,
+    Children,
+    /// The bytes of KV blocks that are taken while there is no request.
+    KvBlocks,
+}
+
+impl Quantity {
+    pub fn is_count(self) -> bool {
+        matches!(self, Self::Threads | Self::Descriptors | Self::Children)
+    }
+}
+
+/// A figure that has no blocks.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub(crate) struct Gauge {
+    pub quantity: Quantity,
+    /// What it is of, in words.
+    pub object: Option<String>,
+    pub stack: Option<StackId>,
+    /// The size of one of the things that it is made of, or 0.
+    pub block_bytes: u64,
+    /// One for each reading.
+    pub values: Vec<i64>,
+}
+
+/// Resident memory that the program has freed and its allocator has kept.
+#[derive(Debug, Clone, Copy, Default, Serialize, Deserialize)]
+pub(crate) struct Retention {
+    pub bytes: u64,
+    /// What a purge gave back, if there was one.
+    pub purged_bytes: Option<u64>,
+}
+
+/// What manages a process's memory above its allocator.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub(crate) enum Runtime {
+    #[default]
+    Native,
+    /// It keeps small caches of its own. Its garbage was collected before the readings.
+    Interpreted,
+    /// It collects and resizes its heap when it sees fit.
+    Collected,
+}
+
+#[derive(Debug, Clone, Default, Serialize, Deserialize)]
+pub(crate) struct Record {
+    /// Its name and id, where there is more than the subject.
+    pub process: Option<String>,
+    /// Whether its blocks on the heap are seen, one by one or as an exact total.
+    pub sees_heap: bool,
+    /// Whether it stood at the same point of its work for each reading.
+    pub is_paused: bool,
+    pub runtime: Runtime,
+    /// How long it was watched, and the allocations that it made in that time.
+    pub seconds: f64,
+    pub allocations: u64,
+    /// How often its tracer had no room.
+    pub dropped: u64,
+    /// Whether the run went on without it.
+    pub has_ended_early: bool,
+    pub readings: Vec<Reading>,
+    pub sites: Vec<Site>,
+    pub gauges: Vec<Gauge>,
+    pub retention: Retention,
+}
+
+impl Record {
+    pub fn gauge(&self, quantity: Quantity) -> Option<&Gauge> {
+        self.gauges.iter().find(|gauge| gauge.quantity == quantity)
+    }
+
+    /// Whether it has the allocator's exact total in place of blocks.
+    pub fn is_survey(&self) -> bool {
+        self.gauge(Quantity::Heap).is_some()
+    }
+
+    /// The most anonymous and shared memory at any reading.
+    pub fn peak_bytes(&self) -> u64 {
+        self.gauge(Quantity::Resident)
+            .and_then(|gauge| gauge.values.iter().max())
+            .map_or(0, |peak| *peak as u64)
+    }
+}

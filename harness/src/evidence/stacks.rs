@@ -1,0 +1,115 @@
+//! Stacks by number. The same stack has the same number in every process and every trial.
+
+use std::collections::HashMap;
+use std::fmt;
+
+use serde::{Deserialize, Serialize};
+
+/// Whose code a frame is in.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+pub(crate) enum Code {
+    Own,
+    Library,
+    /// Allocators, containers and the like, which every allocation passes through.
+    Plumbing,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub(crate) struct Frame {
+    /// An offset in hexadecimal if there is no symbol.
+    pub function: String,
+    pub source: Option<(String, u32)>,
+    /// The name of the program or library; empty for a frame of an interpreter.
+    pub module: String,
+    pub code: Code,
+}
+
+impl Frame {
+    pub fn has_name(&self) -> bool {
+        !self.function.starts_with("0x")
+    }
+
+    pub fn is_in_same_function(&self, other: &Self) -> bool {
+        self.function == other.function && self.file() == other.file()
+    }
+
+    pub fn file(&self) -> &str {
+        self.source.as_ref().map_or(&self.module, |(file, _)| file)
+    }
+}
+
+impl fmt::Display for Frame {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match &self.source {
+            Some((file, line)) => write!(f, "{} at {file}:{line}", self.function),
+            None => write!(f, "{} in {}", self.function, self.module),
+        }
+    }
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+pub(crate) struct FrameId(u32);
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+pub(crate) struct StackId(u32);
+
+#[derive(Debug, Clone, Default, Serialize, Deserialize)]
+pub(crate) struct Stacks {
+    frames: Vec<Frame>,
+    /// Innermost first.
+    stacks: Vec<Vec<FrameId>>,
+    #[serde(skip)]
+    frame_ids: HashMap<Frame, FrameId>,
+    #[serde(skip)]
+    stack_ids: HashMap<Vec<FrameId>, StackId>,
+}
+
+impl Stacks {
+    pub fn add_frame(&mut self, frame: Frame) -> FrameId {
+        *self.frame_ids.entry(frame).or_insert_with_key(|frame| {
+            self.frames.push(frame.clone());
+            FrameId(self.frames.len() as u32 - 1)
+        })
+    }
+
+    pub fn add(&mut self, frames: Vec<FrameId>) -> StackId {
+        *self.stack_ids.entry(frames).or_insert_with_key(|frames| {
+            self.stacks.push(frames.clone());
+            StackId(self.stacks.len() as u32 - 1)
+        })
+    }
+
+    /// A copy that can be read, but not added to.
+    pub fn snapshot(&self) -> Self {
+        Self { frames: self.frames.clone(), stacks: self.stacks.clone(), ..Self::default() }
+    }
+
+    pub fn frame(&self, frame: FrameId) -> &Frame {
+        &self.frames[frame.0 as usize]
+    }
+
+    fn filtered(&self, stack: StackId, keep: fn(&Frame) -> bool) -> impl Iterator<Item = FrameId> {
+        self.stacks[stack.0 as usize].iter().copied().filter(move |frame| keep(self.frame(*frame)))
+    }
+
+    /// A stack as reports show it: without its plumbing, unless that is all there is.
+    pub fn shown(&self, stack: StackId) -> Vec<FrameId> {
+        let shown = Vec::from_iter(self.filtered(stack, |frame| frame.code != Code::Plumbing));
+        if shown.is_empty() { self.stacks[stack.0 as usize].clone() } else { shown }
+    }
+
+    /// The frames that say what the program was doing, innermost first: those of the user's own code, or
+    /// if there are none, those of libraries. In a stripped library the exported functions stand for the rest.
+    pub fn path(&self, stack: StackId) -> Vec<FrameId> {
+        let own = Vec::from_iter(self.filtered(stack, |frame| frame.code == Code::Own));
+        let named =
+            || Vec::from_iter(self.filtered(stack, |frame| frame.code == Code::Library && frame.has_name()));
+        let nonempty = |path: Vec<FrameId>| Some(path).filter(|path| !path.is_empty());
+        nonempty(own).or_else(|| nonempty(named())).unwrap_or_else(|| self.shown(stack))
+    }
+
+    /// The frame that asked for the memory.
+    pub fn allocator(&self, stack: StackId) -> Option<FrameId> {
+        self.filtered(stack, |frame| frame.code != Code::Plumbing).next()
+    }
+}

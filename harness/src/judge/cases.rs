@@ -1,0 +1,279 @@
+//! Suspects that are at one line of the user's code, grouped and weighed against the tolerance.
+
+use std::collections::BTreeMap;
+
+use super::cause::{Cause, Verdict};
+use super::curve::{self, Caution, Trend};
+use super::survivors::outgrown_container;
+use super::suspects::{Source, Suspect, Tolerance};
+use super::unit::{phase_of_births, unit_of_births, unit_of_phase, unit_of_readings};
+use super::window::Window;
+use crate::evidence::{Birth, Experiment, FrameId, Phase, Quantity, Record, StackId, Stacks, Unit};
+use crate::thresholds::{
+    DWARFED, NOTABLE, NOTABLE_BYTES, NOTABLE_FILE_BYTES, PLATEAU, PLATEAU_WITH_EVICTION,
+};
+
+/// One stack's part in a case.
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub(crate) struct Share {
+    pub stack: StackId,
+    pub bytes: u64,
+}
+
+/// Something that grew, and all that is known of it.
+#[derive(Debug, Clone)]
+pub(crate) struct Case {
+    pub source: Source,
+    pub trend: Trend,
+    /// `None` while the evidence does not settle it.
+    pub cause: Option<Cause>,
+    /// Still open, but within the tolerance.
+    pub is_faint: bool,
+    /// It was still rising when the program went on to a longer phase.
+    pub is_of_an_earlier_phase: bool,
+    pub follows_largest_call: bool,
+    pub evicts: bool,
+    pub is_of_a_thread: bool,
+    /// What the controls showed; `None` for one that was not run, or not finished.
+    pub rises_on_repeats: Option<bool>,
+    pub rises_after_largest: Option<bool>,
+    /// The control that would settle more.
+    pub missing_control: Option<Experiment>,
+    /// A declared cap that it has yet to reach, and one that it has broken.
+    pub under_cap: Option<u64>,
+    pub over_cap: Option<u64>,
+
+    pub bytes: u64,
+    /// Blocks, mappings, threads or descriptors.
+    pub blocks: u64,
+    /// All that its sites held at the end.
+    pub level: u64,
+    /// What a purge gave back of it.
+    pub purged_bytes: Option<u64>,
+    /// Largest first.
+    pub shares: Vec<Share>,
+    /// The largest list or table that grows with it, which is likely to be what keeps the rest.
+    pub container: Option<Share>,
+    pub object: Option<String>,
+    pub processes: Vec<String>,
+    pub workload: Option<usize>,
+    pub experiment: Experiment,
+    pub first_call: Option<u64>,
+    pub phase: Option<Phase>,
+    /// What it is proportional to, and how many of those it was seen over.
+    pub per: (Unit, f64),
+    /// The length of the window, in its own unit and in seconds.
+    pub span: (Unit, f64),
+    pub seconds: f64,
+    /// What it had kept at each reading, and the share of the window at each.
+    pub kept: Vec<f64>,
+    pub progress: Vec<f64>,
+    /// The longest wait between its steps, as a share of the window.
+    pub wait: f64,
+}
+
+impl Case {
+    pub fn verdict(&self) -> Verdict {
+        match self.cause.filter(|_| self.under_cap.is_none()) {
+            _ if self.is_faint => Verdict::Clean,
+            cause => cause.map_or(Verdict::Inconclusive, Cause::verdict),
+        }
+    }
+
+    pub fn stack(&self) -> Option<StackId> {
+        self.shares.first().map(|share| share.stack)
+    }
+}
+
+/// Where the suspects of one window come from.
+pub(super) struct Scene<'a> {
+    pub record: &'a Record,
+    pub window: &'a Window,
+    pub unit: Unit,
+    pub workload: Option<usize>,
+    pub experiment: Experiment,
+    pub tolerance: Tolerance,
+    pub stacks: &'a Stacks,
+}
+
+/// The line that the user should open.
+pub(super) fn line(stacks: &Stacks, stack: StackId) -> Option<FrameId> {
+    stacks.path(stack).first().copied()
+}
+
+fn pace(suspects: &[Suspect]) -> f64 {
+    suspects.iter().map(|suspect| suspect.course.pace).sum()
+}
+
+/// One late step has a high pace, but counts for no more than it is.
+fn exceeds(open: &[Suspect], tolerance: f64) -> bool {
+    pace(open) > tolerance && open.iter().map(Suspect::bytes).sum::<f64>() >= tolerance
+}
+
+impl Scene<'_> {
+    pub fn cases(&self, suspects: Vec<Suspect>) -> Vec<Case> {
+        let mut by_source: BTreeMap<Source, BTreeMap<_, Vec<Suspect>>> = BTreeMap::new();
+        for suspect in suspects {
+            let line = suspect.stack.and_then(|stack| line(self.stacks, stack));
+            let object = suspect.gauge.filter(|_| line.is_none()).and_then(|gauge| gauge.object.as_deref());
+            by_source.entry(suspect.source).or_default().entry((line, object)).or_default().push(suspect);
+        }
+        by_source
+            .into_iter()
+            .flat_map(|(source, lines)| self.of_source(source, lines.into_values()))
+            .collect()
+    }
+
+    fn of_source<'a>(&self, source: Source, lines: impl Iterator<Item = Vec<Suspect<'a>>>) -> Vec<Case> {
+        let tolerance = self.tolerance.for_source(source);
+        let (mut cases, mut faint) = (Vec::new(), Vec::new());
+        for mut suspects in lines {
+            // The page cache is no leak however it goes.
+            let is_page_cache = source == Source::Gauge(Quantity::MappedFile);
+            // The table of a cache that is full stopped doubling when the cache did.
+            let full: f64 = suspects
+                .iter()
+                .filter(|suspect| suspect.evicts && !suspect.course.is_open())
+                .map(Suspect::bytes)
+                .sum();
+            let late = curve::index_at(&self.window.progress, 1.0 - PLATEAU_WITH_EVICTION);
+            let is_its_table = |suspect: &Suspect| {
+                suspect.kept[late] == suspect.bytes() && suspect.bytes() * (DWARFED as f64) < full
+            };
+            let is_open =
+                |suspect: &mut Suspect| suspect.course.is_open() && !is_page_cache && !is_its_table(suspect);
+            let open = Vec::from_iter(suspects.extract_if(.., is_open));
+            if exceeds(&open, tolerance) {
+                cases.push(self.case(&open, self.trend(&open)));
+            } else {
+                suspects.extend(open.iter().cloned());
+                faint.extend(Some(open).filter(|open| !open.is_empty()));
+            }
+            cases.extend(self.bounded(source, suspects));
+        }
+        // Growth can be spread too thinly to count at any one line.
+        let all = faint.concat();
+        if exceeds(&all, tolerance) && cases.iter().all(|case| case.trend == Trend::Level) {
+            cases.push(self.case(&all, self.trend(&all)));
+        } else {
+            cases.extend(
+                faint.iter().map(|open| Case { is_faint: true, ..self.case(open, self.trend(open)) }),
+            );
+        }
+        cases
+    }
+
+    /// A case for what rose and then stopped, if that is worth telling.
+    fn bounded(&self, source: Source, mut suspects: Vec<Suspect>) -> Option<Case> {
+        let least = match source {
+            Source::Heap | Source::Mapping | Source::Gauge(Quantity::SharedFiles) => {
+                (NOTABLE * self.tolerance.blocks).max(NOTABLE_BYTES)
+            }
+            Source::Gauge(Quantity::Resident | Quantity::Touched) => self.tolerance.pages,
+            Source::Gauge(Quantity::MappedFile) => NOTABLE_FILE_BYTES,
+            Source::Gauge(_) => return None,
+        };
+        // What was there for the last readings alone is work in flight.
+        let settled = curve::index_at(&self.window.progress, 1.0 - PLATEAU);
+        suspects
+            .retain(|suspect| suspect.kept[settled] > 0.0 || suspect.follows_largest_call || suspect.evicts);
+        let gain: f64 = suspects
+            .iter()
+            .map(|suspect| {
+                suspect.kept[settled].max(if suspect.follows_largest_call { suspect.bytes() } else { 0.0 })
+            })
+            .sum();
+        (gain >= least as f64 && gain > 0.0).then(|| self.case(&suspects, Trend::Level))
+    }
+
+    fn kept(&self, suspects: &[Suspect]) -> Vec<f64> {
+        (0..self.window.len()).map(|index| suspects.iter().map(|suspect| suspect.kept[index]).sum()).collect()
+    }
+
+    /// Sites that each step now and then may be steady together.
+    fn trend(&self, open: &[Suspect]) -> Trend {
+        let rising: f64 = open
+            .iter()
+            .filter(|suspect| suspect.course.trend == Trend::Rising)
+            .map(|suspect| suspect.course.pace)
+            .sum();
+        let are_steady_together = || {
+            let last = self.window.len() - 1 - self.window.in_flight;
+            let caution =
+                Caution { plateau: PLATEAU, may_be_one_buffer: true, epoch_readings: 1, least_noise: 0.0 };
+            curve::staircase(&self.window.until(last).progress, &self.kept(open)[..=last], caution).trend
+                == Trend::Rising
+        };
+        if 1.5 * rising >= pace(open) || open.len() > 1 && are_steady_together() {
+            Trend::Rising
+        } else {
+            Trend::Undecided
+        }
+    }
+
+    pub fn case(&self, suspects: &[Suspect], trend: Trend) -> Case {
+        // A cache that was partly full at the first reading is as large as all that it holds.
+        let bytes = |suspect: &Suspect| {
+            if trend == Trend::Level && suspect.evicts { suspect.level } else { suspect.bytes() }
+        };
+        let total = |figure: &dyn Fn(&Suspect) -> f64| suspects.iter().map(figure).sum::<f64>() as u64;
+        let main =
+            suspects.iter().max_by(|a, b| bytes(a).total_cmp(&bytes(b))).expect("a case has a suspect");
+        let share = |suspect: &Suspect| Some(Share { stack: suspect.stack?, bytes: bytes(suspect) as u64 });
+        let mut shares = Vec::from_iter(suspects.iter().filter_map(share));
+        shares.sort_by_key(|share| std::cmp::Reverse(share.bytes));
+
+        let sites = suspects.iter().filter_map(|suspect| suspect.site);
+        let containers = sites.filter_map(|site| {
+            Some(Share { stack: site.stack, bytes: outgrown_container(site, self.window)? })
+        });
+
+        let (kept, first) = (self.kept(suspects), self.window.readings[0].work);
+        let births: &[Birth] = main.site.map_or(&[], |site| &site.births);
+        let first_cohort = main
+            .site
+            .and_then(|site| site.cohorts.iter().min_by_key(|cohort| (cohort.born, cohort.died.is_some())));
+        let has_its_first_block = first_cohort.is_some_and(|cohort| cohort.died.is_none());
+        let judged = &births[births.partition_point(|birth| birth.work.steps <= first.steps)..];
+        let phase = phase_of_births(judged);
+        let fitted = || {
+            (unit_of_births(judged).or(phase.map(unit_of_phase)))
+                .or_else(|| unit_of_readings(&self.window.readings, &kept))
+        };
+        let per = Some(()).filter(|()| self.unit == Unit::Request).and_then(|()| fitted());
+        let per = per.filter(|unit| self.window.span(*unit) > 0.0).unwrap_or(self.unit);
+        Case {
+            source: main.source,
+            trend,
+            cause: None,
+            is_faint: false,
+            is_of_an_earlier_phase: false,
+            follows_largest_call: main.follows_largest_call,
+            evicts: main.evicts,
+            is_of_a_thread: main.site.is_some_and(|site| site.is_of_a_thread),
+            rises_on_repeats: None,
+            rises_after_largest: None,
+            missing_control: None,
+            under_cap: None,
+            over_cap: None,
+            bytes: if main.source.is_count() { 0 } else { total(&bytes) },
+            blocks: total(&|suspect| suspect.blocks),
+            level: total(&|suspect| suspect.level),
+            purged_bytes: None,
+            container: containers.max_by_key(|share| share.bytes).filter(|_| trend != Trend::Level),
+            shares,
+            object: main.gauge.and_then(|gauge| gauge.object.clone()),
+            processes: self.record.process.iter().cloned().collect(),
+            workload: self.workload,
+            experiment: self.experiment,
+            first_call: births.first().filter(|_| has_its_first_block).map(|birth| birth.call),
+            phase,
+            per: (per, self.window.span(per)),
+            span: (self.unit, self.window.span(self.unit)),
+            seconds: self.window.span(Unit::Second),
+            kept,
+            progress: self.window.progress.clone(),
+            wait: main.course.wait,
+        }
+    }
+}

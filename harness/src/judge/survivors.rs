@@ -1,0 +1,189 @@
+//! The course of a site, from when its blocks were born and how long they lived.
+
+use super::curve::{self, Caution, Course, Trend};
+use super::window::Window;
+use crate::evidence::{Cohort, Site};
+use crate::thresholds::{
+    OUTLIVED, PLATEAU, PLATEAU_WITH_EVICTION, READINGS_IN_FLIGHT, SMALLEST_CONTAINER, WARM_UP,
+};
+
+/// What some cohorts did within a window. Each vector has a value for each of its readings.
+pub(super) struct History {
+    pub bytes: Vec<f64>,
+    pub blocks: Vec<f64>,
+    /// The bytes born in the window up to each reading that are still live at its end.
+    survivors: Vec<f64>,
+    /// The longest life of any block that was freed, as a share of the window.
+    lifespan: f64,
+    /// The blocks that were freed after the warm-up, having lived through more than one reading.
+    evicted: f64,
+    /// Whether any block lived through more than one reading.
+    is_lasting: bool,
+}
+
+fn running_total(mut changes: Vec<f64>) -> Vec<f64> {
+    (1..changes.len()).for_each(|index| changes[index] += changes[index - 1]);
+    changes
+}
+
+impl History {
+    pub fn new(sites: &[&Site], window: &Window) -> Self {
+        let (count, place) =
+            (window.len(), |reading: u32| window.indices.partition_point(|index| *index < reading as usize));
+        let [mut bytes, mut blocks, mut survivors] = std::array::from_fn(|_| vec![0.0; count]);
+        let (mut lifespan, mut evicted, mut is_lasting) = (0.0, 0.0, false);
+        // What new code allocates on its first run, and keeps, is start-up whenever that is.
+        let first_run = |site: &Site| {
+            site.cohorts
+                .iter()
+                .map(|cohort| place(cohort.born))
+                .min()
+                .filter(|first| window.is_novel.get(*first) == Some(&true))
+        };
+        let cohorts = sites
+            .iter()
+            .map(|site| (site, first_run(site)))
+            .flat_map(|(site, first)| site.cohorts.iter().map(move |cohort| (cohort, first)));
+        for (cohort, first_run) in cohorts {
+            let (born, died) = (place(cohort.born), cohort.died.map_or(count, place));
+            if born >= died {
+                continue;
+            }
+            let born = if first_run == Some(born) && died == count { 0 } else { born };
+            bytes[born] += cohort.bytes as f64;
+            blocks[born] += cohort.blocks as f64;
+            is_lasting |= died > born + 1;
+            if died < count {
+                bytes[died] -= cohort.bytes as f64;
+                blocks[died] -= cohort.blocks as f64;
+                lifespan =
+                    f64::max(lifespan, window.progress[died] - window.progress[born.saturating_sub(1)]);
+                evicted += if died > born + 1 && window.progress[died] > WARM_UP {
+                    cohort.blocks as f64
+                } else {
+                    0.0
+                };
+            } else if born > 0 {
+                survivors[born] += cohort.bytes as f64;
+            }
+        }
+        let [bytes, blocks, survivors] = [bytes, blocks, survivors].map(running_total);
+        Self { bytes, blocks, survivors, lifespan, evicted, is_lasting }
+    }
+
+    pub fn has_changed(&self) -> bool {
+        self.has_freed() || self.survivors[self.survivors.len() - 1] > 0.0
+    }
+
+    pub fn has_freed(&self) -> bool {
+        self.lifespan > 0.0
+    }
+
+    /// Whether it holds many blocks, and frees old ones as it makes new ones.
+    pub fn evicts(&self) -> bool {
+        let blocks = self.blocks[self.blocks.len() - 1];
+        blocks > 2.0 && self.evicted >= (blocks / 8.0).max(2.0)
+    }
+
+    /// The pace of what it made early in the window and still has, though nothing that it freed lived as long.
+    /// `None` if some lived for nearly all of it.
+    fn pace_of_oldest(&self, window: &Window) -> Option<f64> {
+        let early = curve::index_at(&window.progress, 1.0 - self.lifespan);
+        (early >= READINGS_IN_FLIGHT).then(|| self.survivors[early] / window.progress[early])
+    }
+
+    fn caution(&self, window: &Window) -> Caution {
+        Caution {
+            plateau: if self.evicts() { PLATEAU_WITH_EVICTION } else { PLATEAU },
+            may_be_one_buffer: true,
+            epoch_readings: window.in_flight + 1,
+            // Survivors show what lies under a site's swings, so its level need not be searched for that.
+            least_noise: curve::deepest_dip(&self.bytes) / 2.0,
+        }
+    }
+
+    /// Blocks that are never freed show among the old survivors, whatever else the site does. `None` if
+    /// those that are freed live too long for any to count as old.
+    fn of_survivors(&self, window: &Window) -> Option<(Course, f64)> {
+        let last_settled = window.len() - 1 - window.in_flight;
+        let last = curve::index_at(&window.progress, 1.0 - OUTLIVED * self.lifespan).min(last_settled);
+        let length = window.progress[last];
+        if length < PLATEAU || last < READINGS_IN_FLIGHT {
+            return None;
+        }
+        let caution =
+            Caution { plateau: PLATEAU, may_be_one_buffer: false, epoch_readings: 1, least_noise: 0.0 };
+        let course = curve::staircase(&window.until(last).progress, &self.survivors[..=last], caution);
+        Some((Course { pace: course.pace / length, ..course }, self.survivors[last] / length))
+    }
+
+    /// A buffer that grows by being replaced has no old survivors, and shows in the level.
+    fn of_level(&self, window: &Window) -> Course {
+        let last = window.len() - 1 - window.in_flight;
+        let mut settled = self.bytes[..=last].to_vec();
+        settled[last] = curve::floor(&self.bytes)[last];
+        let course = curve::series(&window.until(last).progress, &settled, self.caution(window));
+        // What never lasts until the next reading is whatever the program happened to be working on.
+        let is_chance =
+            !self.is_lasting && course.trend == Trend::Undecided && curve::steps(&settled).len() < last;
+        let course = if is_chance { course.dismissed(course.pace) } else { course };
+        // No more can be hiding in it than it holds at its lowest.
+        let lowest = curve::floor(&self.bytes)[curve::index_at(&window.progress, 1.0 - PLATEAU)];
+        Course { hidden: course.hidden.min(2.0 * lowest / (1.0 - PLATEAU)), ..course }
+    }
+
+    /// Where blocks live long, only the very first survivors tell. If none is left, it has turned over.
+    fn of_long_lives(&self, window: &Window) -> Course {
+        let course = self.of_level(window);
+        let course = match (self.pace_of_oldest(window), course.trend) {
+            // It has only just begun to free its oldest, as a cache does whose entries expire.
+            (None, Trend::Rising) if self.evicts() => return Course { trend: Trend::Undecided, ..course },
+            (Some(0.0), _) if self.evicts() => course.dismissed(course.pace),
+            (None, _) | (_, Trend::Rising) => return course,
+            (Some(0.0), _) => course,
+            (Some(pace), _) => Course { trend: Trend::Undecided, pace: pace.max(course.pace), ..course },
+        };
+        Course { sees_survivors: true, ..course }
+    }
+
+    /// Its course, and what it had kept for good at each reading.
+    pub fn course(&self, window: &Window) -> (Course, Vec<f64>) {
+        let floor = curve::floor(&self.bytes);
+        let kept = Vec::from_iter(floor.iter().map(|bytes| bytes - floor[0]));
+        let of_level = || self.of_level(window);
+        match self.of_survivors(window) {
+            Some((course, _)) if !self.has_freed() => (course, kept),
+            Some((course, total)) if course.trend >= of_level().trend && course.is_open() => {
+                (course, self.survivors.iter().map(|bytes| bytes.min(total)).collect())
+            }
+            Some(_) => (Course { sees_survivors: true, ..of_level() }, kept),
+            None => {
+                let course = self.of_long_lives(window);
+                let oldest = self.pace_of_oldest(window).unwrap_or(0.0);
+                (
+                    course,
+                    kept.iter().zip(&window.progress).map(|(kept, share)| kept.max(oldest * share)).collect(),
+                )
+            }
+        }
+    }
+
+    /// How fast it is shrinking, beyond its swings.
+    pub fn pace_of_fall(&self, window: &Window) -> f64 {
+        let peak = self.bytes.iter().copied().fold(0.0, f64::max);
+        let fallen = Vec::from_iter(self.bytes.iter().map(|bytes| peak - bytes));
+        curve::series(&window.progress, &fallen, self.caution(window)).pace
+    }
+}
+
+/// The size of the last block in a line of ever larger ones that a site has made and freed, as a list or a
+/// table does when it outgrows itself.
+pub(super) fn outgrown_container(site: &Site, window: &Window) -> Option<u64> {
+    let is_outgrown = |cohort: &&Cohort| {
+        cohort.blocks == 1
+            && cohort.bytes >= SMALLEST_CONTAINER
+            && cohort.died.is_some_and(|died| died as usize > window.indices[0])
+    };
+    let sizes = Vec::from_iter(site.cohorts.iter().filter(is_outgrown).map(|cohort| cohort.bytes));
+    sizes.last().copied().filter(|_| sizes.len() >= 2 && sizes.is_sorted_by(|earlier, later| earlier < later))
+}

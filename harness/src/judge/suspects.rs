@@ -1,0 +1,263 @@
+//! Each site and gauge of a record, with its course over one part of the run.
+
+use std::collections::BTreeMap;
+
+use super::curve::{self, Caution, Course, Trend};
+use super::survivors::History;
+use super::window::{Part, Window};
+use crate::evidence::{Boundary, Gauge, Quantity, Record, Runtime, Site, StackId, Stacks};
+use crate::thresholds::{BLOCK_TOLERANCE, COLLECTED_TOLERANCE, HANDLES_IN_FLIGHT, PAGE_TOLERANCE, PLATEAU};
+
+/// The growth over a window that counts as none.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+pub(crate) struct Tolerance {
+    /// For what is seen block by block.
+    pub blocks: u64,
+    /// For what only the kernel counts.
+    pub pages: u64,
+    /// Threads, descriptors or children.
+    pub handles: u64,
+}
+
+impl Tolerance {
+    /// The user's figure is for the finest that is seen of the process.
+    pub(super) fn of(record: &Record, given: Option<u64>) -> Self {
+        let (blocks, pages) = match record.runtime {
+            Runtime::Native if record.is_paused => (0, PAGE_TOLERANCE),
+            Runtime::Native | Runtime::Interpreted => (BLOCK_TOLERANCE, PAGE_TOLERANCE),
+            Runtime::Collected => (COLLECTED_TOLERANCE, COLLECTED_TOLERANCE),
+        };
+        let (blocks, pages) = match given {
+            Some(given) if record.sees_heap && record.runtime != Runtime::Collected => {
+                (given, pages.max(given))
+            }
+            Some(given) => (given, given),
+            None => (if record.sees_heap { blocks } else { pages }, pages),
+        };
+        Self { blocks, pages, handles: if record.is_paused { 0 } else { HANDLES_IN_FLIGHT } }
+    }
+
+    pub(super) fn for_source(self, source: Source) -> f64 {
+        match source {
+            Source::Gauge(quantity) if quantity.is_count() => self.handles as f64,
+            _ if source.is_of_pages() => self.pages as f64,
+            _ => self.blocks as f64,
+        }
+    }
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) enum Source {
+    Heap,
+    Mapping,
+    Gauge(Quantity),
+}
+
+impl Source {
+    pub fn is_count(self) -> bool {
+        matches!(self, Self::Gauge(quantity) if quantity.is_count())
+    }
+
+    pub(super) fn is_of_pages(self) -> bool {
+        use Quantity::{Resident, StrayFiles, Touched, Unexplained};
+        matches!(self, Self::Gauge(Resident | Unexplained | Touched | StrayFiles))
+    }
+}
+
+#[derive(Debug, Clone)]
+pub(super) struct Suspect<'a> {
+    pub source: Source,
+    pub stack: Option<StackId>,
+    pub site: Option<&'a Site>,
+    pub gauge: Option<&'a Gauge>,
+    pub course: Course,
+    /// What it had kept for good at each reading, since the first.
+    pub kept: Vec<f64>,
+    pub blocks: f64,
+    /// All that it held at the end.
+    pub level: f64,
+    pub evicts: bool,
+    /// Whether it rose only at calls with more tokens than any before.
+    pub follows_largest_call: bool,
+}
+
+impl Suspect<'_> {
+    pub fn bytes(&self) -> f64 {
+        self.kept[self.kept.len() - 1]
+    }
+}
+
+/// A program that drives itself allows no control, but its marks may show that something stepped up at
+/// each new largest call and stayed flat through a smaller one.
+fn follows_largest_call(window: &Window, kept: &[f64]) -> bool {
+    let is_largest =
+        |index: &usize| window.readings[*index].largest_call > window.readings[index - 1].largest_call;
+    let Some(first) = curve::steps(kept).into_iter().find(is_largest) else { return false };
+    let others = || (1..kept.len()).filter(|index| !is_largest(index));
+    let besides: f64 = others().map(|index| kept[index] - kept[index - 1]).sum();
+    others().any(|index| index > first) && besides <= kept[kept.len() - 1] / 100.0
+}
+
+/// `measure` makes a suspect from a window. If `values` collapse at the end, it is judged up to there too.
+fn measured<'a>(window: &Window, values: &[f64], measure: impl Fn(&Window) -> Suspect<'a>) -> Suspect<'a> {
+    let before = curve::before_collapse(&window.progress, values).map(|last| measure(&window.until(last)));
+    let mut suspect =
+        before.filter(|before| before.course.trend == Trend::Rising).unwrap_or_else(|| measure(window));
+    suspect.kept.resize(window.len(), suspect.bytes());
+    if follows_largest_call(window, &suspect.kept) {
+        (suspect.course, suspect.follows_largest_call) = (Course::default(), true);
+    }
+    suspect
+}
+
+/// The sites as one, under the stack of the first.
+pub(super) fn of_sites<'a>(sites: &[&'a Site], window: &Window) -> Suspect<'a> {
+    measured(window, &History::new(sites, window).bytes, |window| {
+        let history = History::new(sites, window);
+        let ((course, kept), last) = (history.course(window), window.len() - 1);
+        let blocks = curve::floor(&history.blocks);
+        Suspect {
+            source: if sites[0].is_mapping { Source::Mapping } else { Source::Heap },
+            stack: Some(sites[0].stack),
+            site: Some(sites[0]),
+            gauge: None,
+            course,
+            kept,
+            blocks: blocks[last] - blocks[0],
+            level: history.bytes[last],
+            evicts: history.evicts(),
+            follows_largest_call: false,
+        }
+    })
+}
+
+fn of_gauge<'a>(gauge: &'a Gauge, window: &Window) -> Suspect<'a> {
+    let values = Vec::from_iter(window.indices.iter().map(|index| gauge.values[*index] as f64));
+    measured(window, &values, |window| {
+        let (values, last) = (&values[..window.len()], window.len() - 1 - window.in_flight);
+        let floor = curve::floor(values);
+        let settled = [&values[..last], &floor[last..=last]].concat();
+        let caution = Caution {
+            plateau: PLATEAU,
+            may_be_one_buffer: true,
+            epoch_readings: window.in_flight + 1,
+            least_noise: 0.0,
+        };
+        let course = curve::series(&window.until(last).progress, &settled, caution);
+        let kept =
+            Vec::from_iter(floor.iter().map(|value| (value - floor[0]).min(course.gain.unwrap_or(f64::MAX))));
+        let total = kept[kept.len() - 1];
+        Suspect {
+            source: Source::Gauge(gauge.quantity),
+            stack: gauge.stack,
+            site: None,
+            gauge: Some(gauge),
+            course,
+            blocks: if gauge.quantity.is_count() { total } else { 0.0 },
+            kept,
+            level: values[values.len() - 1],
+            evicts: false,
+            follows_largest_call: false,
+        }
+    })
+}
+
+/// One cache may be filled by way of several callers, and once it is full one of them gains what the others
+/// lose. So sites with the same allocating frame are judged as one where their falls make up for their rises.
+fn of_one_allocator<'a>(mut sites: Vec<(&'a Site, History)>, window: &Window) -> Vec<Suspect<'a>> {
+    sites.sort_by(|a, b| b.1.bytes[window.len() - 1].total_cmp(&a.1.bytes[window.len() - 1]));
+    let apart = Vec::from_iter(sites.iter().map(|(site, _)| of_sites(&[site], window)));
+    let rise: f64 = apart.iter().map(|suspect| suspect.course.pace).sum();
+    let fall = |(_, history): &(&Site, History)| {
+        if history.has_freed() { history.pace_of_fall(window) } else { 0.0 }
+    };
+    if rise == 0.0 || 2.0 * sites.iter().map(fall).sum::<f64>() < rise {
+        return apart;
+    }
+    let together = of_sites(&Vec::from_iter(sites.iter().map(|(site, _)| *site)), window);
+    let hidden = together.course.hidden.max(rise - together.course.pace);
+    vec![Suspect { course: Course { hidden, sees_survivors: false, ..together.course }, ..together }]
+}
+
+pub(super) fn sites<'a>(record: &'a Record, window: &Window, stacks: &Stacks) -> Vec<Suspect<'a>> {
+    let mut by_allocator: BTreeMap<_, Vec<_>> = BTreeMap::new();
+    for site in &record.sites {
+        let history = History::new(&[site], window);
+        if history.has_changed() {
+            by_allocator
+                .entry((site.is_mapping, stacks.allocator(site.stack)))
+                .or_default()
+                .push((site, history));
+        }
+    }
+    let mut suspects =
+        Vec::from_iter(by_allocator.into_values().flat_map(|sites| of_one_allocator(sites, window)));
+
+    // A growing table that is rebuilt by different callers moves between sites, and is level at each.
+    let mut level = Vec::from_iter(
+        suspects.iter().filter(|suspect| !suspect.course.is_open() && !suspect.follows_largest_call),
+    );
+    level.sort_by(|a, b| b.level.total_cmp(&a.level));
+    let swinging = level
+        .iter()
+        .filter_map(|suspect| suspect.site)
+        .filter(|site| History::new(&[site], window).has_freed());
+    let swinging = Vec::from_iter(swinging);
+    let together = (swinging.len() > 1).then(|| of_sites(&swinging, window));
+    suspects.extend(together.filter(|together| {
+        together.course.trend == Trend::Rising && together.bytes() >= together.level / 2.0
+    }));
+    suspects
+}
+
+pub(super) fn gauges<'a>(record: &'a Record, part: &Part) -> Vec<Suspect<'a>> {
+    let window = part.for_gauges();
+    let judge = |gauge: &'a Gauge| {
+        let mut suspect = of_gauge(gauge, window);
+        // A server that has gone idle is flat by the clock, and not by its work.
+        let by_work = part
+            .by_work
+            .as_ref()
+            .filter(|_| part.by_time.is_some())
+            .map(|window| of_gauge(gauge, window).course);
+        suspect.course = by_work.filter(|course| course.trend == Trend::Rising).unwrap_or(suspect.course);
+        // An exact total can hide a leak behind something that shrinks, so any rise is worth tracing.
+        if record.is_survey() && !suspect.source.is_of_pages() {
+            let values = window.indices.iter().map(|index| gauge.values[*index] as f64);
+            let pace =
+                values.clone().zip(values.skip(1)).map(|(before, after)| (after - before).max(0.0)).sum();
+            let trend = if pace > 0.0 { Trend::Undecided } else { Trend::Level };
+            suspect.course = Course { trend, pace, ..Course::default() };
+        }
+        // Pages that the warm-up touched are part of the story, though not of the trend.
+        if matches!(gauge.quantity, Quantity::Touched | Quantity::MappedFile)
+            && record.readings[0].boundary == Boundary::Start
+        {
+            let before = (gauge.values[window.indices[0]] - gauge.values[0]) as f64;
+            suspect.kept.iter_mut().for_each(|kept| *kept = (*kept + before).max(0.0));
+        }
+        suspect
+    };
+    let mut suspects = Vec::from_iter(record.gauges.iter().map(judge));
+
+    // Where the heap is seen, RSS only confirms that what is left unexplained is real.
+    let resident = suspects
+        .extract_if(.., |suspect| record.sees_heap && suspect.source == Source::Gauge(Quantity::Resident))
+        .next();
+    let unexplained =
+        suspects.iter_mut().find(|suspect| suspect.source == Source::Gauge(Quantity::Unexplained));
+    if let Some((unexplained, resident)) = unexplained.zip(resident) {
+        let [own, other] = [unexplained.course, resident.course];
+        let hidden = own.hidden.max(if own.is_open() { other.hidden } else { 0.0 });
+        unexplained.course =
+            Course { trend: own.trend.min(other.trend), pace: own.pace.min(other.pace), hidden, ..own };
+        // Pages that the allocator calls free may never have been touched, and seem to come from nowhere when they are.
+        if unexplained.bytes() <= record.retention.bytes as f64 {
+            unexplained.course = match unexplained.course {
+                course @ Course { trend: Trend::Rising, .. } => Course { trend: Trend::Undecided, ..course },
+                course => course.dismissed(course.pace),
+            };
+        }
+    }
+    suspects
+}

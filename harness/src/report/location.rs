@@ -1,0 +1,125 @@
+//! Where a case's memory comes from, in the terms of the user's own code.
+
+use std::cmp::Reverse;
+use std::collections::HashMap;
+use std::hash::Hash;
+
+use super::finding::{CallPath, Finding, Part};
+use crate::evidence::{Code, FrameId, StackId, Stacks};
+use crate::judge::{Case, Share};
+
+/// A tensor graph is kept at thousands of sites, most of them tiny.
+const MAX_PARTS: usize = 200;
+const LONGEST_CODE: usize = 160;
+
+/// Adds up shares by a key. Each sum comes with its largest stack, and the largest sum is first.
+fn sum_by<K: Hash + Eq + Ord + Clone>(
+    shares: &[Share],
+    key: impl Fn(StackId) -> Option<K>,
+) -> Vec<(K, Share)> {
+    let mut sums: HashMap<K, (Share, u64)> = HashMap::new();
+    for (key, share) in shares.iter().filter_map(|share| Some((key(share.stack)?, *share))) {
+        let (largest, sum) = sums.entry(key).or_insert((share, 0));
+        *sum += share.bytes;
+        *largest = if share.bytes > largest.bytes { share } else { *largest };
+    }
+    let mut sums =
+        Vec::from_iter(sums.into_iter().map(|(key, (largest, bytes))| (key, Share { bytes, ..largest })));
+    sums.sort_by_key(|(key, share)| (Reverse(share.bytes), key.clone()));
+    sums
+}
+
+fn source_line(file: &str, line: u32) -> Option<String> {
+    let text = std::fs::read(file).ok()?;
+    let line = text.split(|byte| *byte == b'\n').nth(line.checked_sub(1)? as usize)?;
+    Some(
+        String::from_utf8_lossy(line)
+            .trim()
+            .trim_start_matches('\u{FEFF}')
+            .chars()
+            .take(LONGEST_CODE)
+            .collect(),
+    )
+}
+
+/// A string in the code may be a prompt or a key, and a report is made to be passed on.
+fn without_strings(code: &str) -> String {
+    let (mut kept, mut characters) = (String::new(), code.chars());
+    while let Some(character) = characters.next() {
+        kept.push(character);
+        if "\"'`".contains(character) {
+            while let Some(inside) = characters.next().filter(|inside| *inside != character) {
+                _ = (inside == '\\').then(|| characters.next());
+            }
+            kept.extend(['…', character]);
+        }
+    }
+    kept
+}
+
+/// The innermost frame of a library that has a line, or else a name, below the location.
+fn library_line(stacks: &Stacks, stack: StackId) -> Option<FrameId> {
+    let location = *stacks.path(stack).first()?;
+    let below = || {
+        stacks
+            .shown(stack)
+            .into_iter()
+            .take_while(|frame| *frame != location)
+            .filter(|frame| stacks.frame(*frame).code == Code::Library)
+    };
+    // Under an interpreter, its lines say more than those of the native code beneath them.
+    let is_interpreted = |frame: &FrameId| stacks.frame(*frame).module.is_empty();
+    below().find(is_interpreted).or_else(|| below().find(|frame| stacks.frame(*frame).has_name()))
+}
+
+/// A finding with only the fields that say where.
+pub(super) fn locate(Case { shares, container, .. }: &Case, stacks: &Stacks) -> Finding {
+    let words =
+        |frames: &[FrameId]| Vec::from_iter(frames.iter().map(|frame| stacks.frame(*frame).to_string()));
+    // The user's line that holds most comes first, by whatever way it was reached.
+    let lines = sum_by(shares, |stack| stacks.path(stack).first().copied());
+    let first_line = lines.iter().map(|(line, _)| *line).min_by_key(|line| stacks.frame(*line).code);
+    let mut paths = sum_by(shares, |stack| Some(stacks.path(stack)).filter(|path| !path.is_empty()));
+    paths.sort_by_key(|(path, _)| Some(path[0]) != first_line);
+    let path = |(frames, share): (Vec<FrameId>, Share)| {
+        let verbatim =
+            stacks.frame(frames[0]).source.as_ref().and_then(|(file, line)| source_line(file, *line));
+        let (code, stack) = (verbatim.as_deref().map(without_strings), words(&stacks.shown(share.stack)));
+        CallPath { frames: words(&frames), code, verbatim, stack, bytes: share.bytes }
+    };
+    let paths = Vec::from_iter(paths.into_iter().take(MAX_PARTS).map(path));
+    let parts = sum_by(shares, |stack| Some(stacks.shown(stack)).filter(|shown| !shown.is_empty()));
+    let library_lines = sum_by(shares, |stack| library_line(stacks, stack));
+    let container = container.and_then(|Share { stack, .. }| {
+        library_line(stacks, stack)
+            .filter(|line| stacks.frame(*line).source.is_some())
+            .or(stacks.path(stack).first().copied())
+    });
+    Finding {
+        container: container
+            .filter(|line| Some(*line) != first_line)
+            .map(|line| stacks.frame(line).to_string()),
+        location: paths.first().map(|path| path.frames[0].clone()),
+        stack: paths.first().map(|path| path.stack.clone()).unwrap_or_default(),
+        parts: parts
+            .iter()
+            .take(MAX_PARTS)
+            .map(|(shown, share)| Part { stack: words(shown), bytes: share.bytes })
+            .collect(),
+        library_lines: library_lines
+            .iter()
+            .map(|(line, share)| (stacks.frame(*line).to_string(), share.bytes))
+            .collect(),
+        paths,
+        ..Finding::default()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn strings_stay_out_of_stored_code() {
+        let code = r#"ask("a \"secret\"", key='k', n=3) + "cut off"#;
+        assert_eq!(super::without_strings(code), r#"ask("…", key='…', n=3) + "…""#);
+    }
+}

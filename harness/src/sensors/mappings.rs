@@ -1,0 +1,140 @@
+//! A process's mappings at one moment: what each is for, and which pages are resident.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::fs::File;
+use std::ops::Range;
+use std::os::unix::fs::FileExt;
+
+use plateau_tracer::protocol::TABLE_NAME;
+use plateau_tracer::sys::page_size;
+use procfs::process::{MMPermissions, MMapPath, MemoryMap, MemoryMaps, MountInfos, PageInfo};
+
+use super::process::Process;
+use crate::evidence::MappingKind;
+
+/// A thread's stack follows an inaccessible guard of no more than this.
+const LARGEST_GUARD: usize = 1 << 20;
+/// Looking at each page of more than this would take seconds.
+const LARGEST_SCAN: usize = 64 << 30;
+
+#[derive(Debug, Clone)]
+pub(crate) struct Mapping {
+    pub addresses: Range<usize>,
+    pub kind: MappingKind,
+    /// Its file, if it has one, and that file's device and inode.
+    pub path: Option<String>,
+    pub file_id: (u64, u64),
+    pub rss_bytes: u64,
+    swapped_bytes: u64,
+}
+
+/// Sorted by address. The tracer's own table is left out.
+pub(crate) struct Mappings {
+    pub all: Vec<Mapping>,
+    pagemap: Option<File>,
+}
+
+fn addresses(map: &MemoryMap) -> Range<usize> {
+    map.address.0 as usize..map.address.1 as usize
+}
+
+fn path(map: &MemoryMap) -> Option<String> {
+    let MMapPath::Path(path) = &map.pathname else { return None };
+    Some(path.to_string_lossy().into())
+}
+
+impl Mappings {
+    /// The kernel walks the page tables for this. It is empty for a process that has ended.
+    pub fn read(process: &Process) -> Self {
+        let maps = process.parse::<MemoryMaps>("smaps").map_or(Vec::new(), |maps| maps.0);
+        let mounts = process.parse::<MountInfos>("mountinfo").map_or(Vec::new(), |mounts| mounts.0);
+        let tmpfs = BTreeSet::from_iter(
+            mounts.into_iter().filter(|mount| mount.fs_type == "tmpfs").map(|mount| mount.majmin),
+        );
+        let is_in_memory = |map: &MemoryMap| {
+            let is_unnamed =
+                path(map).is_none_or(|path| path.starts_with("/dev/zero") || path.starts_with("/memfd:"));
+            map.perms.contains(MMPermissions::SHARED) && is_unnamed
+                || tmpfs.contains(&format!("{}:{}", map.dev.0, map.dev.1))
+        };
+        let code = BTreeSet::from_iter(
+            maps.iter().filter(|map| map.perms.contains(MMPermissions::EXECUTE)).filter_map(path),
+        );
+        let is_library = |map: &MemoryMap| path(map).is_some_and(|path| code.contains(&path));
+        let is_guard = |map: &MemoryMap| {
+            map.perms == MMPermissions::PRIVATE && map.inode == 0 && addresses(map).len() <= LARGEST_GUARD
+        };
+
+        let mapping = |(index, map): (usize, &MemoryMap)| {
+            let below = maps[..index].last().filter(|below| below.address.1 == map.address.0);
+            let kind = match &map.pathname {
+                _ if is_library(map) => MappingKind::Library,
+                MMapPath::Vdso | MMapPath::Vvar | MMapPath::Vsyscall => MappingKind::Library,
+                _ if is_in_memory(map) => MappingKind::Shared,
+                MMapPath::Path(_) => MappingKind::File,
+                MMapPath::Stack | MMapPath::TStack(_) => MappingKind::Stack,
+                MMapPath::Anonymous if below.is_some_and(is_guard) => MappingKind::Stack,
+                // Zero-initialised statics.
+                MMapPath::Anonymous if below.is_some_and(is_library) => MappingKind::Library,
+                _ => MappingKind::Anonymous,
+            };
+            let figure = |name: &str| map.extension.map.get(name).copied().unwrap_or(0);
+            let file_id = (libc::makedev(map.dev.0 as u32, map.dev.1 as u32), map.inode);
+            Mapping {
+                addresses: addresses(map),
+                kind,
+                path: path(map),
+                file_id,
+                rss_bytes: figure("Rss"),
+                swapped_bytes: figure("Swap"),
+            }
+        };
+        let is_table = |mapping: &Mapping| {
+            mapping.path.as_ref().is_some_and(|path| path.contains(&*TABLE_NAME.to_string_lossy()))
+        };
+        let all = maps.iter().enumerate().map(mapping).filter(|mapping| !is_table(mapping)).collect();
+        Self { all, pagemap: File::open(process.path("pagemap")).ok() }
+    }
+
+    /// The resident bytes of each mapped file that is not code, and that the kernel can drop.
+    pub fn files(&self) -> BTreeMap<&str, u64> {
+        let mut files = BTreeMap::new();
+        for mapping in self.all.iter().filter(|mapping| mapping.kind == MappingKind::File) {
+            *files.entry(mapping.path.as_deref().unwrap_or_default()).or_default() += mapping.rss_bytes;
+        }
+        files
+    }
+
+    /// The memory that `range` takes: resident or swapped out, and not a file's on disk.
+    pub fn used_bytes(&self, range: &Range<usize>) -> u64 {
+        let first = self.all.partition_point(|mapping| mapping.addresses.end <= range.start);
+        let overlapping = self.all[first..].iter().take_while(|mapping| mapping.addresses.start < range.end);
+        let used = |mapping: &Mapping| {
+            let (whole, total) = (&mapping.addresses, mapping.rss_bytes + mapping.swapped_bytes);
+            let part = whole.start.max(range.start)..whole.end.min(range.end);
+            // The kernel merges neighbours, so a mapping may hold more than this range.
+            let is_mixed = total > 0 && total < whole.len() as u64 && part != *whole;
+            let counted = Some(part.clone())
+                .filter(|part| is_mixed && part.len() <= LARGEST_SCAN)
+                .and_then(|part| self.count_pages(part));
+            counted.unwrap_or((total as f64 * part.len() as f64 / whole.len() as f64) as u64).min(total)
+        };
+        overlapping.filter(|mapping| mapping.kind != MappingKind::File).map(used).sum()
+    }
+
+    fn count_pages(&self, range: Range<usize>) -> Option<u64> {
+        const ENTRY: usize = size_of::<u64>();
+        let (page, mut buffer, mut used) = (page_size(), [0; 1 << 15], 0);
+        let pages = range.start / page..range.end.div_ceil(page);
+        for start in pages.clone().step_by(buffer.len() / ENTRY) {
+            let length = (ENTRY * (pages.end - start)).min(buffer.len());
+            self.pagemap.as_ref()?.read_exact_at(&mut buffer[..length], (ENTRY * start) as u64).ok()?;
+            let is_used = |entry: &&[u8; ENTRY]| match PageInfo::parse_info(u64::from_ne_bytes(**entry)) {
+                PageInfo::MemoryPage(flags) => flags.contains(procfs::process::MemoryPageFlags::PRESENT),
+                PageInfo::SwapPage(_) => true,
+            };
+            used += buffer[..length].as_chunks().0.iter().filter(is_used).count();
+        }
+        Some((used * page).min(range.len()) as u64)
+    }
+}

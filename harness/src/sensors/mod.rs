@@ -1,0 +1,20 @@
+//! What fills the evidence: the tracer's table, jemalloc, /proc and shared memory.
+
+pub(crate) mod calls;
+pub(crate) mod census;
+mod code;
+pub mod install;
+mod jemalloc;
+pub(crate) mod ledger;
+pub(crate) mod mappings;
+mod probe;
+pub(crate) mod process;
+pub(crate) mod recorder;
+#[cfg(feature = "cli")]
+pub(crate) mod shared_files;
+#[cfg(feature = "cli")]
+pub(crate) mod sockets;
+pub(crate) mod symbols;
+
+pub use probe::Probe;
+pub use process::Status;

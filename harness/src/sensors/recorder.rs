@@ -1,0 +1,126 @@
+//! Gathers the readings of one process into a record.
+
+use std::collections::HashMap;
+
+use plateau_tracer::Table;
+use plateau_tracer::table::Origin;
+
+use super::calls::Calls;
+use super::census::Census;
+use super::mappings::Mappings;
+use super::process::{Process, Status};
+use super::symbols::Resolver;
+use crate::evidence::{Gauge, Quantity, Reading, Record, Site, StackId};
+use crate::thresholds::novelty;
+use crate::units::size;
+
+/// What tells a gauge from others of its quantity.
+#[derive(Debug, Clone, PartialEq, Eq, Hash)]
+pub(crate) enum Of {
+    Process,
+    Site(Origin),
+    Stack(StackId),
+    Named(String),
+}
+
+#[derive(Default)]
+pub(crate) struct Recorder {
+    readings: Vec<Reading>,
+    gauges: HashMap<(Quantity, Of), Gauge>,
+    census: Census,
+}
+
+impl Recorder {
+    pub fn readings(&self) -> &[Reading] {
+        &self.readings
+    }
+
+    /// Begins a reading, and takes the blocks if there is a table. Gives the memory that those take.
+    pub fn begin(&mut self, reading: Reading, table: Option<&Table>, mappings: &Mappings) -> u64 {
+        let before = self.readings.last().map_or(0, |last| last.known_frames);
+        let Some(table) = table else {
+            self.readings.push(reading);
+            return 0;
+        };
+        let (allocations, known_frames) = (table.allocations(), table.stacks.known_frames());
+        self.readings.push(Reading {
+            allocations,
+            known_frames,
+            live_blocks: table.blocks.heap_blocks(),
+            ..reading
+        });
+        let is_steady = reading.boundary != crate::evidence::Boundary::Unmarked
+            || known_frames - before <= novelty(known_frames);
+        let count = self.census.take(table, mappings, is_steady);
+        for (key, (touched, bytes)) in count.touched {
+            let of = Of::Site(key.origin);
+            if touched != 0 || self.gauges.contains_key(&(Quantity::Touched, of.clone())) {
+                let kind = if key.is_mapping { "a mapping" } else { "a buffer" };
+                self.set(Quantity::Touched, of, touched).object = Some(format!("{kind} of {}", size(bytes)));
+            }
+        }
+        count.used_bytes
+    }
+
+    /// Adds to a gauge's value at the current reading. It is 0 at any reading that does not.
+    pub fn set(&mut self, quantity: Quantity, of: Of, value: i64) -> &mut Gauge {
+        let gauge = self.gauges.entry((quantity, of)).or_insert_with_key(|(_, of)| Gauge {
+            quantity,
+            object: if let Of::Named(name) = of { Some(name.clone()) } else { None },
+            stack: if let Of::Stack(stack) = of { Some(*stack) } else { None },
+            block_bytes: 0,
+            values: Vec::new(),
+        });
+        gauge.values.resize(self.readings.len(), 0);
+        gauge.values[self.readings.len() - 1] += value;
+        gauge
+    }
+
+    /// Threads, descriptors and children. They are described now, since the process may be gone later.
+    pub fn count(&mut self, process: &Process, status: &Status) -> [u64; 3] {
+        process.counts(status).map(|(quantity, count)| {
+            let gauge = self.set(quantity, Of::Process, count as i64);
+            if let [before @ .., last] = &gauge.values[..]
+                && before.iter().max().is_some_and(|most| last > most)
+            {
+                gauge.object = process.describe(quantity).or(gauge.object.take());
+            }
+            count
+        })
+    }
+
+    pub fn note_files(&mut self, mappings: &Mappings) {
+        for (file, bytes) in mappings.files() {
+            self.set(Quantity::MappedFile, Of::Named(file.into()), bytes as i64);
+        }
+    }
+
+    /// Without a resolver there are no sites, and no gauges of sites.
+    pub fn record(&self, mut resolver: Option<Resolver>, calls: &Calls) -> Record {
+        let gauge = |((_, of), gauge): (&(Quantity, Of), &Gauge)| {
+            let mut gauge = gauge.clone();
+            gauge.values.resize(self.readings.len(), 0);
+            if let Of::Site(origin) = of {
+                gauge.stack = Some(resolver.as_mut()?.stack(*origin).0);
+            }
+            Some(gauge)
+        };
+        let mut gauges = Vec::from_iter(self.gauges.iter().filter_map(gauge));
+        gauges.sort_by(|a, b| (a.quantity, a.stack, &a.object).cmp(&(b.quantity, b.stack, &b.object)));
+        let mut sites = resolver.map_or(Vec::new(), |mut resolver| {
+            let site = |(key, (cohorts, blocks)): (super::census::Key, super::census::Lives)| {
+                let (stack, is_of_a_thread) = resolver.stack(key.origin);
+                Site {
+                    stack,
+                    is_mapping: key.is_mapping,
+                    is_of_a_thread,
+                    cohorts,
+                    births: calls.births(blocks.into_iter()),
+                }
+            };
+            self.census.sites().into_iter().map(site).collect()
+        });
+        sites.sort_by_key(|site| site.stack);
+        Record { readings: self.readings.clone(), sites, gauges, ..Record::default() }
+    }
+}

@@ -1,0 +1,146 @@
+//! Turns a tracer's stacks into functions, files and lines.
+
+use std::cell::RefCell;
+use std::collections::HashMap;
+use std::ffi::OsString;
+use std::os::unix::ffi::OsStringExt;
+use std::path::{Path, PathBuf};
+
+use blazesym::symbolize::source::{Elf, Source};
+use blazesym::symbolize::{CodeInfo, Input, Symbolized, Symbolizer};
+use plateau_tracer::Table;
+use plateau_tracer::table::{self, Language, Origin};
+
+use super::code;
+use crate::evidence::{Code, Frame, FrameId, StackId, Stacks};
+use crate::names::demangle;
+
+thread_local! {
+    /// It keeps each file that it has read open and indexed, and cannot move between threads.
+    static SYMBOLIZER: RefCell<Option<Symbolizer>> = const { RefCell::new(None) };
+}
+
+/// Closes the files that this thread has read symbols from. In this process they would count as the subject's.
+pub(crate) fn close_files() {
+    SYMBOLIZER.take();
+}
+
+/// The stacks of a whole run, and what it takes to add to them.
+#[derive(Default)]
+pub(crate) struct Symbols {
+    pub stacks: Stacks,
+    /// The frames at each return address of each file, innermost first: several where calls were inlined.
+    addresses: HashMap<(PathBuf, u32), Vec<FrameId>>,
+}
+
+/// What has been resolved of one table.
+#[derive(Default)]
+pub(crate) struct Resolved {
+    frames: HashMap<table::Frame, Vec<FrameId>>,
+    stacks: HashMap<Origin, (StackId, bool)>,
+}
+
+pub(crate) struct Resolver<'a> {
+    pub symbols: &'a mut Symbols,
+    pub resolved: &'a mut Resolved,
+    pub table: &'a Table,
+    pub program: &'a Path,
+}
+
+impl Resolver<'_> {
+    /// Also says whether it is the stack of starting a thread.
+    pub fn stack(&mut self, origin: Origin) -> (StackId, bool) {
+        if let Some(known) = self.resolved.stacks.get(&origin) {
+            return *known;
+        }
+        let table = &self.table.stacks;
+        let chain = |stack| std::iter::successors(table.split(stack), |(_, rest)| table.split(*rest));
+        let mut frames = Vec::new();
+        for (frame, _) in chain(origin.native).chain(chain(origin.interpreted)) {
+            let resolve = || match (frame.language(), Vec::from_iter(table.text(frame.text()))) {
+                (Language::Native, path) if path.is_empty() => {
+                    self.symbols.native(self.program.into(), frame.position())
+                }
+                (Language::Native, path) => {
+                    self.symbols.native(OsString::from_vec(path).into(), frame.position())
+                }
+                (_, text) => vec![self.symbols.python(&String::from_utf8_lossy(&text), frame.position())],
+            };
+            frames.extend(self.resolved.frames.entry(frame).or_insert_with(resolve).iter());
+        }
+        let stacks = &mut self.symbols.stacks;
+        let mut plumbing =
+            frames.iter().map(|frame| stacks.frame(*frame)).take_while(|frame| frame.code == Code::Plumbing);
+        let is_of_a_thread = plumbing.any(|frame| code::starts_a_thread(&frame.function));
+        *self.resolved.stacks.entry(origin).or_insert((stacks.add(frames), is_of_a_thread))
+    }
+}
+
+impl Symbols {
+    fn python(&mut self, text: &str, line: u32) -> FrameId {
+        let (function, file) = text.split_once('\0').unwrap_or((text, ""));
+        let code = code::of_python(function, file);
+        self.stacks.add_frame(Frame {
+            function: function.into(),
+            source: Some((file.into(), line)),
+            module: String::new(),
+            code,
+        })
+    }
+
+    fn native(&mut self, file: PathBuf, return_address: u32) -> Vec<FrameId> {
+        let Self { stacks, addresses } = self;
+        let look_up = |(file, _): &(PathBuf, u32)| {
+            let new = || Symbolizer::builder().enable_auto_reload(false).enable_demangling(false).build();
+            let frames = SYMBOLIZER.with_borrow_mut(|symbolizer| {
+                symbolize(symbolizer.get_or_insert_with(new), file, return_address)
+            });
+            let is_tracer = |frame: &Frame| {
+                frame.function.starts_with("plateau_tracer::")
+                    || frame.function.contains("plateau_harness::sensors::")
+            };
+            frames
+                .into_iter()
+                .filter(|frame| !is_tracer(frame))
+                .map(|frame| stacks.add_frame(frame))
+                .collect()
+        };
+        addresses.entry((file, return_address)).or_insert_with_key(look_up).clone()
+    }
+}
+
+fn symbolize(symbolizer: &Symbolizer, file: &Path, return_address: u32) -> Vec<Frame> {
+    let module = file.file_name().unwrap_or_default().to_string_lossy();
+    let frame = |function: String, info: Option<&CodeInfo>| {
+        let source = info.and_then(|info| Some((info.to_path().to_string_lossy().into_owned(), info.line?)));
+        let code = code::of_native(&function, source.as_ref().map(|source| source.0.as_str()), &module);
+        Frame {
+            function,
+            source: source.map(|(file, line)| (from_its_crate(&file), line)),
+            module: module.clone().into(),
+            code,
+        }
+    };
+    // A rebuild during a hunt replaces this program's file, but the kernel still has the one that runs.
+    let is_this_program = std::env::current_exe().is_ok_and(|program| program == file);
+    let source = Source::Elf(Elf::new(if is_this_program { Path::new("/proc/self/exe") } else { file }));
+    // A return address is just past the call, and may belong to the next line.
+    match symbolizer.symbolize_single(&source, Input::VirtOffset(return_address.saturating_sub(1).into())) {
+        // Without debug information the nearest exported name is found, even if it ended long before.
+        Ok(Symbolized::Sym(symbol)) if symbol.size.is_none_or(|size| size == 0 || symbol.offset < size) => {
+            let inlined = symbol
+                .inlined
+                .iter()
+                .rev()
+                .map(|inlined| frame(demangle(&inlined.name), inlined.code_info.as_ref()));
+            inlined.chain([frame(demangle(&symbol.name), symbol.code_info.as_deref())]).collect()
+        }
+        _ => vec![frame(format!("{return_address:#x}"), None)],
+    }
+}
+
+/// A dependency's file is named from its crate on, without the user's home or the registry.
+fn from_its_crate(path: &str) -> String {
+    let in_crate = path.split_once("/registry/src/").and_then(|(_, rest)| rest.split_once('/'));
+    in_crate.map_or(path, |(_, rest)| rest).into()
+}

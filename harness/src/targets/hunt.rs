@@ -1,0 +1,114 @@
+//! What a hunt is to do, and what ends it early.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::Duration;
+
+use crate::evidence::{Evidence, Gap};
+use crate::judge::{Settings, judge};
+use crate::report::Report;
+use crate::sensors::process::available_memory;
+use crate::units::size;
+use crate::workload::Workload;
+
+/// Why a run ended early.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub(crate) enum Halt {
+    Interrupted,
+    /// The subject reached the limit on its memory.
+    Full(String),
+    Failed(String),
+}
+
+impl std::fmt::Display for Halt {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        match self {
+            Self::Interrupted => f.write_str("the run was interrupted"),
+            Self::Full(message) | Self::Failed(message) => f.write_str(message),
+        }
+    }
+}
+
+#[derive(Debug, Clone)]
+pub struct Hunt {
+    pub workload: Workload,
+    /// Whether brief versions of the other workloads follow. One fixed length hides real leaks.
+    pub others: bool,
+    /// Judged rounds, after the one that warms up.
+    pub rounds: usize,
+    /// Goes on with more rounds until this much time has passed.
+    pub duration: Option<Duration>,
+    /// The time for everything after the workload itself: the others, replays and control runs.
+    pub budget: Duration,
+    /// A cap in bytes that the subject's caches are known to have.
+    pub cache_limit: Option<u64>,
+    /// The growth in bytes over a run that counts as none. By default it is zero where readings are exact.
+    pub tolerance: Option<u64>,
+    /// Stops the subject at this RSS in bytes. By default it may take nine tenths of what is available.
+    pub max_rss: Option<u64>,
+    /// Once set, the hunt ends after the current call and reports what it has.
+    pub interrupt: Arc<AtomicBool>,
+    /// Whether to show progress on standard error.
+    pub progress: bool,
+}
+
+/// What ends a run from outside.
+pub(crate) struct Guard {
+    interrupt: Arc<AtomicBool>,
+    max_rss: u64,
+}
+
+impl Guard {
+    pub fn check(&self, rss_bytes: u64) -> Result<(), Halt> {
+        match rss_bytes {
+            _ if self.interrupt.load(Ordering::Relaxed) => Err(Halt::Interrupted),
+            rss if rss > self.max_rss => Err(Halt::Full(format!(
+                "RSS reached {}, over the limit of {}",
+                size(rss),
+                size(self.max_rss)
+            ))),
+            _ => Ok(()),
+        }
+    }
+}
+
+impl Hunt {
+    pub fn new(workload: Workload) -> Self {
+        Self {
+            workload,
+            others: true,
+            rounds: 2,
+            duration: None,
+            budget: Duration::from_secs(600),
+            cache_limit: None,
+            tolerance: None,
+            max_rss: None,
+            interrupt: Arc::default(),
+            progress: false,
+        }
+    }
+
+    /// The workload that was asked for, then the others.
+    pub(super) fn workloads(&self) -> Vec<Workload> {
+        let others = if self.others { self.workload.brief_others() } else { Vec::new() };
+        [self.workload.clone()].into_iter().chain(others).collect()
+    }
+
+    pub(super) fn guard(&self, rss_bytes: u64) -> Guard {
+        let default = available_memory().map_or(u64::MAX, |available| rss_bytes + available / 10 * 9);
+        Guard { interrupt: self.interrupt.clone(), max_rss: self.max_rss.unwrap_or(default) }
+    }
+
+    pub(super) fn settings(&self) -> Settings {
+        Settings { tolerance: self.tolerance, cache_limit: self.cache_limit }
+    }
+
+    /// Judges the evidence, and puts the judgement into the report.
+    pub(super) fn conclude(&self, report: &mut Report, mut evidence: Evidence, halt: Option<Halt>) {
+        evidence.gaps.extend(halt.is_some().then_some(Gap::Unfinished));
+        report.interrupted |= halt == Some(Halt::Interrupted);
+        report.failure = halt.filter(|halt| *halt != Halt::Interrupted).map(|halt| halt.to_string());
+        report.tell(&judge(&evidence, self.settings()), &evidence, available_memory());
+        report.recording = Some(Arc::new(evidence));
+    }
+}

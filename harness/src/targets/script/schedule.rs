@@ -1,0 +1,156 @@
+//! When to read a process that makes no marks.
+//!
+//! Its clock is its allocations, so that a busy machine gives the same readings as an idle one. Time comes
+//! into it only for a process that allocates little, or is not traced.
+
+use crate::thresholds::{READING_STEP, novelty};
+
+/// In seconds.
+const SHORTEST_WAIT: f64 = 0.02;
+/// Readings that the time calls for take no more than one part in this many of it.
+const TIME_SHARE: f64 = 8.0;
+/// How long a collection may take to start and finish, beyond what the last reading took.
+const PATIENCE: f64 = 2.0;
+/// A program that has hardly begun is not stopped at every allocation.
+const FEWEST_ALLOCATIONS: u64 = 16;
+
+/// Where a process is. All but the time are 0 if it is not traced.
+#[derive(Debug, Clone, Copy, Default)]
+pub(super) struct Progress {
+    pub seconds: f64,
+    pub allocations: u64,
+    pub live_blocks: u64,
+    pub known_frames: u64,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(super) enum Action {
+    Wait,
+    /// Have it pause at its next allocation.
+    Pause,
+    Read,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq)]
+enum State {
+    Running,
+    /// Each since this time.
+    AskedToPause(f64),
+    Preparing(f64),
+}
+
+#[derive(Debug, Clone)]
+pub(super) struct Schedule {
+    /// When it last reached much new code, and when it was last looked at.
+    steady_since: Progress,
+    last: Progress,
+    /// The time that the last reading took.
+    cost: f64,
+    state: State,
+}
+
+impl Schedule {
+    pub fn new(now: Progress) -> Self {
+        Self { steady_since: now, last: now, cost: 0.0, state: State::Running }
+    }
+
+    /// Start-up is not judged, so it is not read either.
+    fn skips(&mut self, now: Progress) -> bool {
+        let is_starting = now.known_frames - self.last.known_frames > novelty(now.known_frames);
+        if is_starting {
+            *self = Self { cost: self.cost, ..Self::new(now) };
+        }
+        is_starting
+    }
+
+    /// Whether a process that has paused should prepare for a reading. A loop that runs while code is being
+    /// loaded is nearly always start-up too, so it is read only once it has gone on for long.
+    pub fn on_pause(&mut self, now: Progress, is_loading_code: bool) -> bool {
+        let is_steady = !self.skips(now);
+        let is_wanted = is_steady
+            && (!is_loading_code || now.allocations - self.steady_since.allocations > 4 * now.live_blocks);
+        self.last = if is_wanted { self.last } else { now };
+        if is_wanted && !matches!(self.state, State::Preparing(_)) {
+            self.state = State::Preparing(now.seconds);
+        }
+        is_wanted
+    }
+
+    pub fn on_tick(&mut self, now: Progress) -> Action {
+        let steady = now.seconds - self.steady_since.seconds;
+        let wait = (steady * READING_STEP / 4.0).max(TIME_SHARE * self.cost).max(SHORTEST_WAIT);
+        match self.state {
+            State::Running if now.seconds < self.last.seconds + wait => Action::Wait,
+            State::Running if now.allocations > self.last.allocations => {
+                self.state = State::AskedToPause(now.seconds);
+                Action::Pause
+            }
+            State::AskedToPause(since) if now.seconds < since + wait => Action::Wait,
+            State::Preparing(since) if now.seconds < since + PATIENCE + wait => Action::Wait,
+            _ => {
+                if self.skips(now) {
+                    Action::Wait
+                } else {
+                    Action::Read
+                }
+            }
+        }
+    }
+
+    /// `began` is when the harness began to read, and `now` when it had finished.
+    pub fn on_reading(&mut self, began: f64, now: Progress) {
+        let since = if let State::Preparing(since) = self.state { since } else { began };
+        (self.last, self.cost, self.state) = (now, (now.seconds - since).min(PATIENCE), State::Running);
+    }
+
+    /// The allocation at which it should pause next. A reading takes time in proportion to the live blocks.
+    pub fn next_pause(&self) -> u64 {
+        let work = (self.last.allocations - self.steady_since.allocations).max(self.last.live_blocks / 3);
+        self.last.allocations + ((work as f64 * READING_STEP) as u64).max(FEWEST_ALLOCATIONS)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// The allocations at which a program is read that starts up for a million and then works for nine.
+    fn readings(seconds_per_allocation: f64) -> Vec<u64> {
+        let at = |allocations: u64| Progress {
+            seconds: allocations as f64 * seconds_per_allocation,
+            allocations,
+            live_blocks: allocations.min(1_000_000) / 10,
+            known_frames: allocations.min(1_000_000) / 20,
+        };
+        let (mut schedule, mut readings) = (Schedule::new(at(0)), Vec::new());
+        while let now @ Progress { allocations: ..10_000_000, .. } = at(schedule.next_pause()) {
+            if schedule.on_pause(now, now.allocations < 1_000_000) {
+                schedule.on_reading(now.seconds, now);
+                readings.push(now.allocations);
+            }
+        }
+        readings
+    }
+
+    #[test]
+    fn readings_follow_the_work_whatever_the_speed() {
+        let readings_when_fast = readings(1e-7);
+        assert_eq!(readings_when_fast, readings(1e-5));
+        assert!(readings_when_fast.iter().all(|at| !(0..1_000_000).contains(at)));
+        assert!(readings_when_fast.iter().filter(|at| **at > 1_000_000).count() < 150);
+        assert!(readings_when_fast.last() > Some(&9_400_000));
+    }
+
+    #[test]
+    fn a_process_that_does_not_allocate_is_read_by_the_clock() {
+        let at = |seconds, allocations| Progress { seconds, allocations, ..Progress::default() };
+        let mut schedule = Schedule::new(at(0.0, 0));
+        assert_eq!(
+            [0.01, 0.03].map(|seconds| schedule.on_tick(at(seconds, 0))),
+            [Action::Wait, Action::Read]
+        );
+        schedule.on_reading(0.03, at(0.03, 0));
+        let actions = [0.06, 0.07, 0.09].map(|seconds| schedule.on_tick(at(seconds, 1)));
+        assert_eq!(actions, [Action::Pause, Action::Wait, Action::Read]);
+    }
+}

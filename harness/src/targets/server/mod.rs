@@ -1,0 +1,74 @@
+//! Hunts an OpenAI-compatible server, with the same workloads and controls as a subject in this process.
+
+mod client;
+mod lab;
+mod tally;
+
+use anyhow::{Result, bail, ensure};
+pub(crate) use client::Client;
+use lab::ServerLab;
+
+use super::driven::Investigation;
+use super::hunt::{Halt, Hunt};
+use super::watched::{End, Program};
+use crate::evidence::{Evidence, Gap};
+use crate::report::{Provenance, Report};
+use crate::thresholds::SERVER_HORIZON;
+use crate::workload::Pattern;
+
+/// The words that a server's prompts are drawn from.
+pub(crate) const VOCABULARY: u32 = client::WORDS.len() as u32;
+
+pub(crate) fn watch(program: &Program, client: &Client, hunt: &Hunt) -> Result<Report> {
+    let is_started_here = matches!(program, Program::Command(..));
+    ensure!(
+        !is_started_here || client.models().is_none(),
+        "something already answers at {}: stop it, or watch it with --pid",
+        client.base
+    );
+    let (mut lab, mut report) = (ServerLab::open(program, client, hunt)?, Report::new(Provenance::here()));
+    if let Err(halt) = lab.wait_until_ready() {
+        if !is_started_here || matches!(lab.target.end(), Some(End::NotStarted(_))) {
+            bail!("{halt}");
+        }
+        hunt.conclude(&mut report, Evidence::default(), Some(halt));
+        return Ok(report);
+    }
+    report.notes = lab.client.calibrate()?;
+    report.provenance.model = lab.client.model().map(String::from);
+    lab.target.tree().totals();
+    if !lab.target.tree().listens_on(client.port()) {
+        let evidence = Evidence { gaps: vec![Gap::OtherServer(client.base.clone())], ..Evidence::default() };
+        hunt.conclude(&mut report, evidence, None);
+        return Ok(report);
+    }
+
+    // A server cannot be made to reload its model.
+    let workloads =
+        Vec::from_iter(hunt.workloads().into_iter().filter(|workload| workload.pattern != Pattern::Reload));
+    let mut evidence = Evidence::planning(workloads.iter().map(|workload| workload.pattern.name()));
+    let outcome =
+        Investigation { hunt, workloads: &workloads, horizon: SERVER_HORIZON, evidence: &mut evidence }
+            .run(&mut lab, None);
+    if let Some(refusal) = lab.tally.refusal() {
+        bail!("the server refuses the load that was asked for: {refusal}");
+    }
+    lab.close();
+
+    report.notes.extend(lab.target.tree().notes());
+    (report.requests, report.throughput) = (Some(lab.tally.requests), lab.throughput());
+    (report.ledger, report.runs) = (lab.ledger.take(), std::mem::take(&mut lab.runs));
+    hunt.conclude(&mut report, evidence, outcome.err().or(lab.tally.failures().map(Halt::Failed)));
+    // The load that was asked for ran first, and did not show it.
+    let is_brief_and_tiny =
+        |workload: &str| workload == Pattern::Tiny.name() && hunt.workload.pattern != Pattern::Tiny;
+    for finding in report
+        .findings
+        .iter_mut()
+        .filter(|finding| finding.per.is_some() && finding.workload.as_deref().is_some_and(is_brief_and_tiny))
+    {
+        finding.evidence += "; that workload adds requests with a JSON schema, and malformed ones";
+    }
+    report.findings.extend(lab.tally.finding());
+    Ok(report)
+}

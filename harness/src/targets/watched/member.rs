@@ -1,0 +1,259 @@
+//! One watched process: through the shim's table if it has one, and from /proc alone if not.
+
+use std::fs::File;
+use std::io;
+use std::os::fd::AsRawFd;
+use std::os::unix::fs::MetadataExt;
+use std::path::{Path, PathBuf};
+
+use plateau_tracer::protocol::{Flag, Message, Shared};
+use plateau_tracer::sys::Mapped;
+
+use super::program::{Contents, is_a_collector};
+use crate::evidence::{Boundary, Ledger, MappingKind, Quantity, Reading, Record, Retention, Runtime};
+use crate::sensors::calls::Calls;
+use crate::sensors::ledger;
+use crate::sensors::mappings::Mappings;
+use crate::sensors::process::{Process, Status};
+use crate::sensors::recorder::{Of, Recorder};
+use crate::sensors::shared_files::{Held, SharedFiles, StrayFiles};
+use crate::sensors::symbols::{Resolved, Resolver, Symbols};
+
+/// The memory that a shim shares.
+pub(super) struct Attached {
+    shared: Mapped<Shared>,
+    file: File,
+}
+
+impl Attached {
+    /// Maps the table that a waiting process has open as `fd`.
+    pub fn open(process: &Process, fd: u64) -> io::Result<Self> {
+        let file = File::options().read(true).write(true).open(process.path(format!("fd/{fd}")))?;
+        if file.metadata()?.len() < size_of::<Shared>() as u64 {
+            return Err(io::ErrorKind::InvalidData.into());
+        }
+        Ok(Self { shared: Mapped::from_file(file.as_raw_fd())?, file })
+    }
+}
+
+pub(crate) struct Member {
+    pub(super) process: Process,
+    program: PathBuf,
+    /// Tells it from an earlier process with the same id.
+    pub serial: u64,
+    name: String,
+    contents: Contents,
+    attached: Option<Attached>,
+    /// When it was first and last seen.
+    pub(super) seconds: [f64; 2],
+    pub makes_marks: bool,
+    pub(super) is_preparing: bool,
+
+    recorder: Recorder,
+    pub(super) calls: Calls,
+    resolved: Resolved,
+    pub(super) files: SharedFiles,
+    stray_files: StrayFiles,
+    /// The least anonymous and shared memory since the last reading.
+    lowest_bytes: u64,
+    /// These are as of the last reading, and for retention the one before it too.
+    pub(super) file_bytes: u64,
+    pub(super) counts: [u64; 3],
+    retained_bytes: [u64; 2],
+    mappings: Vec<(MappingKind, u64)>,
+    heap: Option<[u64; 2]>,
+}
+
+impl Member {
+    pub(super) fn new(
+        process: Process,
+        attached: Option<Attached>,
+        contents: Contents,
+        serial: u64,
+        now: f64,
+    ) -> Self {
+        // CPython contains mimalloc, and has been told not to use it.
+        let is_python = attached.as_ref().is_some_and(|attached| attached.shared.has(Flag::Python));
+        Self {
+            program: process.program(),
+            serial,
+            name: process.name().unwrap_or_default(),
+            process,
+            contents: Contents { allocator: contents.allocator.filter(|_| !is_python), ..contents },
+            attached,
+            seconds: [now; 2],
+            makes_marks: false,
+            is_preparing: false,
+            recorder: Recorder::default(),
+            calls: Calls::default(),
+            resolved: Resolved::default(),
+            files: SharedFiles::default(),
+            stray_files: StrayFiles::default(),
+            lowest_bytes: u64::MAX,
+            file_bytes: 0,
+            counts: [0; _],
+            retained_bytes: [0; _],
+            mappings: Vec::new(),
+            heap: None,
+        }
+    }
+
+    /// The kernel adds a word to the name of a program whose file has been replaced.
+    pub(super) fn runs(&self, program: &Path) -> bool {
+        program == self.program || program.as_os_str().as_encoded_bytes().ends_with(b" (deleted)")
+    }
+
+    pub(super) fn shared(&self) -> Option<&Shared> {
+        self.attached.as_ref().map(|attached| &*attached.shared)
+    }
+
+    /// The allocator that takes its blocks round the tracer.
+    fn own_allocator(&self) -> Option<&'static str> {
+        let has = |flag| self.shared().is_some_and(|shared| shared.has(flag));
+        (self.contents.allocator)
+            .or(has(Flag::OwnMalloc).then_some("a malloc of its own"))
+            .or(has(Flag::OwnPythonAllocator).then_some("Python's, for small objects"))
+    }
+
+    /// Its shim's memory, if that shows its heap.
+    pub fn traced(&self) -> Option<&Shared> {
+        self.shared().filter(|_| self.own_allocator().is_none())
+    }
+
+    pub(super) fn why_untraced(&self, was_started_here: bool) -> Option<String> {
+        let Self { name, process: Process { pid, .. }, .. } = self;
+        Some(match self.own_allocator() {
+            _ if self.traced().is_some() => return None,
+            _ if !was_started_here => format!("{name} (process {pid}) was already running"),
+            Some(allocator) => format!("{name} has its own allocator ({allocator})"),
+            None => format!("{name} did not load the shim, as a static, set-uid or musl program does not"),
+        })
+    }
+
+    pub fn readings(&self) -> &[Reading] {
+        self.recorder.readings()
+    }
+
+    /// Forgets its readings.
+    pub fn start_afresh(&mut self) {
+        (self.recorder, self.calls) = Default::default();
+    }
+
+    /// Without the tracer's table. `None` once it has ended.
+    pub(super) fn status(&mut self) -> Option<Status> {
+        let status = self.process.status()?;
+        let table = self
+            .attached
+            .as_ref()
+            .and_then(|attached| attached.file.metadata().ok())
+            .map_or(0, |file| 512 * file.blocks());
+        let shared_bytes = status.shared_bytes.saturating_sub(table);
+        self.lowest_bytes = self.lowest_bytes.min(status.anonymous_bytes + shared_bytes);
+        Some(Status {
+            shared_bytes,
+            rss_bytes: status.anonymous_bytes + status.file_bytes + shared_bytes,
+            ..status
+        })
+    }
+
+    pub(super) fn read(&mut self, reading: Reading) {
+        let mappings = Mappings::read(&self.process);
+        let Some(status) = self.status() else { return };
+        let is_traced = self.traced().is_some();
+        let shared = self.attached.as_ref().filter(|_| is_traced).map(|attached| &*attached.shared);
+        let recorder = &mut self.recorder;
+        let used = recorder.begin(reading, shared.map(|shared| &shared.table), &mappings);
+        self.counts = recorder.count(&self.process, &status);
+        recorder.note_files(&mappings);
+
+        // Between marks a sample may fall anywhere, and the lowest says most of a sawtooth.
+        let (resident, lowest) = (
+            status.anonymous_bytes + status.shared_bytes,
+            std::mem::replace(&mut self.lowest_bytes, u64::MAX),
+        );
+        let level = if reading.boundary == Boundary::Unmarked { lowest } else { resident };
+        recorder.set(Quantity::Resident, Of::Process, level as i64).object =
+            Some("anonymous and shared memory".into());
+        self.heap = shared.map(|shared| [shared.table.blocks.heap_bytes(), shared.statistics().free_bytes]);
+        if let Some([_, free]) = self.heap {
+            let unexplained = resident as i64 - used as i64 - free as i64;
+            recorder.set(Quantity::Unexplained, Of::Process, unexplained).object =
+                Some("memory that came from neither malloc nor mmap".into());
+            self.retained_bytes = [self.retained_bytes[1], free.min(resident.saturating_sub(used))];
+        }
+
+        let held = self.files.read(&self.process, &mappings);
+        self.file_bytes = held.iter().map(|held| held.bytes).sum();
+        let stray = (self.attached.is_none())
+            .then(|| (Quantity::StrayFiles, self.stray_files.read(&self.process, &self.files)));
+        for (quantity, Held { stack, object, bytes }) in
+            held.into_iter().map(|held| (Quantity::SharedFiles, held)).chain(stray)
+        {
+            let of = stack.map_or_else(|| Of::Named(object.clone()), Of::Stack);
+            recorder.set(quantity, of, bytes as i64).object = Some(object);
+        }
+
+        self.contents.has_collector |=
+            mappings.all.iter().any(|mapping| mapping.path.as_deref().is_some_and(is_a_collector));
+        self.mappings = mappings.all.iter().map(|mapping| (mapping.kind, mapping.rss_bytes)).collect();
+        self.name = self.process.name().unwrap_or(std::mem::take(&mut self.name));
+    }
+
+    pub(super) fn note_closing(&mut self, message: &Message, symbols: &mut Symbols) {
+        let resolver = |attached: &Attached| {
+            let mut resolver = Resolver {
+                symbols,
+                resolved: &mut self.resolved,
+                table: &attached.shared.table,
+                program: &self.program,
+            };
+            resolver.stack(message.origin()).0
+        };
+        let stack = self.attached.as_ref().map(resolver);
+        self.files.closing(&self.process.path(format!("fd/{}", message.number)), stack);
+    }
+
+    pub(super) fn add_to(&self, ledger: &mut Ledger) {
+        ledger::add_process(ledger, &self.mappings, self.heap);
+    }
+
+    pub(super) fn record(&mut self, symbols: &mut Symbols) -> Record {
+        let sees_heap = self.traced().is_some();
+        let shared = self.attached.as_ref().filter(|_| sees_heap).map(|attached| &*attached.shared);
+        let resolver = shared.map(|shared| Resolver {
+            symbols,
+            resolved: &mut self.resolved,
+            table: &shared.table,
+            program: &self.program,
+        });
+        let mut record = self.recorder.record(resolver, &self.calls);
+        if !sees_heap {
+            // Python's own allocator shows only once it has started.
+            record.gauges.retain(|gauge| gauge.quantity != Quantity::Unexplained);
+            record
+                .readings
+                .iter_mut()
+                .for_each(|reading| (reading.allocations, reading.known_frames) = (0, 0));
+        }
+        let runtime = match () {
+            _ if self.contents.has_collector => Runtime::Collected,
+            _ if shared.is_some_and(|shared| shared.has(Flag::Python)) => Runtime::Interpreted,
+            _ => Runtime::Native,
+        };
+        Record {
+            process: Some(format!("{} (process {})", self.name, self.process.pid)),
+            sees_heap,
+            is_paused: self.makes_marks,
+            runtime,
+            seconds: self.seconds[1] - self.seconds[0],
+            allocations: shared.map_or(0, |shared| shared.table.allocations()),
+            dropped: shared.map_or(0, |shared| shared.table.dropped()),
+            // The last reading alone may have caught it freeing everything.
+            retention: Retention {
+                bytes: self.retained_bytes[0].min(self.retained_bytes[1]),
+                purged_bytes: None,
+            },
+            ..record
+        }
+    }
+}

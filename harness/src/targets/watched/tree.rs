@@ -1,0 +1,316 @@
+//! The watched processes together.
+
+use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::io;
+use std::path::PathBuf;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::Instant;
+
+use plateau_tracer::protocol::Message;
+
+use super::member::{Attached, Member};
+use super::program::Contents;
+use crate::evidence::{HeapStats, Ledger, Reading, Record, RoundEnd, Sample, Work};
+use crate::sensors::process::{Process, Status};
+use crate::sensors::sockets;
+use crate::sensors::symbols::Symbols;
+use crate::thresholds::{BRIEF_PROCESS, LEAST_MARKED_READINGS, SHUTDOWN};
+use crate::units::size;
+
+const NOTABLE_GARBAGE: u64 = 16 << 20;
+
+/// Sums over the processes at one moment.
+#[derive(Debug, Clone, Default)]
+pub(crate) struct Totals {
+    /// Its RSS includes the files that they keep in memory.
+    pub status: Status,
+    /// `None` if no process is traced.
+    pub heap_bytes: Option<u64>,
+    pub jemalloc: Option<HeapStats>,
+}
+
+impl Totals {
+    pub fn sample(&self) -> Sample {
+        let Status { anonymous_bytes, file_bytes, shared_bytes, .. } = self.status;
+        Sample {
+            heap_bytes: self.heap_bytes,
+            jemalloc: self.jemalloc,
+            anonymous_bytes,
+            file_bytes,
+            shared_bytes,
+            ..Sample::default()
+        }
+    }
+}
+
+pub(crate) struct Tree {
+    /// The guardian, whose descendants are watched; or a running process, which is watched with its own.
+    root: u32,
+    has_guardian: bool,
+    start: Instant,
+    members: BTreeMap<u32, Member>,
+    serial: u64,
+    programs: HashMap<PathBuf, Contents>,
+    pub symbols: Symbols,
+
+    /// The records of those that have ended, each with the time at which it did.
+    ended: Vec<(Record, f64)>,
+    /// Why processes are not traced, each with the longest that such a process has lived.
+    untraced: BTreeMap<String, f64>,
+    garbage_bytes: u64,
+}
+
+impl Tree {
+    pub(super) fn new(root: u32, has_guardian: bool) -> Self {
+        let (members, programs, symbols, ended, untraced) = Default::default();
+        Self {
+            root,
+            has_guardian,
+            start: Instant::now(),
+            members,
+            serial: 0,
+            programs,
+            symbols,
+            ended,
+            untraced,
+            garbage_bytes: 0,
+        }
+    }
+
+    pub fn seconds(&self) -> f64 {
+        self.start.elapsed().as_secs_f64()
+    }
+
+    pub(super) fn is_watched(&self, pid: u32) -> bool {
+        std::iter::successors(Some(pid), |pid| Process::open(*pid).ok()?.parent())
+            .any(|ancestor| ancestor == self.root)
+    }
+
+    pub fn pids(&self) -> Vec<u32> {
+        self.members.keys().copied().collect()
+    }
+
+    pub fn member(&mut self, pid: u32) -> Option<&mut Member> {
+        self.members.get_mut(&pid)
+    }
+
+    /// Begins to read the table that a waiting process has open as `fd`.
+    pub(super) fn attach(&mut self, pid: u32, fd: u64) -> io::Result<()> {
+        let process = Process::open(pid)?;
+        let attached = Attached::open(&process, fd)?;
+        self.admit(process, Some(attached));
+        Ok(())
+    }
+
+    fn admit(&mut self, process: Process, attached: Option<Attached>) {
+        self.retire(process.pid);
+        let contents = *self.programs.entry(process.program()).or_insert_with(|| Contents::of(&process));
+        self.serial += 1;
+        self.members
+            .insert(process.pid, Member::new(process, attached, contents, self.serial, self.seconds()));
+    }
+
+    /// Keeps what is known of a process that has ended, or has become another program.
+    fn retire(&mut self, pid: u32) {
+        let Some(mut member) = self.members.remove(&pid) else { return };
+        let ([start, end], now) = (member.seconds, self.seconds());
+        if member.readings().len() >= LEAST_MARKED_READINGS
+            || member.makes_marks
+            || end - start >= BRIEF_PROCESS * now
+        {
+            self.ended.push((member.record(&mut self.symbols), end));
+            note_untraced(&mut self.untraced, &member, self.has_guardian);
+        }
+        self.garbage_bytes += member.shared().map_or(0, |shared| shared.garbage_bytes.load(Relaxed));
+        if let Some(oldest) = self.members.values_mut().min_by_key(|member| member.serial) {
+            oldest.files.adopt(member.files);
+        }
+    }
+
+    /// Looks for processes that have come or gone.
+    fn refresh(&mut self) {
+        let (mut found, mut pending) = (BTreeSet::new(), vec![self.root]);
+        while let Some(pid) = pending.pop() {
+            let Ok(process) = Process::open(pid) else { continue };
+            pending.extend(process.children());
+            if process.status().is_some() && (pid != self.root || !self.has_guardian) {
+                found.insert(pid);
+                // One that is ending has no program any more.
+                let program = Some(process.program()).filter(|program| !program.as_os_str().is_empty());
+                if self
+                    .members
+                    .get(&pid)
+                    .is_none_or(|member| program.is_some_and(|program| !member.runs(&program)))
+                {
+                    self.admit(process, None);
+                }
+            }
+        }
+        // A list of children can miss one while another ends, so a process is asked itself.
+        let gone = self
+            .members
+            .iter()
+            .filter(|(pid, member)| !found.contains(pid) && member.process.status().is_none());
+        Vec::from_iter(gone.map(|(pid, _)| *pid)).into_iter().for_each(|pid| self.retire(pid));
+    }
+
+    pub fn totals(&mut self) -> Totals {
+        self.refresh();
+        let (mut totals, now) = (Totals::default(), self.seconds());
+        for member in self.members.values_mut() {
+            let Some(status) = member.status() else { continue };
+            member.seconds[1] = now;
+            totals.status.anonymous_bytes += status.anonymous_bytes;
+            totals.status.file_bytes += status.file_bytes;
+            totals.status.shared_bytes += status.shared_bytes + member.file_bytes;
+            totals.status.rss_bytes += status.rss_bytes + member.file_bytes;
+            totals.status.threads += status.threads;
+            let Some(shared) = member.traced() else { continue };
+            *totals.heap_bytes.get_or_insert(0) += shared.table.blocks.heap_bytes();
+            let [allocated_bytes, active_bytes, resident_bytes, mapped_bytes, retained_bytes, metadata_bytes] =
+                shared.statistics().jemalloc;
+            // Those of the largest heap stand for the tree.
+            if allocated_bytes > totals.jemalloc.map_or(0, |largest| largest.allocated_bytes) {
+                totals.jemalloc = Some(HeapStats {
+                    allocated_bytes,
+                    active_bytes,
+                    resident_bytes,
+                    mapped_bytes,
+                    retained_bytes,
+                    metadata_bytes,
+                });
+            }
+        }
+        totals
+    }
+
+    pub fn read(&mut self, pids: &[u32], reading: Reading) {
+        for pid in pids {
+            let seconds = self.seconds();
+            if let Some(member) = self.members.get_mut(pid) {
+                member.seconds[1] = seconds;
+                member.read(Reading { seconds, ..reading });
+            }
+        }
+    }
+
+    /// With the counts of the last reading.
+    pub fn round_end(&mut self, round: u64, call: u64) -> RoundEnd {
+        let Totals { status, heap_bytes, .. } = self.totals();
+        let [threads, descriptors, children] =
+            std::array::from_fn(|index| self.members.values().map(|member| member.counts[index]).sum());
+        RoundEnd {
+            round,
+            call,
+            heap_bytes,
+            anonymous_bytes: status.anonymous_bytes,
+            threads,
+            descriptors: Some(descriptors),
+            children,
+            ..RoundEnd::default()
+        }
+    }
+
+    /// As of the last reading of each live process.
+    pub fn ledger(&self) -> Option<Ledger> {
+        let mut ledger = Ledger::default();
+        self.members.values().for_each(|member| member.add_to(&mut ledger));
+        (ledger.rss_bytes > 0).then_some(ledger)
+    }
+
+    pub fn end_call(&mut self, work: &Work) {
+        for member in self.members.values_mut() {
+            if let Some(allocations) = member.traced().map(|shared| shared.table.allocations()) {
+                member.calls.end_call(allocations, work);
+            }
+        }
+    }
+
+    pub(super) fn note_closing(&mut self, pid: u32, message: &Message) {
+        if let Some(member) = self.members.get_mut(&pid) {
+            member.note_closing(message, &mut self.symbols);
+        }
+    }
+
+    /// Has each process pause at its next allocation.
+    pub fn ask_to_prepare(&self) {
+        self.members.values().filter_map(Member::traced).for_each(|shared| shared.pause_at.store(0, Relaxed));
+    }
+
+    pub(super) fn set_preparing(&mut self, pid: u32, is_preparing: bool) {
+        self.members.entry(pid).and_modify(|member| member.is_preparing = is_preparing);
+    }
+
+    pub fn is_preparing(&self) -> bool {
+        self.members.values().any(|member| member.is_preparing)
+    }
+
+    /// Forgets all readings.
+    pub fn start_afresh(&mut self) {
+        let now = self.seconds();
+        self.ended.clear();
+        for member in self.members.values_mut() {
+            member.start_afresh();
+            member.seconds = [now; 2];
+        }
+    }
+
+    /// A process is named only if there are several.
+    pub fn records(&mut self) -> Vec<Record> {
+        let live =
+            self.members.values_mut().map(|member| (member.record(&mut self.symbols), member.seconds[1]));
+        let all = Vec::from_iter(live.chain(self.ended.iter().cloned()));
+        let (last, is_alone) = (all.iter().map(|(_, end)| *end).fold(0.0, f64::max), all.len() == 1);
+        let finish = |(record, end): (Record, f64)| Record {
+            has_ended_early: end < (1.0 - SHUTDOWN) * last,
+            process: record.process.filter(|_| !is_alone),
+            ..record
+        };
+        all.into_iter().map(finish).collect()
+    }
+
+    /// Whether one of the processes listens on `port`, or on any in a container. True if that cannot be told.
+    pub fn listens_on(&self, port: u16) -> bool {
+        self.members.values().any(|Member { process, .. }| {
+            sockets::listening_ports(process).is_none_or(|ports| {
+                ports.contains(&port) || !ports.is_empty() && sockets::is_in_another_network(process)
+            })
+        })
+    }
+
+    pub fn notes(&self) -> Vec<String> {
+        let mut untraced = self.untraced.clone();
+        self.members.values().for_each(|member| note_untraced(&mut untraced, member, self.has_guardian));
+        let lasting =
+            untraced.into_iter().filter(|(_, seconds)| *seconds >= BRIEF_PROCESS * self.longest_life());
+        let notes = lasting.map(|(reason, _)| {
+            format!(
+                "{reason}, so it was judged from /proc alone. That gives no stacks, and cannot tell a leak from first \
+                 touch or from pages that its allocator keeps."
+            )
+        });
+        let live =
+            self.members.values().filter_map(Member::shared).map(|shared| shared.garbage_bytes.load(Relaxed));
+        let garbage = Some(live.sum::<u64>() + self.garbage_bytes).filter(|bytes| *bytes >= NOTABLE_GARBAGE);
+        let garbage = garbage.map(|bytes| {
+            format!(
+                "Python's collector was run for the readings, and freed {} in all. Left alone, garbage in reference \
+                 cycles stays much longer: break the cycles, or call gc.collect().",
+                size(bytes)
+            )
+        });
+        notes.chain(garbage).collect()
+    }
+
+    fn longest_life(&self) -> f64 {
+        let live = self.members.values().map(|member| member.seconds[1] - member.seconds[0]);
+        live.chain(self.ended.iter().map(|(record, _)| record.seconds)).fold(0.0, f64::max)
+    }
+}
+
+fn note_untraced(reasons: &mut BTreeMap<String, f64>, member: &Member, was_started_here: bool) {
+    if let Some(reason) = member.why_untraced(was_started_here) {
+        let longest = reasons.entry(reason).or_default();
+        *longest = longest.max(member.seconds[1] - member.seconds[0]);
+    }
+}

@@ -1,0 +1,126 @@
+//! Every number that a verdict depends on, with its reason.
+//!
+//! Shares are of the judged part of a run, which is called its window.
+
+// The tolerance: growth over the window, at the pace of its late part, that counts as none. It is zero
+// for blocks that are read while a native program stands still.
+
+/// An interpreter's small caches, and the buffers of a program that is running while it is read, take this
+/// much and are not worth a verdict.
+pub const BLOCK_TOLERANCE: u64 = 16 << 10;
+/// The kernel counts RSS in batches for each CPU, and a huge page comes all at once.
+pub const PAGE_TOLERANCE: u64 = 2 << 20;
+/// A collected heap is resized as its collector sees fit. V8's young generation alone grows by this much.
+pub const COLLECTED_TOLERANCE: u64 = 32 << 20;
+/// A running program has a few connections, threads or children in use at any reading.
+pub const HANDLES_IN_FLIGHT: u64 = 4;
+/// Readings that swing widen the default tolerance, up to this share of the process's memory.
+pub const WIDEST_TOLERANCE: f64 = 0.25;
+
+// The window.
+
+/// A warm-up and two more, to have two intervals to compare.
+pub const LEAST_MARKED_READINGS: usize = 3;
+/// Without marks, a reading catches the program at any point of its work.
+pub const LEAST_UNMARKED_READINGS: usize = 12;
+/// Readings closer in work than this share add nothing, and an idle program would pile them up.
+pub const FINEST_STEP: f64 = 1.0 / 64.0;
+/// A program frees everything on its way out, with hardly an allocation and in little time.
+pub const SHUTDOWN: f64 = 0.04;
+/// A loop that keeps this share of its blocks is building something. Serving requests keeps far fewer.
+pub const LOADING: f64 = 0.1;
+/// Reaching this share of all its code at once, a program begins another phase.
+pub const NEW_PHASE: f64 = 0.05;
+/// A phase shorter than this share of the longest is set-up or reporting, and is not judged.
+pub const SMALLEST_PHASE: f64 = 0.25;
+/// A process that lived for less of the run than this share need not be judged.
+pub const BRIEF_PROCESS: f64 = 1.0 / 3.0;
+/// A shell that only waits makes fewer allocations than this. A program that makes more must be seen at work.
+pub const IDLE_ALLOCATIONS: u64 = 10_000;
+
+/// Reaching more new places in the code than this between two readings is starting something up.
+/// A large program always finds a few rare paths, and a small one has none.
+pub fn novelty(known_frames: u64) -> u64 {
+    (known_frames / 1000).max(32).min(known_frames / 16)
+}
+
+// The course of a curve.
+
+/// The early share that may still be warming up, and says nothing of the pace.
+pub const WARM_UP: f64 = 1.0 / 3.0;
+/// A plateau must last as long as the rise before it.
+pub const PLATEAU: f64 = 0.5;
+/// Or half as long, where old blocks are freed to make room: that shows a cap by itself.
+pub const PLATEAU_WITH_EVICTION: f64 = 1.0 / 3.0;
+/// A vector that doubles waits twice as long for each step, and a hash table may triple.
+pub const LONGEST_WAITS: f64 = 3.0;
+/// Steps within this factor of each other count as the same kind.
+pub const ALIKE_STEPS: f64 = 4.0;
+/// Growth is steady if its later pace keeps this share of its earlier one. A cache that fills slows down.
+pub const STEADY_PACE: f64 = 0.75;
+/// A list or a table is at least this large by the time that it is worth naming.
+pub const SMALLEST_CONTAINER: u64 = 512;
+/// A buffer that follows the largest input sets a few records by chance, but not this many.
+pub const MANY_STEPS: usize = 8;
+/// A block counts as kept once it is this many times as old as any from its site that was freed.
+pub const OUTLIVED: f64 = 1.5;
+/// In a running program, blocks this many readings old may still be work in flight.
+pub const READINGS_IN_FLIGHT: usize = 2;
+/// Into how many epochs a swinging series is cut, and how much its noise counts for then. Fewer epochs
+/// see the troughs of a slower sawtooth, and line up by chance more often.
+pub const EPOCHS: [(usize, f64); 4] = [(16, 1.0), (10, 1.25), (7, 2.0), (5, 4.0)];
+/// Growth within this many times the noise is level, and beyond the next it can be certain. They are set on
+/// the simulator for under one false alarm in a thousand.
+pub const WITHIN_NOISE: f64 = 4.0;
+pub const BEYOND_NOISE: f64 = 8.0;
+/// What is stated as the sensitivity. It leaves room for the noise to be worse in another run.
+pub const HIDDEN_BY_NOISE: f64 = 8.0;
+
+// Findings.
+
+/// Bounded growth is worth a finding from this many times the tolerance, and from a page.
+pub const NOTABLE: u64 = 4;
+pub const NOTABLE_BYTES: u64 = 4 << 10;
+/// A fault on a mapped file brings in its neighbours too, up to this much.
+pub const NOTABLE_FILE_BYTES: u64 = 64 << 10;
+/// Every allocator holds a little. Unless a purge has shown it, it is a finding from this share of RSS.
+pub const NOTABLE_RETENTION: f64 = 0.2;
+/// Growth this many times smaller than another in the same function is taken to go with it.
+pub const DWARFED: u64 = 4;
+/// A cache counts its entries and not their overhead, so it may pass its cap by this factor.
+pub const CAP_SLACK: f64 = 1.25;
+/// A control still shows growth if it keeps this share of the pace. Entries of a cache that is asked the same
+/// things again still come and go a little, by the order in which requests arrive.
+pub const PACE_IN_CONTROL: f64 = 1.0 / 3.0;
+
+// How long the harness drives a subject.
+
+/// The rounds before a rise may be called steady.
+pub const LEAST_ROUNDS: u64 = 9;
+/// The requests that a server gets of each workload, so that a leak on a rare path shows.
+pub const LEAST_REQUESTS: u64 = 256;
+/// A rise is taken for one that does not stop after this much work. Caches of 1,024 entries are common in
+/// servers. An engine's caches are keyed by steps and tokens as well.
+pub const SERVER_HORIZON: Horizon = Horizon { requests: 2500, steps: 0, tokens: 0, budget_share: 1.0 / 6.0 };
+pub const ENGINE_HORIZON: Horizon =
+    Horizon { requests: 200, steps: 2000, tokens: 40_000, budget_share: 1.0 / 12.0 };
+/// A subject that counts no tokens gets there by this many times the requests. Nothing runs further.
+pub const FURTHEST: u64 = 25;
+/// A trial stops before leaked threads or descriptors reach the usual limits.
+pub const MOST_LEAKED_HANDLES: u64 = 400;
+
+#[derive(Debug, Clone, Copy)]
+pub struct Horizon {
+    pub requests: u64,
+    pub steps: u64,
+    pub tokens: u64,
+    /// Where that work would take longer than this share of the budget, the time counts instead.
+    pub budget_share: f64,
+}
+
+// How often a subject is read.
+
+/// Each reading comes this share of the work so far after the last, so a run of any length takes few.
+pub const READING_STEP: f64 = 1.0 / 16.0;
+/// From this size on, it matters how much of a block has been touched.
+pub const LARGE_BLOCK: usize = 1 << 20;

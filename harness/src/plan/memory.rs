@@ -3,7 +3,7 @@
 use plateau_engine::{BLOCK_TOKENS, Benchmark, Footprint, KvType, Options};
 use serde::Serialize;
 
-use super::Question;
+use super::question::Question;
 
 // The rest of the process, fitted to `plateau bench` on Linux x86-64: code and stacks; the tokenizer, with
 // what parsing it leaves in the allocator; and the requests.

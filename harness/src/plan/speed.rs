@@ -4,7 +4,7 @@ use plateau_engine::{Benchmark, Cost, CostModel, Op, StepShape};
 use plateau_models::DType;
 use serde::Serialize;
 
-use super::Question;
+use super::question::Question;
 
 #[derive(Debug, Clone, Copy, Serialize)]
 pub(super) struct Estimate {

@@ -2,9 +2,9 @@
 
 use std::time::Duration;
 
+use super::answer::{Commands, Plan};
 use super::memory::Capacity;
 use super::speed::{Estimate, OpRow};
-use super::{Commands, Plan};
 use crate::report::text::{Table, printable};
 use crate::units::{count, number, size};
 

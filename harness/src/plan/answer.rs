@@ -1,0 +1,76 @@
+//! A plan: the memory and the speed that a question comes to.
+
+use anyhow::Result;
+use plateau_engine::KvType;
+use serde::Serialize;
+
+use super::device::Device;
+use super::memory::{Capacity, MemoryPlan, Sizer, Spread};
+use super::question::Question;
+use super::speed::{self, Estimate, OpRow};
+use crate::report::SCHEMA_VERSION;
+
+/// For `plateau bench` with the same options.
+#[derive(Serialize)]
+pub(super) struct Predicted {
+    pub peak_rss_bytes: u64,
+    #[serde(flatten)]
+    pub speed: Estimate,
+}
+
+#[derive(Default, Serialize)]
+pub(crate) struct Commands {
+    pub serve: Option<String>,
+    pub convert: Option<String>,
+    pub llama_server: String,
+    pub harness: Option<String>,
+}
+
+#[derive(Serialize)]
+pub(crate) struct Plan {
+    schema_version: u32,
+    pub fits: bool,
+    pub(super) model: String,
+    pub(super) load: String,
+    /// Why this engine cannot run the plan, if it cannot.
+    pub obstacle: Option<String>,
+    pub(super) predicted: Predicted,
+    pub memory: MemoryPlan,
+    pub(super) capacity: Vec<Capacity>,
+    pub(super) spread: Option<Spread>,
+    pub(super) device: Device,
+    pub(super) analytic: Estimate,
+    /// `None` without a calibration.
+    pub(super) empirical: Option<Estimate>,
+    pub(super) prefill_operations: Vec<OpRow>,
+    pub(super) decode_operations: Vec<OpRow>,
+    pub commands: Commands,
+}
+
+impl Plan {
+    pub fn new(question: &Question) -> Result<Self> {
+        let Question { outline, load, device, .. } = *question;
+        load.check_context(outline.blueprint.config.context)?;
+        let sizer = Sizer { question };
+        let memory = sizer.plan()?;
+        let ([prefill_operations, decode_operations], analytic, empirical) = speed::estimate(question);
+        let gpu = || device.is_gpu().then(|| "it runs only on CPUs".into());
+        Ok(Self {
+            schema_version: SCHEMA_VERSION,
+            fits: memory.left_bytes >= 0,
+            model: outline.blueprint.name.clone(),
+            load: format!("{} × ({} + {}) tokens", load.parallel, load.prompt_len, load.gen_len),
+            obstacle: outline.obstacle.clone().or_else(gpu),
+            predicted: Predicted { peak_rss_bytes: memory.peak_bytes, speed: empirical.unwrap_or(analytic) },
+            capacity: KvType::ALL.map(|kv_type| sizer.capacity(kv_type)).into(),
+            spread: sizer.spread(&memory),
+            memory,
+            device: device.clone(),
+            analytic,
+            empirical,
+            prefill_operations,
+            decode_operations,
+            commands: Commands::default(),
+        })
+    }
+}

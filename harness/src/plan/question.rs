@@ -1,0 +1,20 @@
+//! What a plan is asked for.
+
+use plateau_engine::{Benchmark, Options};
+use plateau_models::Outline;
+
+use super::calibration::Calibration;
+use super::device::Device;
+
+pub(crate) struct Question<'a> {
+    pub outline: &'a Outline,
+    pub load: Benchmark,
+    pub options: Options,
+    pub device: &'a Device,
+    /// Only this machine has one.
+    pub calibration: Option<&'a Calibration>,
+    /// The memory to fit into, where that figure comes from, and how much of it to leave alone.
+    pub room: (u64, String),
+    pub reserve_bytes: u64,
+    pub host_bytes: Option<u64>,
+}

@@ -105,9 +105,9 @@ impl Watch {
         }));
         report.provenance.subject = Some(subject);
         report.provenance.seed = client.is_some().then_some(self.load.seed);
-        report.provenance.load = client.map(|_| {
-            format!("{}, {} requests, on {}", hunt.workload, hunt.workload.requests, self.allocator)
-        });
+        report.provenance.allocator = self.pid.is_none().then(|| self.allocator.to_string());
+        report.provenance.load =
+            client.map(|_| format!("{}, {} requests", hunt.workload, hunt.workload.requests));
         outputs.write(report)
     }
 }

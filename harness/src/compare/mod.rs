@@ -66,7 +66,9 @@ pub fn compare(old: &Stored, new: &Stored, tolerances: &Tolerances) -> Vec<(Outc
         lines
             .push(judged(after > before * 1.01, format!("allocations in a step: {before:.3} to {after:.3}")));
     }
-    if let Some((before, after)) = old.peak_anonymous_bytes.zip(new.peak_anonymous_bytes) {
+    if before.allocator != after.allocator {
+        lines.push(judged(false, "peak memory is not compared: the allocators differ".into()));
+    } else if let Some((before, after)) = old.peak_anonymous_bytes.zip(new.peak_anonymous_bytes) {
         let worse = after.saturating_sub(before)
             > MEMORY_FLOOR.max((before as f64 * tolerances.memory / 100.0) as u64);
         lines.push(judged(worse, format!("peak anonymous memory: {} to {}", size(before), size(after))));
@@ -146,6 +148,11 @@ mod tests {
                 Outcome::Fine,
             ),
             (json!({}), json!({"provenance": {"cpu": "a", "load": "tiny"}}), Outcome::Unknown),
+            (
+                json!({"provenance": {"command": "harness watch --url u -- app", "load": "steady, on jemalloc"}}),
+                json!({"provenance": {"allocator": "system", "load": "steady"}, "peak_anonymous_bytes": 200 << 20}),
+                Outcome::Fine,
+            ),
             (json!({}), json!({"verdict": "inconclusive"}), Outcome::Unknown),
             (json!({}), leak("keep at a.rs:1"), Outcome::Regression),
             (json!({}), leak("masks::get at a.rs:1"), Outcome::Fine),

@@ -52,10 +52,28 @@ impl Stored {
         let not_a_report =
             |cause: serde_json::Error| format!("it is not a report from `harness --json`: {cause}");
         match serde_json::from_str::<Version>(json).map_err(not_a_report)?.schema_version {
-            ..=SCHEMA_VERSION => serde_json::from_str(json).map_err(not_a_report),
+            ..=SCHEMA_VERSION => serde_json::from_str(json).map(Self::with_allocator).map_err(not_a_report),
             newer => {
                 Err(format!("its schema_version is {newer}, and this release reads up to {SCHEMA_VERSION}"))
             }
         }
+    }
+
+    /// The first reports have no field for it. It was jemalloc unless the command said otherwise, and for a
+    /// server it ended the load.
+    fn with_allocator(mut self) -> Self {
+        let Provenance { command, subject, allocator, load, .. } = &mut self.provenance;
+        let options = command
+            .as_deref()
+            .and_then(|command| command.strip_prefix("harness watch")?.split(" -- ").next());
+        if let (Some(options), None) = (options, &allocator) {
+            let is_system = options.replace('=', " ").contains("--allocator system");
+            let was_running = subject.as_deref().is_some_and(|subject| subject.starts_with("process "));
+            *allocator = (!was_running).then(|| if is_system { "system" } else { "jemalloc" }.into());
+            *load = load
+                .as_deref()
+                .map(|load| load.trim_end_matches(", on jemalloc").trim_end_matches(", on system").into());
+        }
+        self
     }
 }

@@ -16,6 +16,8 @@ pub struct Provenance {
     pub subject: Option<String>,
     pub model: Option<String>,
     pub model_sha256: Option<String>,
+    /// What a watched command was run on.
+    pub allocator: Option<String>,
     pub threads: Option<usize>,
     pub kernels: Option<String>,
     pub seed: Option<u64>,

@@ -62,6 +62,10 @@ pub const STEADY_PACE: f64 = 0.75;
 pub const SMALLEST_CONTAINER: u64 = 512;
 /// A buffer that follows the largest input sets a few records by chance, but not this many.
 pub const MANY_STEPS: usize = 8;
+/// Steps that each add this share of all before them are a buffer that grows by a factor.
+pub const GEOMETRIC: f64 = 0.5;
+/// A site evicts if it has freed this share of its blocks after they had lasted.
+pub const TURNOVER: f64 = 1.0 / 8.0;
 /// A block counts as kept once it is this many times as old as any from its site that was freed.
 pub const OUTLIVED: f64 = 1.5;
 /// In a running program, blocks this many readings old may still be work in flight.
@@ -87,6 +91,12 @@ pub const NOTABLE_FILE_BYTES: u64 = 64 << 10;
 pub const NOTABLE_RETENTION: f64 = 0.2;
 /// Growth this many times smaller than another in the same function is taken to go with it.
 pub const DWARFED: u64 = 4;
+/// One block for each leaked thread, of up to this size, is its name or its closure.
+pub const THREAD_RECORD_BYTES: u64 = 64;
+/// Sites that rise steadily speak for their line if they have this share of its pace.
+pub const MAJORITY: f64 = 2.0 / 3.0;
+/// A change of less than this share of a rise does not alter its shape.
+pub const NEGLIGIBLE: f64 = 0.02;
 /// A cache counts its entries and not their overhead, so it may pass its cap by this factor.
 pub const CAP_SLACK: f64 = 1.25;
 /// A control still shows growth if it keeps this share of the pace. Entries of a cache that is asked the same

@@ -143,11 +143,14 @@ pub(crate) enum Runtime {
 }
 
 #[derive(Debug, Clone, Default, Serialize, Deserialize)]
+#[serde(default)]
 pub(crate) struct Record {
     /// Its name and id, where there is more than the subject.
     pub process: Option<String>,
     /// Whether its blocks on the heap are seen, one by one or as an exact total.
     pub sees_heap: bool,
+    /// Whether it is there only to start other programs.
+    pub is_launcher: bool,
     /// Whether it stood at the same point of its work for each reading.
     pub is_paused: bool,
     pub runtime: Runtime,

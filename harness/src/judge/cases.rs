@@ -10,7 +10,7 @@ use super::unit::{phase_of_births, unit_of_births, unit_of_phase, unit_of_readin
 use super::window::Window;
 use crate::evidence::{Birth, Experiment, FrameId, Phase, Quantity, Record, StackId, Stacks, Unit};
 use crate::thresholds::{
-    DWARFED, NOTABLE, NOTABLE_BYTES, NOTABLE_FILE_BYTES, PLATEAU, PLATEAU_WITH_EVICTION,
+    DWARFED, MAJORITY, NOTABLE, NOTABLE_BYTES, NOTABLE_FILE_BYTES, PLATEAU, PLATEAU_WITH_EVICTION,
 };
 
 /// One stack's part in a case.
@@ -170,7 +170,8 @@ impl Scene<'_> {
                 (NOTABLE * self.tolerance.blocks).max(NOTABLE_BYTES)
             }
             Source::Gauge(Quantity::Resident | Quantity::Touched) => self.tolerance.pages,
-            Source::Gauge(Quantity::MappedFile) => NOTABLE_FILE_BYTES,
+            Source::Gauge(Quantity::MappedFile) if self.record.is_survey() => NOTABLE_FILE_BYTES,
+            Source::Gauge(Quantity::MappedFile) => self.tolerance.pages,
             Source::Gauge(_) => return None,
         };
         // What was there for the last readings alone is work in flight.
@@ -204,7 +205,7 @@ impl Scene<'_> {
             curve::staircase(&self.window.until(last).progress, &self.kept(open)[..=last], caution).trend
                 == Trend::Rising
         };
-        if 1.5 * rising >= pace(open) || open.len() > 1 && are_steady_together() {
+        if rising >= MAJORITY * pace(open) || open.len() > 1 && are_steady_together() {
             Trend::Rising
         } else {
             Trend::Undecided

@@ -1,8 +1,8 @@
 //! Whether a series of values keeps rising. `progress` runs from 0 to 1, with one entry for each value.
 
 use crate::thresholds::{
-    ALIKE_STEPS, BEYOND_NOISE, EPOCHS, HIDDEN_BY_NOISE, LONGEST_WAITS, MANY_STEPS, STEADY_PACE, WARM_UP,
-    WITHIN_NOISE,
+    ALIKE_STEPS, BEYOND_NOISE, EPOCHS, GEOMETRIC, HIDDEN_BY_NOISE, LONGEST_WAITS, MANY_STEPS, NEGLIGIBLE,
+    PLATEAU, STEADY_PACE, WARM_UP, WITHIN_NOISE,
 };
 
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord)]
@@ -118,11 +118,18 @@ fn is_steady(progress: &[f64], values: &[f64], steps: &[usize], caution: Caution
 
     let is_unbroken = last - first + 1 == steps.len();
     let patience = if is_unbroken { 0.0 } else { 2.0 * longest_wait(progress, steps.iter().copied()) };
+    let heights = || steps.iter().map(|step| values[*step] - values[step - 1]);
+    let typical = heights().sum::<f64>() / steps.len() as f64;
+    let is_a_ramp_of_troughs = caution.least_noise > 0.0
+        && heights().filter(|height| (typical / 2.0..2.0 * typical).contains(height)).count()
+            > MANY_STEPS / 2;
     let is_no_chance = !caution.may_be_one_buffer
         || steps.len() >= MANY_STEPS
-        || caution.least_noise > 0.0 && steps.len() > MANY_STEPS / 2
+        || is_a_ramp_of_troughs
         || is_unbroken && first <= index_at(progress, WARM_UP).max(1)
-        || steps.windows(2).all(|pair| values[pair[1]] - values[0] >= 1.5 * (values[pair[0]] - values[0]));
+        || steps
+            .windows(2)
+            .all(|pair| values[pair[1]] - values[0] >= (1.0 + GEOMETRIC) * (values[pair[0]] - values[0]));
     is_no_chance
         && progress[last] - progress[first] >= WARM_UP - 1e-9
         && 1.0 - progress[last] <= patience + 1e-9
@@ -210,8 +217,8 @@ pub(super) fn series(progress: &[f64], values: &[f64], caution: Caution) -> Cour
 pub(super) fn before_collapse(progress: &[f64], values: &[f64]) -> Option<usize> {
     let peak = (0..values.len()).max_by(|a, b| values[*a].total_cmp(&values[*b]))?;
     let (after, rise) = (&values[peak..], values[peak] - values[0]);
-    let has_stayed_down = after.is_sorted_by(|earlier, later| *later <= earlier + rise / 50.0);
-    (progress[peak] >= 0.5
+    let has_stayed_down = after.is_sorted_by(|earlier, later| *later <= earlier + NEGLIGIBLE * rise);
+    (progress[peak] >= PLATEAU
         && peak >= 3
         && has_stayed_down
         && values[peak] - after[after.len() - 1] > rise / 2.0)
@@ -221,7 +228,6 @@ pub(super) fn before_collapse(progress: &[f64], values: &[f64]) -> Option<usize>
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::thresholds::PLATEAU;
 
     fn trend(values: impl IntoIterator<Item = usize>) -> Trend {
         let values = Vec::from_iter(values.into_iter().map(|value| value as f64));

@@ -8,7 +8,7 @@ use super::cause::{Cause, Verdict};
 use super::curve::Trend;
 use super::suspects::Source;
 use crate::evidence::{Code, Experiment, FrameId, Quantity, Stacks};
-use crate::thresholds::DWARFED;
+use crate::thresholds::{DWARFED, THREAD_RECORD_BYTES};
 
 fn path(case: &Case, stacks: &Stacks) -> Vec<FrameId> {
     case.stack().map(|stack| stacks.path(stack)).unwrap_or_default()
@@ -48,7 +48,7 @@ fn belongs_to(case: &Case, main: &Case, stacks: &Stacks) -> bool {
     let is_open = |case: &Case| case.trend != Trend::Level;
     if is_leaked_threads(main) && is_open(case) {
         // A thread's stack, its name, or the closure that it runs.
-        let is_one_for_each = case.blocks == main.blocks && case.bytes <= 64 * case.blocks;
+        let is_one_for_each = case.blocks == main.blocks && case.bytes <= THREAD_RECORD_BYTES * case.blocks;
         return case.is_of_a_thread
             || is_one_for_each
             || matches!(case.source, Source::Gauge(AddressSpace | Unexplained));
@@ -61,7 +61,9 @@ fn belongs_to(case: &Case, main: &Case, stacks: &Stacks) -> bool {
         && !matches!(main.source, Source::Gauge(_))
         && case.bytes <= main.bytes;
     // What is merely undecided beside a leak at the same place is more of the same.
+    let is_plain_leak = |case: &Case| matches!(case.cause, Some(Cause::Leak | Cause::MappingLeak));
     let is_like = case.cause == main.cause
+        || is_plain_leak(case) && is_plain_leak(main)
         || case.cause.is_none() && main.verdict() == Verdict::Leak && case.bytes <= main.bytes;
     is_shadow || is_like && is_open(case) == is_open(main) && share_a_cause(main, case, stacks)
 }
@@ -149,44 +151,35 @@ pub(super) fn across_trials(findings: &mut Vec<Case>, mut cases: Vec<Case>, stac
     }
 }
 
-/// Whether another workload has already told all that `case` could. Cases are matched by their whole paths,
-/// since anything may be allocated through the same innermost function.
-fn is_told_by(case: &Case, other: &Case, stacks: &Stacks) -> bool {
-    let paths = |case: &Case| BTreeSet::from_iter(case.shares.iter().map(|share| stacks.path(share.stack)));
-    let known = paths(other);
-    let told: u64 = case
+/// Cases are matched by their whole paths, since anything may be allocated through the same innermost function.
+fn is_same_growth(case: &Case, other: &Case, stacks: &Stacks) -> bool {
+    if case.shares.is_empty() || other.shares.is_empty() || case.source.is_count() {
+        return case.source == other.source
+            && (case.source != Source::Gauge(Quantity::MappedFile) || case.object == other.object);
+    }
+    let known = BTreeSet::from_iter(other.shares.iter().map(|share| stacks.path(share.stack)));
+    let shared: u64 = case
         .shares
         .iter()
         .filter(|share| known.contains(&stacks.path(share.stack)))
         .map(|share| share.bytes)
         .sum();
-    let is_same = match case.shares.is_empty() || other.shares.is_empty() {
-        true => {
-            case.source == other.source
-                && (case.source != Source::Gauge(Quantity::MappedFile) || case.object == other.object)
-        }
-        false => {
-            told > 0 && (case.bytes.saturating_sub(told)) * DWARFED <= told
-                || case.source.is_count() && case.source == other.source
+    shared > 0 && case.bytes.saturating_sub(shared) * DWARFED <= shared
+}
+
+/// Whether another workload has already told all that `case` could.
+fn is_told_by(case: &Case, other: &Case, stacks: &Stacks) -> bool {
+    let follows_new_inputs = case.rises_on_repeats == Some(false);
+    let is_no_news = match (other.verdict(), case.trend) {
+        (Verdict::Leak, _) => true,
+        (Verdict::Inconclusive, _) => other.under_cap.is_some() && follows_new_inputs,
+        (Verdict::Clean, Trend::Level) => case.source == other.source,
+        // A cache that is known to level off may be seen filling again, more slowly.
+        (Verdict::Clean, trend) => {
+            let is_within_it =
+                case.source == other.source && !case.shares.is_empty() && case.level <= other.level;
+            is_within_it && (trend == Trend::Undecided || follows_new_inputs)
         }
     };
-    // A cache that is known to level off may be seen filling again, more slowly.
-    let may_be_filling = case.level <= other.level
-        && case.rises_on_repeats != Some(true)
-        && case.missing_control != Some(Experiment::Repeats);
-    is_same
-        && match (other.trend, case.trend) {
-            (Trend::Level, Trend::Level) => {
-                (case.source == Source::Gauge(Quantity::Touched))
-                    == (other.source == Source::Gauge(Quantity::Touched))
-            }
-            (Trend::Level, _) => may_be_filling && !case.shares.is_empty() && case.source == other.source,
-            (_, _) => {
-                other.verdict() == Verdict::Leak
-                    || other.verdict() >= case.verdict()
-                        && other.under_cap.is_some()
-                        && case.rises_on_repeats == Some(false)
-                    || other.cause == Some(Cause::HighWater) && case.trend == Trend::Level
-            }
-        }
+    is_no_news && is_same_growth(case, other, stacks)
 }

@@ -1,8 +1,8 @@
 //! From evidence to a judgement, by one pure function. It knows no program, library or runtime.
 //!
 //! `window` picks the readings to judge. `curve` and `survivors` give each gauge and site a course, and
-//! `suspects` collects them. `cases` groups those by line and `controls` names their causes. `merge` makes
-//! one finding of each cause, and `verdict` puts it all together.
+//! `suspects` collects them. `cases` groups those by line, for each process of a `trial`. `controls` names
+//! their causes, `merge` makes one finding of each, and `verdict` puts it all together.
 
 mod cases;
 mod cause;
@@ -15,6 +15,7 @@ mod survivors;
 mod suspects;
 #[cfg(test)]
 mod tests;
+mod trial;
 mod unit;
 mod verdict;
 mod window;
@@ -23,4 +24,5 @@ pub(crate) use cases::{Case, Share};
 pub use cause::{Cause, Verdict};
 pub(crate) use curve::Trend;
 pub(crate) use suspects::Source;
-pub(crate) use verdict::{Judgement, Sensitivity, Settings, judge};
+pub(crate) use trial::Sensitivity;
+pub(crate) use verdict::{Judgement, Settings, judge};

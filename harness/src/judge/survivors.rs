@@ -4,7 +4,7 @@ use super::curve::{self, Caution, Course, Trend};
 use super::window::Window;
 use crate::evidence::{Cohort, Site};
 use crate::thresholds::{
-    OUTLIVED, PLATEAU, PLATEAU_WITH_EVICTION, READINGS_IN_FLIGHT, SMALLEST_CONTAINER, WARM_UP,
+    OUTLIVED, PLATEAU, PLATEAU_WITH_EVICTION, READINGS_IN_FLIGHT, SMALLEST_CONTAINER, TURNOVER, WARM_UP,
 };
 
 /// What some cohorts did within a window. Each vector has a value for each of its readings.
@@ -82,13 +82,18 @@ impl History {
     /// Whether it holds many blocks, and frees old ones as it makes new ones.
     pub fn evicts(&self) -> bool {
         let blocks = self.blocks[self.blocks.len() - 1];
-        blocks > 2.0 && self.evicted >= (blocks / 8.0).max(2.0)
+        blocks > 2.0 && self.evicted >= (TURNOVER * blocks).max(2.0)
     }
 
     /// The pace of what it made early in the window and still has, though nothing that it freed lived as long.
     /// `None` if some lived for nearly all of it.
     fn pace_of_oldest(&self, window: &Window) -> Option<f64> {
         let early = curve::index_at(&window.progress, 1.0 - self.lifespan);
+        // A level that stands quite still has no swings for a leak to hide in.
+        let late = &self.bytes[curve::index_at(&window.progress, 1.0 - PLATEAU)..];
+        if late.iter().all(|bytes| *bytes == late[0]) {
+            return Some(0.0);
+        }
         (early >= READINGS_IN_FLIGHT).then(|| self.survivors[early] / window.progress[early])
     }
 
@@ -139,6 +144,9 @@ impl History {
             // It has only just begun to free its oldest, as a cache does whose entries expire.
             (None, Trend::Rising) if self.evicts() => return Course { trend: Trend::Undecided, ..course },
             (Some(0.0), _) if self.evicts() => course.dismissed(course.pace),
+            (Some(pace), _) if self.evicts() => {
+                Course { trend: Trend::Undecided, pace, ..course.dismissed(course.pace) }
+            }
             (None, _) | (_, Trend::Rising) => return course,
             (Some(0.0), _) => course,
             (Some(pace), _) => Course { trend: Trend::Undecided, pace: pace.max(course.pace), ..course },

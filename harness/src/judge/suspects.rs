@@ -6,7 +6,9 @@ use super::curve::{self, Caution, Course, Trend};
 use super::survivors::History;
 use super::window::{Part, Window};
 use crate::evidence::{Boundary, Gauge, Quantity, Record, Runtime, Site, StackId, Stacks};
-use crate::thresholds::{BLOCK_TOLERANCE, COLLECTED_TOLERANCE, HANDLES_IN_FLIGHT, PAGE_TOLERANCE, PLATEAU};
+use crate::thresholds::{
+    BLOCK_TOLERANCE, COLLECTED_TOLERANCE, HANDLES_IN_FLIGHT, NEGLIGIBLE, PAGE_TOLERANCE, PLATEAU,
+};
 
 /// The growth over a window that counts as none.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
@@ -95,7 +97,7 @@ fn follows_largest_call(window: &Window, kept: &[f64]) -> bool {
     let Some(first) = curve::steps(kept).into_iter().find(is_largest) else { return false };
     let others = || (1..kept.len()).filter(|index| !is_largest(index));
     let besides: f64 = others().map(|index| kept[index] - kept[index - 1]).sum();
-    others().any(|index| index > first) && besides <= kept[kept.len() - 1] / 100.0
+    others().any(|index| index > first) && besides <= NEGLIGIBLE * kept[kept.len() - 1]
 }
 
 /// `measure` makes a suspect from a window. If `values` collapse at the end, it is judged up to there too.

@@ -1,0 +1,181 @@
+//! The judge on simulated programs, and on recordings of real ones.
+
+use fastrand::Rng;
+
+use super::simulator::{Mode, Program, between, stack};
+use super::{Cause, Judgement, Settings, Verdict, judge};
+use crate::evidence::{Evidence, Gap, Record, Runtime};
+
+const MODES: [Mode; 4] =
+    [Mode::Marks(Runtime::Native), Mode::Marks(Runtime::Interpreted), Mode::NoMarks, Mode::Proc];
+
+fn judged(program: &Program, mode: Mode, seed: u64) -> Judgement {
+    judge(&program.evidence(mode, &mut Rng::with_seed(seed)), Settings::default())
+}
+
+fn flat_program(mode: Mode, rng: &mut Rng) -> Program {
+    let fewest = if matches!(mode, Mode::Marks(_)) { 8.0 } else { 60.0 };
+    let mut program = Program::new(between(rng, fewest, 600.0) as usize);
+    program.tidies_up = rng.bool();
+    for line in 1..=rng.u32(1..=5) {
+        let bytes = between(rng, 1e3, 3e7);
+        program.add_flat(rng, line, bytes);
+    }
+    program
+}
+
+/// Half of the programs are flat. A quarter leak exactly twice what the judge said it would see in them, and a
+/// quarter at any rate up to a thousand times that. A third of the leaks share their stack with something flat.
+#[test]
+fn over_ten_thousand_simulated_programs_it_is_right_and_seldom_undecided() {
+    const PAIRS: usize = 5000;
+    let (mut false_alarms, mut wrongly_clean, mut undecided) = (Vec::new(), Vec::new(), 0);
+    for seed in 0..PAIRS as u64 {
+        let (mut rng, mode) = (Rng::with_seed(seed), MODES[seed as usize % MODES.len()]);
+        let mut program = flat_program(mode, &mut rng);
+        let flat = judged(&program, mode, seed);
+        let describe = |program: &Program| {
+            format!("{seed} {mode:?}, {} requests: {:?}", program.requests, program.parts)
+        };
+        false_alarms.extend((flat.verdict == Verdict::Leak).then(|| describe(&program)));
+
+        let stated = flat.sensitivity.expect("the run is long enough");
+        let times = if rng.bool() { 1.0 } else { between(&mut rng, 1.0, 1000.0) };
+        let (rate, line) = (2.0 * stated.blocks.max(1.0) * times, [1, 9, 9][rng.usize(..3)]);
+        let is_rebuilt = program.add_leak(&mut rng, line, rate);
+        let leaking = judged(&program, mode, seed);
+        // A buffer that is rebuilt at the very stack of something that swings comes under the second figure.
+        let is_promised = line != 1
+            || !is_rebuilt
+            || leaking.sensitivity.is_some_and(|stated| rate >= 2.0 * stated.anything);
+        wrongly_clean.extend((leaking.verdict == Verdict::Clean && is_promised).then(|| describe(&program)));
+        undecided +=
+            [flat, leaking].iter().filter(|judgement| judgement.verdict == Verdict::Inconclusive).count();
+    }
+    println!(
+        "{} wrongly clean, {} false alarms, {undecided} undecided",
+        wrongly_clean.len(),
+        false_alarms.len()
+    );
+    assert_eq!(wrongly_clean, [""; 0]);
+    assert!(false_alarms.len() <= PAIRS / 1000, "{false_alarms:#?}");
+    assert!(undecided <= 2 * PAIRS / 20);
+}
+
+/// A hundred requests, which leak 10 kB each at every one of `lines`.
+fn leaking_at(lines: &[u32], mode: Mode) -> Evidence {
+    let mut program = Program::new(100);
+    for (line, request) in lines.iter().flat_map(|line| (0..100).map(move |request| (*line, request))) {
+        program.keep(line, f64::from(request) + 0.5, None, 10_000.0);
+    }
+    program.evidence(mode, &mut Rng::with_seed(1))
+}
+
+fn record(evidence: &mut Evidence) -> &mut Record {
+    &mut evidence.trials[0].records[0]
+}
+
+fn causes(evidence: &Evidence, settings: Settings) -> (Verdict, Vec<Option<Cause>>) {
+    let judgement = judge(evidence, settings);
+    (judgement.verdict, judgement.findings.iter().map(|case| case.cause).collect())
+}
+
+#[test]
+fn anything_that_was_not_seen_or_not_run_rules_out_clean() {
+    let flat = leaking_at(&[], Mode::NoMarks);
+    assert_eq!(judge(&flat, Settings::default()).verdict, Verdict::Clean);
+    type Spoil = fn(&mut Evidence);
+    let spoilers: [(Spoil, Gap); 3] = [
+        (|evidence| record(evidence).dropped = 1, Gap::Dropped(1)),
+        (|evidence| evidence.workloads.push("tiny".into()), Gap::Skipped(0)),
+        (|evidence| record(evidence).readings.truncate(5), Gap::NoSteadyPart(None)),
+    ];
+    for (spoil, gap) in spoilers {
+        let mut evidence = flat.clone();
+        spoil(&mut evidence);
+        let judgement = judge(&evidence, Settings::default());
+        assert_eq!((judgement.verdict, judgement.gaps), (Verdict::Inconclusive, vec![gap]));
+    }
+}
+
+#[test]
+fn the_tolerance_and_a_declared_cap_change_the_verdict() {
+    let evidence = leaking_at(&[1], Mode::Marks(Runtime::Interpreted));
+    let with = |tolerance, cache_limit| causes(&evidence, Settings { tolerance, cache_limit });
+    assert_eq!(with(Some(900_000), None), (Verdict::Leak, vec![Some(Cause::Leak)]));
+    assert_eq!(with(Some(1_100_000), None), (Verdict::Clean, vec![]));
+    assert_eq!(with(None, Some(2_000_000)), (Verdict::Inconclusive, vec![None]));
+    assert_eq!(
+        judge(&evidence, Settings { tolerance: None, cache_limit: Some(500_000) }).findings[0].over_cap,
+        Some(500_000)
+    );
+}
+
+#[test]
+fn a_leak_too_thin_to_count_at_any_line_is_added_up() {
+    let evidence = leaking_at(&Vec::from_iter(1..=20), Mode::NoMarks);
+    assert_eq!(
+        causes(&evidence, Settings { tolerance: Some(5_000_000), cache_limit: None }),
+        (Verdict::Leak, vec![Some(Cause::Leak)])
+    );
+}
+
+#[test]
+fn sites_under_one_line_are_one_finding_and_those_beside_it_are_not() {
+    let mut evidence = leaking_at(&[1, 2, 3], Mode::NoMarks);
+    assert_eq!(judge(&evidence, Settings::default()).findings.len(), 3);
+    record(&mut evidence).sites[1].stack = stack(&mut evidence.stacks, &[2, 1]);
+    let findings = judge(&evidence, Settings::default()).findings;
+    assert_eq!(Vec::from_iter(findings.iter().map(|case| case.shares.len())), [2, 1]);
+}
+
+#[test]
+fn growth_while_new_code_is_being_reached_is_start_up() {
+    let mut program = Program::new(100);
+    (0..600).for_each(|tenth| program.keep(1, f64::from(tenth) / 10.0, None, 10_000.0));
+    // The run is read closely enough for its last two fifths to be judged.
+    let times = Vec::from_iter((1..=100).map(f64::from));
+    let mut evidence = leaking_at(&[], Mode::NoMarks);
+    *record(&mut evidence) =
+        program.record(Mode::NoMarks, &times, f64::MAX, &mut evidence.stacks, &mut Rng::with_seed(1));
+    assert_eq!(judge(&evidence, Settings::default()).verdict, Verdict::Inconclusive);
+    record(&mut evidence)
+        .readings
+        .iter_mut()
+        .for_each(|reading| reading.known_frames = 100 * reading.seconds.min(61.0) as u64);
+    assert_eq!(causes(&evidence, Settings::default()), (Verdict::Clean, vec![]));
+}
+
+#[test]
+fn a_leak_that_is_freed_at_the_end_is_still_a_leak() {
+    let mut program = Program::new(100);
+    (0..80).for_each(|request| program.keep(1, f64::from(request), Some(80.0), 1e6));
+    for mode in [Mode::NoMarks, Mode::Proc] {
+        assert_eq!(judged(&program, mode, 1).verdict, Verdict::Leak, "{mode:?}");
+    }
+}
+
+/// Each was written by `harness watch --evidence`, and cut down to its judged part and its largest sites.
+#[test]
+fn recordings_of_real_programs_get_their_known_answers() {
+    use Cause::{AllocatorRetention, BoundedCache, Leak, MappingLeak};
+    for (name, recording, verdict, expected) in [
+        ("aiohttp 3.10.10", include_str!("recordings/missing-route.json"), Verdict::Leak, &[Leak][..]),
+        (
+            "oneDNN",
+            include_str!("recordings/shapes.json"),
+            Verdict::Clean,
+            &[AllocatorRetention, BoundedCache],
+        ),
+        ("LlamaRAMCache", include_str!("recordings/ram-cache.json"), Verdict::Clean, &[BoundedCache]),
+        ("Node.js", include_str!("recordings/sessions.json"), Verdict::Leak, &[MappingLeak]),
+        ("a sawtooth", include_str!("recordings/sawtooth.json"), Verdict::Leak, &[Leak]),
+    ] {
+        let evidence = serde_json::from_str(recording).unwrap();
+        assert_eq!(
+            causes(&evidence, Settings::default()),
+            (verdict, expected.iter().copied().map(Some).collect()),
+            "{name}"
+        );
+    }
+}

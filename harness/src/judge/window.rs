@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use crate::evidence::{Boundary, Reading, Record, Unit};
+use crate::evidence::{Boundary, Cohort, Reading, Record, Site, Unit};
 use crate::thresholds::{
     FINEST_STEP, LEAST_MARKED_READINGS, LEAST_UNMARKED_READINGS, LOADING, NEW_PHASE, READINGS_IN_FLIGHT,
     SHUTDOWN, SMALLEST_PHASE, novelty,
@@ -134,22 +134,40 @@ fn split(count: usize, is_new: impl Fn(usize) -> bool) -> Vec<Range<usize>> {
 }
 
 /// Whether this stretch builds something, such as a table, that a longer stretch of work then uses.
-fn is_loading(readings: &[Reading], stretch: &Range<usize>) -> bool {
-    let (own, rest) = (&readings[stretch.clone()], &readings[stretch.end..]);
-    let kept_share = |readings: &[Reading]| {
-        (readings[readings.len() - 1].live_blocks as f64 - readings[0].live_blocks as f64) / work(readings)
+fn is_loading(record: &Record, stretch: &Range<usize>) -> bool {
+    let (own, rest) = (&record.readings[stretch.clone()], &record.readings[stretch.end..]);
+    let keeps_much = own[own.len() - 1].live_blocks as f64 - own[0].live_blocks as f64 > LOADING * work(own);
+    // Tracing slows a loop that does little but allocate several times more than it does the work after it.
+    let is_slowed = SMALLEST_PHASE * work(own) / time(own) > work(rest) / time(rest);
+    let real_time = if is_slowed { SMALLEST_PHASE * time(own) } else { time(own) };
+    let is_outlasted = is_busy(rest) && (work(rest) > work(own) || time(rest) > real_time);
+    keeps_much && is_outlasted && has_stopped(record, stretch)
+}
+
+/// Whether most of what a stretch kept came from sites that keep nothing later. A leak goes on.
+fn has_stopped(record: &Record, stretch: &Range<usize>) -> bool {
+    let kept = |site: &Site, readings: Range<usize>| -> u64 {
+        let is_kept = |cohort: &&Cohort| {
+            readings.contains(&(cohort.born as usize))
+                && cohort.died.is_none_or(|died| died as usize > readings.end)
+        };
+        site.cohorts.iter().filter(is_kept).map(|cohort| cohort.bytes).sum()
     };
-    let is_outlasted = is_busy(rest) && (work(rest) > work(own) || time(rest) > time(own));
-    // A leak can keep as much, but then goes on doing so.
-    is_outlasted && kept_share(own) > LOADING && kept_share(rest) < LOADING * kept_share(own)
+    let (own, later) =
+        (stretch.start + 1..stretch.end, stretch.end + 1..record.readings.len() - READINGS_IN_FLIGHT);
+    let (stopped, going): (Vec<&Site>, _) =
+        record.sites.iter().partition(|site| kept(site, later.clone()) == 0);
+    let total = |sites: Vec<&Site>| sites.into_iter().map(|site| kept(site, own.clone())).sum::<u64>();
+    total(stopped) >= total(going)
 }
 
 /// Start-up lasts while new code is being reached, and so does each change of phase, and shutdown. A phase
 /// goes on through a brief visit to new code, such as a compiler's or that of a first error.
-fn phases(readings: &[Reading]) -> Vec<Range<usize>> {
+fn phases(record: &Record) -> Vec<Range<usize>> {
+    let readings = &record.readings[..];
     let new_frames = |from: usize, to: usize| readings[to].known_frames - readings[from].known_frames;
     let mut loading = split(readings.len(), |index| new_frames(index - 1, index) > 0);
-    loading.retain(|stretch| is_loading(readings, stretch));
+    loading.retain(|stretch| is_loading(record, stretch));
     let is_loaded_at = |index: usize| loading.iter().any(|stretch| stretch.contains(&index));
     let all_frames = readings.last().map_or(0, |last| last.known_frames);
     let mut quiet = split(readings.len(), |index| {
@@ -178,7 +196,7 @@ fn phases(readings: &[Reading]) -> Vec<Range<usize>> {
 }
 
 fn steady_parts(record: &Record) -> Vec<Part> {
-    let (readings, phases) = (&record.readings[..], phases(&record.readings));
+    let (readings, phases) = (&record.readings[..], phases(record));
     let is_long = |phase: &Range<usize>, others: &[&[Reading]]| {
         [work, time].iter().any(|measure| {
             let length = measure(&readings[phase.clone()]);

@@ -29,6 +29,9 @@ impl Report {
             (_, Verdict::Clean, None) => "nothing grew".into(),
             (_, Verdict::Clean, Some(_)) => "memory grew, but none of it is a leak".into(),
             (_, Verdict::Leak, Some(first)) if first.name == "leak" => first.summary.into(),
+            (_, Verdict::Inconclusive, Some(first)) if first.name == "undecided" => {
+                format!("this may be a leak: {}", first.summary)
+            }
             (_, verdict, Some(first)) if first.verdict == verdict => {
                 format!("{}, {}", first.name, first.summary)
             }
@@ -157,7 +160,7 @@ fn load(run: &Run) -> String {
     let workload = run.workload.as_ref().map_or(String::new(), |workload| format!("{workload}: "));
     format!(
         "{workload}{} in {:.1} s",
-        if counts.is_empty() { "the program's own, with no marks,".into() } else { counts.join(", ") },
+        if counts.is_empty() { "the program's own work,".into() } else { counts.join(", ") },
         run.seconds
     )
 }

@@ -7,6 +7,7 @@ use std::hash::Hash;
 use super::finding::{CallPath, Finding, Part};
 use crate::evidence::{Code, FrameId, StackId, Stacks};
 use crate::judge::{Case, Share};
+use crate::thresholds::DWARFED;
 
 /// A tensor graph is kept at thousands of sites, most of them tiny.
 const MAX_PARTS: usize = 200;
@@ -78,7 +79,15 @@ pub(super) fn locate(Case { shares, container, .. }: &Case, stacks: &Stacks) -> 
         |frames: &[FrameId]| Vec::from_iter(frames.iter().map(|frame| stacks.frame(*frame).to_string()));
     // The user's line that holds most comes first, by whatever way it was reached.
     let lines = sum_by(shares, |stack| stacks.path(stack).first().copied());
-    let first_line = lines.iter().map(|(line, _)| *line).min_by_key(|line| stacks.frame(*line).code);
+    let most = lines.iter().min_by_key(|(line, _)| stacks.frame(*line).code);
+    // Under an event loop, what a library makes between two turns of the user's code lands on the line that
+    // started the loop. A line that it leads to says more, unless it holds little.
+    let is_deeper = |(_, share): &&(FrameId, Share)| {
+        most.is_some_and(|(line, most)| {
+            stacks.path(share.stack)[1..].contains(line) && share.bytes * DWARFED >= most.bytes
+        })
+    };
+    let first_line = lines.iter().find(is_deeper).or(most).map(|(line, _)| *line);
     let mut paths = sum_by(shares, |stack| Some(stacks.path(stack)).filter(|path| !path.is_empty()));
     paths.sort_by_key(|(path, _)| Some(path[0]) != first_line);
     let path = |(frames, share): (Vec<FrameId>, Share)| {

@@ -37,8 +37,8 @@ pub struct Sensitivity {
     pub tolerance_bytes: u64,
     pub per: Unit,
     pub bytes_per: u64,
-    /// The same for memory that does not come from `malloc`.
-    pub outside_heap_bytes_per: u64,
+    /// The same for memory outside `malloc`, or a buffer that grows among others that swing.
+    pub any_bytes_per: u64,
 }
 
 /// What would settle an inconclusive run.
@@ -72,12 +72,14 @@ pub struct Report {
     /// Over every untraced run.
     pub steps: Option<Steps>,
     pub requests: Option<Requests>,
-    /// This and the next six are of the first run.
+    /// This and the next seven are of the first run.
     pub heap_growth_bytes: Option<i64>,
     pub peak_anonymous_bytes: u64,
     pub throughput: Option<Throughput>,
     /// The share of the time that went on reading the probe.
     pub probe_share: Option<f64>,
+    /// The most memory that the tables in a watched program took.
+    pub tracer_bytes: Option<u64>,
     pub ledger: Option<Ledger>,
     pub stages: Vec<Stage>,
     pub kv_cache: Option<KvSize>,
@@ -113,6 +115,7 @@ impl Report {
             peak_anonymous_bytes: 0,
             throughput: None,
             probe_share: None,
+            tracer_bytes: None,
             ledger: None,
             stages: Vec::new(),
             kv_cache: None,

@@ -33,14 +33,13 @@ impl Report {
                 false => is_short_of_time.then_some(Rerun::LargerBudget),
             };
         }
-        // A leak ran on, so only a run that found none can say what it would have found.
         let is_surveyed = evidence.trials.first().is_some_and(|trial| trial.experiment == Experiment::Survey);
         if let Some(sensitivity) = judgement.sensitivity {
             self.sensitivity = Some(Sensitivity {
                 tolerance_bytes: sensitivity.tolerance.blocks,
                 per: sensitivity.unit,
                 bytes_per: sensitivity.blocks.ceil().max(1.0) as u64,
-                outside_heap_bytes_per: sensitivity.pages.ceil() as u64,
+                any_bytes_per: sensitivity.anything.ceil() as u64,
             });
             let is_exact = is_surveyed && sensitivity.tolerance.blocks == 0;
             self.detection_limit = if is_exact { exact_limit(&self.runs) } else { Some(limit(sensitivity)) };
@@ -120,10 +119,13 @@ fn exact_limit(runs: &[Run]) -> Option<String> {
     ))
 }
 
-fn limit(judge::Sensitivity { unit, blocks, pages, .. }: judge::Sensitivity) -> String {
+fn limit(judge::Sensitivity { unit, blocks, anything, .. }: judge::Sensitivity) -> String {
     let amount = |bytes: f64| if bytes <= 1.0 { "one byte".into() } else { size(bytes.ceil() as u64) };
-    let elsewhere = if pages > blocks {
-        format!(" ({} outside malloc, or in a buffer that swings)", amount(pages))
+    let elsewhere = if anything > blocks {
+        format!(
+            " ({} if it bypasses malloc, or is one buffer among others that come and go)",
+            amount(anything)
+        )
     } else {
         String::new()
     };
@@ -265,8 +267,8 @@ fn advice(case: &Case) -> String {
     match case.cause {
         Some(Cause::Leak) if case.source == Source::Gauge(Quantity::SharedFiles) => "Unlink or truncate each one when the work that made it ends.",
         Some(Cause::Leak) if is_observed => {
-            "Free it, or stop keeping it, when the work that made it ends. If it is a cache, give it a cap, or declare \
-             the one it has with --cache-limit."
+            "Stop keeping it when the work that made it ends; if a library keeps it, try a newer version. If it is \
+             a cache, give it a cap, or declare the one it has with --cache-limit."
         }
         Some(Cause::Leak) => "Free it, or stop keeping it, when the work that made it ends.",
         Some(Cause::GrowingCache) => {

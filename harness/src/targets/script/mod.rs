@@ -64,6 +64,7 @@ pub(crate) fn watch(program: &Program, hunt: &Hunt) -> Result<Report> {
 
     let (mut tree, mut report) = (target.tree(), Report::new(Provenance::here()));
     (report.ledger, report.notes) = (observer.ledger.take(), tree.notes());
+    report.tracer_bytes = tree.peak_table_bytes;
     let run = observer.into_run(seconds);
     let trial = Trial {
         workload: None,

@@ -123,7 +123,11 @@ impl Observer {
                 .and_then(|member| member.traced())
                 .is_some_and(|shared| shared.has(Flag::Finalizing));
             let Some(follower) = self.follower(tree, pid).filter(|_| !is_ending) else { continue };
+            let pause = follower.schedule.next_pause();
             match follower.schedule.on_tick(progress(tree, pid)) {
+                Action::Wait if follower.schedule.next_pause() != pause => {
+                    pause_at(tree, pid, follower.schedule.next_pause())
+                }
                 Action::Wait => {}
                 Action::Pause => pause_at(tree, pid, 0),
                 Action::Read => self.read_unmarked(pid, tree),
@@ -136,7 +140,8 @@ impl Observer {
         tree.read(&[pid], Reading::default());
         self.note_ledger(tree);
         if let Some(Follower { schedule, .. }) = self.follower(tree, pid) {
-            schedule.on_reading(began, progress(tree, pid));
+            let stood_still = schedule.on_reading(began, progress(tree, pid));
+            tree.member(pid).into_iter().for_each(|member| member.stopped_seconds += stood_still);
             pause_at(tree, pid, schedule.next_pause());
         }
     }

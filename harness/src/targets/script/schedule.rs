@@ -3,7 +3,7 @@
 //! Its clock is its allocations, so that a busy machine gives the same readings as an idle one. Time comes
 //! into it only for a process that allocates little, or is not traced.
 
-use crate::thresholds::{READING_STEP, novelty};
+use crate::thresholds::{LEAST_UNMARKED_READINGS, LOADING, READING_STEP, novelty};
 
 /// In seconds.
 const SHORTEST_WAIT: f64 = 0.02;
@@ -44,19 +44,25 @@ pub(super) struct Schedule {
     /// When it last reached much new code, and when it was last looked at.
     steady_since: Progress,
     last: Progress,
-    /// The time that the last reading took.
+    /// How many readings it has had since then, and the time that the last one took.
+    readings: usize,
     cost: f64,
     state: State,
 }
 
 impl Schedule {
     pub fn new(now: Progress) -> Self {
-        Self { steady_since: now, last: now, cost: 0.0, state: State::Running }
+        Self { steady_since: now, last: now, readings: 0, cost: 0.0, state: State::Running }
     }
 
-    /// Start-up is not judged, so it is not read either.
+    /// Start-up is not judged, so it is not read either. A loop that builds something is start-up too, and
+    /// the first line that is new after it may begin the real work, which needs readings of its own.
     fn skips(&mut self, now: Progress) -> bool {
-        let is_starting = now.known_frames - self.last.known_frames > novelty(now.known_frames);
+        let (since, new_frames) = (self.steady_since, now.known_frames - self.last.known_frames);
+        let kept = self.last.live_blocks as f64 - since.live_blocks as f64;
+        let was_loading = self.readings > LEAST_UNMARKED_READINGS
+            && kept > LOADING * (self.last.allocations - since.allocations) as f64;
+        let is_starting = new_frames > novelty(now.known_frames) || new_frames > 0 && was_loading;
         if is_starting {
             *self = Self { cost: self.cost, ..Self::new(now) };
         }
@@ -77,8 +83,13 @@ impl Schedule {
     }
 
     pub fn on_tick(&mut self, now: Progress) -> Action {
+        if self.state == State::Running && self.skips(now) {
+            return Action::Wait;
+        }
         let steady = now.seconds - self.steady_since.seconds;
-        let wait = (steady * READING_STEP / 4.0).max(TIME_SHARE * self.cost).max(SHORTEST_WAIT);
+        // However slow they are, a phase gets enough readings to be judged by.
+        let time_share = if self.readings < LEAST_UNMARKED_READINGS + 4 { 1.0 / 4.0 } else { TIME_SHARE };
+        let wait = (steady * READING_STEP / 4.0).max(time_share * self.cost).max(SHORTEST_WAIT);
         match self.state {
             State::Running if now.seconds < self.last.seconds + wait => Action::Wait,
             State::Running if now.allocations > self.last.allocations => {
@@ -97,10 +108,13 @@ impl Schedule {
         }
     }
 
-    /// `began` is when the harness began to read, and `now` when it had finished.
-    pub fn on_reading(&mut self, began: f64, now: Progress) {
-        let since = if let State::Preparing(since) = self.state { since } else { began };
-        (self.last, self.cost, self.state) = (now, (now.seconds - since).min(PATIENCE), State::Running);
+    /// `began` is when the harness began to read, and `now` when it had finished. Gives the time for which
+    /// the process stood still.
+    pub fn on_reading(&mut self, began: f64, now: Progress) -> f64 {
+        let paused_since = if let State::Preparing(since) = self.state { Some(since) } else { None };
+        (self.last, self.state, self.readings) = (now, State::Running, self.readings + 1);
+        self.cost = (now.seconds - paused_since.unwrap_or(began)).min(PATIENCE);
+        paused_since.map_or(0.0, |_| self.cost)
     }
 
     /// The allocation at which it should pause next. A reading takes time in proportion to the live blocks.
@@ -120,7 +134,7 @@ mod tests {
             seconds: allocations as f64 * seconds_per_allocation,
             allocations,
             live_blocks: allocations.min(1_000_000) / 10,
-            known_frames: allocations.min(1_000_000) / 20,
+            known_frames: allocations.min(1_000_000) / 5,
         };
         let (mut schedule, mut readings) = (Schedule::new(at(0)), Vec::new());
         while let now @ Progress { allocations: ..10_000_000, .. } = at(schedule.next_pause()) {
@@ -136,7 +150,7 @@ mod tests {
     fn readings_follow_the_work_whatever_the_speed() {
         let readings_when_fast = readings(1e-7);
         assert_eq!(readings_when_fast, readings(1e-5));
-        assert!(readings_when_fast.iter().all(|at| !(0..1_000_000).contains(at)));
+        assert!(readings_when_fast.iter().all(|at| !(200_000..1_000_000).contains(at)));
         assert!(readings_when_fast.iter().filter(|at| **at > 1_000_000).count() < 150);
         assert!(readings_when_fast.last() > Some(&9_400_000));
     }

@@ -56,6 +56,7 @@ pub(crate) fn watch(program: &Program, client: &Client, hunt: &Hunt) -> Result<R
     lab.close();
 
     report.notes.extend(lab.target.tree().notes());
+    report.tracer_bytes = lab.target.tree().peak_table_bytes;
     (report.requests, report.throughput) = (Some(lab.tally.requests), lab.throughput());
     (report.ledger, report.runs) = (lab.ledger.take(), std::mem::take(&mut lab.runs));
     hunt.conclude(&mut report, evidence, outcome.err().or(lab.tally.failures().map(Halt::Failed)));

@@ -46,6 +46,8 @@ pub(crate) struct Member {
     attached: Option<Attached>,
     /// When it was first and last seen.
     pub(super) seconds: [f64; 2],
+    /// How long it has stood still for readings, which is no part of its own time.
+    pub stopped_seconds: f64,
     pub makes_marks: bool,
     pub(super) is_preparing: bool,
 
@@ -82,6 +84,7 @@ impl Member {
             contents: Contents { allocator: contents.allocator.filter(|_| !is_python), ..contents },
             attached,
             seconds: [now; 2],
+            stopped_seconds: 0.0,
             makes_marks: false,
             is_preparing: false,
             recorder: Recorder::default(),
@@ -117,13 +120,13 @@ impl Member {
 
     /// Its shim's memory, if that shows its heap.
     pub fn traced(&self) -> Option<&Shared> {
-        self.shared().filter(|_| self.own_allocator().is_none())
+        self.shared().filter(|_| self.own_allocator().is_none() && !self.contents.is_shell)
     }
 
     pub(super) fn why_untraced(&self, was_started_here: bool) -> Option<String> {
         let Self { name, process: Process { pid, .. }, .. } = self;
         Some(match self.own_allocator() {
-            _ if self.traced().is_some() => return None,
+            _ if self.traced().is_some() || self.contents.is_shell && was_started_here => return None,
             _ if !was_started_here => format!("{name} (process {pid}) was already running"),
             Some(allocator) => format!("{name} has its own allocator ({allocator})"),
             None => format!("{name} did not load the shim, as a static, set-uid or musl program does not"),
@@ -139,15 +142,17 @@ impl Member {
         (self.recorder, self.calls) = Default::default();
     }
 
+    pub(super) fn table_bytes(&self) -> u64 {
+        self.attached
+            .as_ref()
+            .and_then(|attached| attached.file.metadata().ok())
+            .map_or(0, |file| 512 * file.blocks())
+    }
+
     /// Without the tracer's table. `None` once it has ended.
     pub(super) fn status(&mut self) -> Option<Status> {
         let status = self.process.status()?;
-        let table = self
-            .attached
-            .as_ref()
-            .and_then(|attached| attached.file.metadata().ok())
-            .map_or(0, |file| 512 * file.blocks());
-        let shared_bytes = status.shared_bytes.saturating_sub(table);
+        let shared_bytes = status.shared_bytes.saturating_sub(self.table_bytes());
         self.lowest_bytes = self.lowest_bytes.min(status.anonymous_bytes + shared_bytes);
         Some(Status {
             shared_bytes,
@@ -214,7 +219,9 @@ impl Member {
     }
 
     pub(super) fn add_to(&self, ledger: &mut Ledger) {
-        ledger::add_process(ledger, &self.mappings, self.heap);
+        if !self.contents.is_shell {
+            ledger::add_process(ledger, &self.mappings, self.heap);
+        }
     }
 
     pub(super) fn record(&mut self, symbols: &mut Symbols) -> Record {
@@ -243,6 +250,7 @@ impl Member {
         Record {
             process: Some(format!("{} (process {})", self.name, self.process.pid)),
             sees_heap,
+            is_launcher: self.contents.is_shell,
             is_paused: self.makes_marks,
             runtime,
             seconds: self.seconds[1] - self.seconds[0],

@@ -14,12 +14,16 @@ const GO: &str = "runtime.mallocgc";
 const COLLECTORS: [&str; 2] = [GO, "_ZN2v87Isolate"];
 /// The same, where the runtime is a library.
 const COLLECTOR_LIBRARIES: [&str; 2] = ["/libjvm.so", "/libnode.so"];
+/// A shell allocates all the time and frees little, for as long as a script such as pyenv's or a
+/// container's entry point takes to start the real program. Its RSS is enough to judge it by.
+const SHELLS: [&str; 5] = ["sh", "bash", "dash", "zsh", "ksh"];
 
 #[derive(Debug, Clone, Copy, Default)]
 pub(super) struct Contents {
     /// One that does not go through `malloc`.
     pub allocator: Option<&'static str>,
     pub has_collector: bool,
+    pub is_shell: bool,
 }
 
 impl Contents {
@@ -31,6 +35,7 @@ impl Contents {
         };
         Self {
             allocator: ALLOCATORS.into_iter().find(|(sign, _)| holds(sign)).map(|(_, name)| name),
+            is_shell: SHELLS.iter().any(|shell| process.program().ends_with(shell)),
             has_collector: COLLECTORS.into_iter().any(holds),
         }
     }

@@ -58,6 +58,7 @@ pub(crate) struct Tree {
     /// Why processes are not traced, each with the longest that such a process has lived.
     untraced: BTreeMap<String, f64>,
     garbage_bytes: u64,
+    pub peak_table_bytes: Option<u64>,
 }
 
 impl Tree {
@@ -74,6 +75,7 @@ impl Tree {
             ended,
             untraced,
             garbage_bytes: 0,
+            peak_table_bytes: None,
         }
     }
 
@@ -156,6 +158,8 @@ impl Tree {
 
     pub fn totals(&mut self) -> Totals {
         self.refresh();
+        let tables = Some(self.members.values().map(Member::table_bytes).sum()).filter(|bytes| *bytes > 0);
+        self.peak_table_bytes = self.peak_table_bytes.max(tables);
         let (mut totals, now) = (Totals::default(), self.seconds());
         for member in self.members.values_mut() {
             let Some(status) = member.status() else { continue };
@@ -189,7 +193,7 @@ impl Tree {
             let seconds = self.seconds();
             if let Some(member) = self.members.get_mut(pid) {
                 member.seconds[1] = seconds;
-                member.read(Reading { seconds, ..reading });
+                member.read(Reading { seconds: seconds - member.stopped_seconds, ..reading });
             }
         }
     }
@@ -260,10 +264,12 @@ impl Tree {
         let live =
             self.members.values_mut().map(|member| (member.record(&mut self.symbols), member.seconds[1]));
         let all = Vec::from_iter(live.chain(self.ended.iter().cloned()));
-        let (last, is_alone) = (all.iter().map(|(_, end)| *end).fold(0.0, f64::max), all.len() == 1);
+        let (last, longest) = (all.iter().map(|(_, end)| *end).fold(0.0, f64::max), self.longest_life());
+        let is_main = |record: &Record| !record.is_launcher && record.seconds >= BRIEF_PROCESS * longest;
+        let is_alone = all.iter().filter(|(record, _)| is_main(record)).count() == 1;
         let finish = |(record, end): (Record, f64)| Record {
             has_ended_early: end < (1.0 - SHUTDOWN) * last,
-            process: record.process.filter(|_| !is_alone),
+            process: record.process.clone().filter(|_| !is_alone || !is_main(&record)),
             ..record
         };
         all.into_iter().map(finish).collect()

@@ -1,0 +1,198 @@
+//! What one trial shows, process by process: its cases, its gaps and its sensitivity.
+
+use super::cases::{Case, Scene};
+use super::cause::Cause;
+use super::curve::{Course, Trend};
+use super::suspects::{self, Source, Suspect, Tolerance};
+use super::window::{self, Part};
+use crate::evidence::{Gap, Quantity, Record, Stacks, Trial, Unit};
+use crate::thresholds::{
+    BRIEF_PROCESS, IDLE_ALLOCATIONS, NOTABLE, NOTABLE_RETENTION, PAGE_TOLERANCE, WIDEST_TOLERANCE,
+};
+
+/// The steady leak that would just have shown.
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub(crate) struct Sensitivity {
+    pub unit: Unit,
+    pub tolerance: Tolerance,
+    /// Bytes for each unit, in blocks on the heap that are never freed.
+    pub blocks: f64,
+    /// The same for anything else: pages outside the heap, or a buffer that grows among others that swing.
+    pub anything: f64,
+}
+
+impl Sensitivity {
+    /// Of several processes or phases, the one that says least counts.
+    fn coarser(self, other: Self) -> Self {
+        Self {
+            anything: self.anything.max(other.anything),
+            ..if other.blocks > self.blocks { other } else { self }
+        }
+    }
+}
+
+#[derive(Default)]
+pub(super) struct Outcome {
+    pub cases: Vec<Case>,
+    pub gaps: Vec<Gap>,
+    pub sensitivity: Option<Sensitivity>,
+}
+
+/// `tolerance` is the user's, if there is one.
+pub(super) fn examine(trial: &Trial, stacks: &Stacks, tolerance: Option<u64>) -> Outcome {
+    let most_allocations = trial.records.iter().map(|record| record.allocations).max().unwrap_or(0);
+    let longest = trial.records.iter().map(|record| record.seconds).fold(0.0, f64::max);
+    let (mut outcome, mut of_workers, mut of_launchers) = (Outcome::default(), Vec::new(), Vec::new());
+    for record in &trial.records {
+        outcome.gaps.extend((record.dropped > 0).then_some(Gap::Dropped(record.dropped)));
+        let is_busiest = record.allocations == most_allocations && record.allocations > IDLE_ALLOCATIONS;
+        let is_brief = record.seconds < BRIEF_PROCESS * longest;
+        // What a helper kept was given back when it ended.
+        if is_brief && record.has_ended_early && !is_busiest && !record.is_paused {
+            continue;
+        }
+        let has_children = record
+            .gauge(Quantity::Children)
+            .is_some_and(|children| children.values.iter().any(|count| *count > 0));
+        let is_launcher =
+            record.is_launcher || !record.sees_heap && has_children && most_allocations > IDLE_ALLOCATIONS;
+
+        let (process, mut is_judged) = (Process { trial, record, stacks, tolerance }, false);
+        for part in window::parts(record) {
+            let (cases, sensitivity) = process.examine(&part);
+            outcome.cases.extend(cases.into_iter().filter(|case| !is_launcher || case.trend != Trend::Level));
+            if part.is_decisive && (part.by_work.is_some() || !is_busiest) {
+                outcome.gaps.extend(process.noise_gap(&part, sensitivity));
+                outcome
+                    .cases
+                    .extend(retention(&process.scene(&part, part.for_gauges())).filter(|_| !is_judged));
+                (if is_launcher { &mut of_launchers } else { &mut of_workers }).push(sensitivity);
+                is_judged = true;
+            }
+        }
+        if !is_judged && !is_launcher && (!is_brief || is_busiest) {
+            outcome.gaps.push(match window::marks(record).0.len() {
+                0 => Gap::NoSteadyPart(record.process.clone()),
+                marks => Gap::FewMarks(marks),
+            });
+        }
+    }
+    // A launcher is not traced, which says nothing of how well the blocks of its children are seen.
+    let blocks_of_children = |launcher: Sensitivity| Sensitivity { blocks: 0.0, ..launcher };
+    outcome.sensitivity = match of_workers.is_empty() {
+        true => of_launchers.into_iter().reduce(Sensitivity::coarser),
+        false => of_workers
+            .into_iter()
+            .chain(of_launchers.into_iter().map(blocks_of_children))
+            .reduce(Sensitivity::coarser),
+    };
+    if outcome.sensitivity.is_none() && outcome.gaps.is_empty() {
+        outcome.gaps.push(Gap::NoSteadyPart(None));
+    }
+    outcome
+}
+
+struct Process<'a> {
+    trial: &'a Trial,
+    record: &'a Record,
+    stacks: &'a Stacks,
+    tolerance: Option<u64>,
+}
+
+impl Process<'_> {
+    fn scene<'s>(&'s self, part: &Part, window: &'s window::Window) -> Scene<'s> {
+        let Self { trial: &Trial { workload, experiment, .. }, record, stacks, tolerance } = *self;
+        Scene {
+            record,
+            window,
+            unit: part.unit,
+            workload,
+            experiment,
+            tolerance: Tolerance::of(record, tolerance),
+            stacks,
+        }
+    }
+
+    fn examine(&self, part: &Part) -> (Vec<Case>, Sensitivity) {
+        let (of_sites, of_gauges) = (self.scene(part, part.for_sites()), self.scene(part, part.for_gauges()));
+        let sites = suspects::sites(self.record, part.for_sites(), self.stacks);
+        let mut gauges = suspects::gauges(self.record, part);
+
+        let is_memory = |suspect: &&Suspect| {
+            !suspect.source.is_count() && suspect.source != Source::Gauge(Quantity::MappedFile)
+        };
+        let hides_blocks = |suspect: &&Suspect| {
+            !self.record.sees_heap || !suspect.source.is_of_pages() && !suspect.course.sees_survivors
+        };
+        let (memory, tolerance) = (sites.iter().chain(&gauges).filter(is_memory), of_sites.tolerance);
+        let most_hidden = |most: f64, suspect: &Suspect| most.max(suspect.course.hidden);
+        let sensitivity = Sensitivity {
+            unit: part.unit,
+            tolerance,
+            blocks: memory.clone().filter(hides_blocks).fold(tolerance.blocks as f64, most_hidden)
+                / part.for_sites().span(part.unit),
+            anything: memory.fold(tolerance.pages as f64, most_hidden) / part.for_gauges().span(part.unit),
+        };
+
+        let pool =
+            gauges.extract_if(.., |suspect| suspect.source == Source::Gauge(Quantity::KvBlocks)).next();
+        let mut cases = Vec::from_iter(pool.and_then(|pool| lost_kv_blocks(&of_gauges, pool)));
+        cases.extend(of_sites.cases(sites).into_iter().chain(of_gauges.cases(gauges)));
+        if !part.is_decisive {
+            cases.retain(|case| case.trend == Trend::Rising && !case.is_faint);
+            cases.iter_mut().for_each(|case| case.is_of_an_earlier_phase = true);
+        }
+        (cases, sensitivity)
+    }
+
+    /// Swings widen the default tolerance only so far, and the user's not at all.
+    fn noise_gap(&self, part: &Part, sensitivity: Sensitivity) -> Option<Gap> {
+        let hidden = (sensitivity.blocks * part.for_sites().span(part.unit)) as u64;
+        let peak = Some(self.record.peak_bytes()).filter(|peak| *peak > 0)?;
+        let widest = ((WIDEST_TOLERANCE * peak as f64) as u64).max(NOTABLE * sensitivity.tolerance.blocks);
+        (hidden > self.tolerance.unwrap_or(widest)).then_some(Gap::Noise(hidden))
+    }
+}
+
+/// With no request left, any block that is still taken is lost.
+fn lost_kv_blocks(scene: &Scene, pool: Suspect) -> Option<Case> {
+    let (gauge, bytes) = (pool.gauge?, pool.level as u64);
+    let requests = scene.window.readings.last()?.count(Unit::Request);
+    let first =
+        gauge.values.iter().position(|value| *value > 0).map(|index| scene.record.readings[index].work.steps);
+    (bytes > 0).then(|| Case {
+        cause: Some(Cause::KvLeak),
+        bytes,
+        blocks: bytes / gauge.block_bytes.max(1),
+        per: (Unit::Request, requests),
+        span: (Unit::Request, requests),
+        first_call: first,
+        ..scene.case(std::slice::from_ref(&pool), Trend::Rising)
+    })
+}
+
+fn retention(scene: &Scene) -> Option<Case> {
+    let retention = scene.record.retention;
+    let least = match retention.purged_bytes {
+        Some(_) => PAGE_TOLERANCE,
+        None => (NOTABLE * PAGE_TOLERANCE).max((NOTABLE_RETENTION * scene.record.peak_bytes() as f64) as u64),
+    };
+    let suspect = Suspect {
+        source: Source::Gauge(Quantity::Heap),
+        stack: None,
+        site: None,
+        gauge: None,
+        course: Course::default(),
+        kept: vec![retention.bytes as f64; scene.window.len()],
+        blocks: 0.0,
+        level: retention.bytes as f64,
+        evicts: false,
+        follows_largest_call: false,
+    };
+    (retention.bytes > least).then(|| Case {
+        cause: Some(Cause::AllocatorRetention),
+        purged_bytes: retention.purged_bytes,
+        kept: Vec::new(),
+        ..scene.case(&[suspect], Trend::Level)
+    })
+}

@@ -122,6 +122,25 @@ fn sixteen_bytes_every_hundredth_step_are_found_with_their_line() {
 }
 
 #[test]
+fn a_leak_of_twice_the_stated_sensitivity_is_found() {
+    Hunt::alone(|| {
+        let stated = hunt(|| |_: Event| {}).detection_limit.unwrap();
+        let steps: u32 =
+            stated.split_once("8-byte block every ").unwrap().1.split(' ').next().unwrap().parse().unwrap();
+        let report = hunt(|| {
+            let mut step = 0;
+            move |event| {
+                step += u32::from(matches!(event, Event::Step(_)));
+                if matches!(event, Event::Step(_)) && step.is_multiple_of(steps / 2) {
+                    black_box(Box::leak(Box::new(0u64)));
+                }
+            }
+        });
+        the_leak(&report, Cause::Leak);
+    });
+}
+
+#[test]
 fn a_vector_that_doubles_for_ever_is_a_leak() {
     Hunt::alone(|| {
         for seed in seeds(1) {

@@ -85,6 +85,23 @@ fn every_workload_runs_at_the_size_asked_for() {
 fn too_little_time_is_inconclusive() {
     let report = harness(&format!("{TINY} --inject leak --budget 0 --json -")).json(3);
     assert!(causes(&report).is_empty() && report["undecided"][0]["bytes"].as_u64() > Some(0));
+    // Nothing grew, but the other workloads were not run.
+    assert!(
+        harness(&format!("{TINY} --budget 0")).exits(3).contains(&format!("harness {TINY} --budget 600s"))
+    );
+}
+
+#[test]
+fn a_cache_does_not_look_bounded_when_the_prompts_run_out() {
+    let folder = Folder::new();
+    let prompts =
+        folder.write("prompts.txt", String::from_iter((1..=24).map(|words| "word ".repeat(words) + "\n")));
+    for options in ["--inject growing-cache", "--backend candle --threads 1 --budget 30s"] {
+        let report = harness(&format!("{TINY} --workload steady --gen-len 4 {options} --json - --prompts"))
+            .arg(&prompts)
+            .json(1);
+        assert!(causes(&report).contains(&"growing-cache"), "{options}");
+    }
 }
 
 #[test]

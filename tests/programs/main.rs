@@ -6,6 +6,7 @@ mod downloads;
 mod hunts;
 mod plan;
 mod reports;
+mod sensitivity;
 mod serve;
 #[path = "../support/mod.rs"]
 mod support;

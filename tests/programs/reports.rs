@@ -73,6 +73,35 @@ fn the_committed_baseline_opens() {
     );
 }
 
+/// Both were written by 4df8a3e, of handlers.py with `audit` and of subject.c with `malloc`.
+#[test]
+fn the_first_reports_still_gate() {
+    let (folder, here) =
+        (Folder::new(), std::path::Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/programs"));
+    std::fs::copy(here.join("handlers.py"), folder.path("handlers.py")).unwrap();
+    crate::watch::compile(&folder, &[]);
+    let compare = |stored: &str, command: &str, code| {
+        harness(&format!("watch --json new.json -- {command}")).current_dir(folder.path("")).exits(1);
+        harness("compare").arg(here.join("stored").join(stored)).arg(folder.path("new.json")).exits(code)
+    };
+    let leaks = |lines: String| {
+        Vec::from_iter(
+            lines
+                .lines()
+                .filter_map(|line| Some(line.split_once(" leak: ")?.0.rsplit(' ').next()?.to_owned())),
+        )
+    };
+    assert!(compare("c.json", "./subject malloc", 0).contains("known leak"));
+    assert_eq!(leaks(compare("c.json", "./subject large", 1)), ["new", "gone"]);
+    assert!(compare("python.json", "python3 handlers.py audit", 0).contains("known leak"));
+    assert_eq!(leaks(compare("python.json", "python3 handlers.py audit,trace", 1)), ["known", "new"]);
+
+    // Both leaks go through one function, and accepting one does not accept the other.
+    let mut accepting = harness("compare --accept audit");
+    accepting.arg(here.join("stored/c.json")).arg(folder.path("new.json"));
+    assert_eq!(leaks(accepting.exits(1)), ["accepted", "new", "gone"]);
+}
+
 #[test]
 fn sweep_finds_the_cost_of_a_thousand_tokens() {
     let figures = harness(&format!("sweep {TINY} --ctx-size 65536,1024 --json -")).json(0);

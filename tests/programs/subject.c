@@ -1,5 +1,8 @@
 // A program with one fault, named by its first argument. A second argument makes it run by the clock,
 // without marks.
+#define _GNU_SOURCE
+#include <dlfcn.h>
+#include <fcntl.h>
 #include <pthread.h>
 #include <signal.h>
 #include <stdio.h>
@@ -7,6 +10,7 @@
 #include <string.h>
 #include <sys/mman.h>
 #include <sys/wait.h>
+#include <time.h>
 #include <unistd.h>
 
 void plateau_round(void) __attribute__((weak));
@@ -53,6 +57,26 @@ static void fragment(void) {
     for (int i = 0; i < COUNT; i++) free(large[i]);
 }
 
+static double seconds(void) {
+    struct timespec now;
+    clock_gettime(CLOCK_MONOTONIC, &now);
+    return now.tv_sec + now.tv_nsec / 1e9;
+}
+
+// Loses RATE bytes in each round, or in each second.
+static void lose_at_rate(int by_clock) {
+    static double last;
+    double now = seconds(), passed = by_clock && last ? now - last : !by_clock;
+    last = now;
+    size_t bytes = atof(getenv("RATE")) * passed;
+    if (bytes) touched(bytes);
+}
+
+static void write_mebibyte(int fd) {
+    static char bytes[1 << 20];
+    if (write(fd, bytes, sizeof bytes) != sizeof bytes) abort();
+}
+
 static void one_round(const char *fault, int round) {
     pthread_t threads[4];
     free(touched(100000));
@@ -80,6 +104,24 @@ static void one_round(const char *fault, int round) {
         if (!arena) arena = mmap(NULL, 1ul << 44, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
         mprotect(arena + (round << 22), 1 << 22, PROT_READ | PROT_WRITE);
         memset(arena + (round << 22), 1, 1 << 22);
+    } else if (!strcmp(fault, "shared")) {
+        static char *shared;
+        if (!shared) shared = mmap(NULL, 1ul << 30, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
+        memset(shared + (round << 20), 1, 1 << 20);
+    } else if (!strcmp(fault, "memfd")) {
+        static int memfd;
+        write_mebibyte(memfd ? memfd : (memfd = memfd_create("log", 0)));
+    } else if (!strcmp(fault, "files")) {
+        char path[4096];
+        snprintf(path, sizeof path, "%s/%d", getenv("FOLDER"), round);
+        int fd = open(path, O_CREAT | O_WRONLY, 0600);
+        write_mebibyte(fd);
+        close(fd);
+    } else if (!strcmp(fault, "reserved")) {
+        if (round == 2) sink = mmap(NULL, 1ul << 29, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    } else if (!strcmp(fault, "deepbind")) {
+        void (*take)(void *) = dlsym(dlopen(getenv("LIBRARY"), RTLD_NOW | RTLD_DEEPBIND), "free_and_lose");
+        take(strdup("from the program"));
     } else if (!strcmp(fault, "thread")) {
         pthread_create(threads, NULL, sleep_for_ever, NULL);
     } else if (!strcmp(fault, "zombie")) {
@@ -95,9 +137,16 @@ static void one_round(const char *fault, int round) {
     }
 }
 
+// For a copy of this file that is built as a library.
+void free_and_lose(void *block) {
+    free(block);
+    touched(1 << 20);
+}
+
 int main(int argc, char **argv) {
     for (int round = 0; round < (argc > 2 ? 200 : 12); round++) {
         one_round(argv[1], round);
+        if (getenv("RATE")) lose_at_rate(argc > 2);
         if (argc > 2) usleep(10000);
         else if (plateau_round) plateau_round();
     }

@@ -11,7 +11,7 @@ use crate::support::{Folder, Run, causes, finding, free_port, harness};
 const SOURCE: &str = include_str!("subject.c");
 
 /// Optimised, so without frame pointers.
-fn compile(folder: &Folder, flags: &[&str]) -> PathBuf {
+pub fn compile(folder: &Folder, flags: &[&str]) -> PathBuf {
     let (source, program) = (folder.write("subject.c", SOURCE), folder.path("subject"));
     Command::new("cc")
         .args(["-O2", "-g", "-pthread"])
@@ -55,7 +55,62 @@ fn each_fault_of_a_c_program_is_named_with_its_line() {
     assert_eq!(causes(&watch("", &program, "sbrk", 1)), ["mapping-leak"]);
     assert_eq!(watch("", &program, "arena", 3)["undecided"].as_array().unwrap().len(), 1);
     assert_eq!(causes(&watch("", &program, "zombie", 1)), ["resource-leak"]);
-    assert_eq!(causes(&watch("--allocator system", &program, "fragment", 0)), ["allocator-retention"]);
+    assert_eq!(causes(&watch("", &program, "fragment", 0)), ["allocator-retention"]);
+    assert_eq!(causes(&watch("", &program, "reserved", 0)), [""; 0]);
+}
+
+#[test]
+fn memory_that_is_in_no_anonymous_rss_is_seen() {
+    let (folder, in_memory) = (Folder::new(), tempfile::tempdir_in("/dev/shm").unwrap());
+    let program = compile(&folder, &[]);
+    let shared = &watch("", &program, "shared", 3)["undecided"][0];
+    assert!(shared["location"].as_str().unwrap().starts_with("one_round at "), "{shared}");
+    assert!(watch("--max-rss 20MiB", &program, "shared clock", 4)["failure"].is_string());
+    assert_eq!(finding(&watch("", &program, "memfd", 1), "leak")["object"], "a memfd");
+
+    let report =
+        harness("watch --json - --").arg(&program).arg("files").env("FOLDER", in_memory.path()).json(1);
+    let line = SOURCE.lines().position(|line| line.contains("close(fd)")).unwrap() + 1;
+    assert!(
+        causes(&report) == ["leak"] && report["findings"][0]["bytes_per"] == 1 << 20,
+        "{}",
+        report["findings"]
+    );
+    assert!(report["findings"][0]["location"].as_str().unwrap().ends_with(&format!("subject.c:{line}")));
+}
+
+#[test]
+fn a_library_that_binds_to_glibc_directly_runs_and_its_leak_is_not_clean() {
+    let (folder, other) = (Folder::new(), Folder::new());
+    let mut command = harness("watch --json - --");
+    command.arg(compile(&folder, &[])).arg("deepbind").env("LIBRARY", compile(&other, &["-shared", "-fPIC"]));
+    assert_eq!(causes(&command.json(1)), ["mapping-leak"]);
+}
+
+#[test]
+fn a_child_is_traced_whatever_its_parent_does_to_the_environment() {
+    let folder = Folder::new();
+    let program = compile(&folder, &[]);
+    for wrapper in ["env -i", "env LD_PRELOAD=libm.so.6"] {
+        let report = harness(&format!("watch --json - -- {wrapper}")).arg(&program).arg("malloc").json(1);
+        assert_eq!(finding(&report, "leak")["bytes_per"], 3000);
+    }
+}
+
+#[test]
+fn a_server_outside_the_watched_processes_is_not_called_clean() {
+    let (port, folder) = (free_port(), Folder::new());
+    let script = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/programs/mock_server.py");
+    // It starts only once the harness has started its own command, as a container does.
+    let wait = format!(
+        "until [ -e {} ]; do sleep 0.1; done; exec python3 {script} {port} 0",
+        folder.path("go").display()
+    );
+    let mut server = Command::new("sh").args(["-c", &wait]).stderr(Stdio::null()).spawn().unwrap();
+    let mut command = harness(&format!("watch --url 127.0.0.1:{port} -- sh -c"));
+    let ran = command.arg(format!("touch {}; sleep 600", folder.path("go").display())).run();
+    server.kill().and_then(|()| server.wait()).unwrap();
+    assert!(ran.code == 3 && ran.out.contains("answered by a process that is not watched"), "{}", ran.out);
 }
 
 #[test]
@@ -169,6 +224,56 @@ for number in range(20):
         calls.iter().filter(|call| call["label"] == "handle" && call["prefill_tokens"] == 7).count(),
         20
     );
+}
+
+#[test]
+fn an_unmarked_script_leads_to_its_own_line_through_any_depth_of_library() {
+    let folder = Folder::new();
+    let script = "import copy, json
+kept, template = [], json.loads('[' * 20 + ']' * 20)
+def handle():
+    kept.append((copy.deepcopy(template), 'secret'))
+for _ in range(1000):
+    handle()
+";
+    let mut command = harness("watch --json");
+    command
+        .arg(folder.path("report.json"))
+        .args(["--", "python3", "-I"])
+        .arg(folder.write("deep.py", script));
+    let (screen, report) = (command.exits(1), folder.read("report.json"));
+    let lines = Vec::from_iter(screen.lines().skip(1).map(str::trim));
+    assert!(
+        lines[0].ends_with("deep.py:4 in handle")
+            && lines[1].ends_with("'secret'))")
+            && lines[2].contains("copy.py:"),
+        "{screen}"
+    );
+    assert!(!report.contains("secret"));
+    let report: Value = serde_json::from_str(&report).unwrap();
+    let is_whole = |part: &Value| {
+        part["stack"].as_array().unwrap().last().unwrap().as_str().unwrap().ends_with("deep.py:6")
+    };
+    let parts = report["findings"][0]["parts"].as_array().unwrap();
+    assert!(causes(&report) == ["leak"] && parts.iter().all(is_whole) && parts.len() >= 20, "{screen}");
+}
+
+#[test]
+fn neither_a_table_built_at_start_up_nor_the_garbage_of_worker_threads_is_a_leak() {
+    let folder = Folder::new();
+    let script = "import gc, threading, time
+table = [str(number) for number in range(300_000)]
+def work():
+    for _ in range(300):
+        cycle = [[str(number) for number in range(300)]]
+        cycle.append(cycle)
+        gc.collect(1)
+        time.sleep(0.01)
+worker = threading.Thread(target=work)
+worker.start()
+worker.join()
+";
+    harness("watch -- python3").arg(folder.write("workers.py", script)).exits(0);
 }
 
 #[test]

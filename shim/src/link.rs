@@ -46,9 +46,11 @@ pub fn find_harness() -> bool {
 pub fn attach(flags: impl Iterator<Item = Flag>) -> io::Result<()> {
     let _inside = Inside::enter();
     // SAFETY: the descriptor is new, so nothing else owns it.
-    let file = match unsafe { libc::memfd_create(TABLE_NAME.as_ptr(), libc::MFD_CLOEXEC) } {
-        ..0 => return Err(io::Error::last_os_error()),
-        fd => unsafe { File::from_raw_fd(fd) },
+    let file = unsafe {
+        match libc::memfd_create(TABLE_NAME.as_ptr(), libc::MFD_CLOEXEC) {
+            ..0 => return Err(io::Error::last_os_error()),
+            fd => File::from_raw_fd(fd),
+        }
     };
     // Growing a file past the process's limit would kill it.
     let mut limit = libc::rlimit { rlim_cur: 0, rlim_max: 0 };

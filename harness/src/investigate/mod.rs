@@ -63,11 +63,11 @@ struct Inquiry<'a> {
 }
 
 impl Inquiry<'_> {
-    fn cases<'c>(
-        cases: &'c [Case],
+    fn cases(
+        cases: &[Case],
         workload: Option<usize>,
         experiment: Experiment,
-    ) -> impl Iterator<Item = &'c Case> + Clone {
+    ) -> impl Iterator<Item = &Case> + Clone {
         cases.iter().filter(move |case| case.workload == workload && case.experiment == experiment)
     }
 

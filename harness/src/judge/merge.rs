@@ -117,8 +117,7 @@ pub(super) fn within_trial(mut cases: Vec<Case>, faint: &[Case], stacks: &Stacks
         }
     }
     for main in merged.iter_mut().filter(|main| main.trend != Trend::Level && main.container.is_none()) {
-        let beside =
-            faint.iter().filter(|case| case.trend == Trend::Rising && share_a_cause(main, case, stacks));
+        let beside = faint.iter().filter(|case| share_a_cause(main, case, stacks));
         main.container =
             beside.filter_map(|case| own_container(case, stacks)).max_by_key(|share| share.bytes);
     }

@@ -55,7 +55,7 @@ pub(super) fn of_python(function: &str, file: &str) -> Code {
         // The interpreter puts a frame of its own wherever C calls Python.
         ("<shim>" | "<interpreter trampoline>", _) => Code::Plumbing,
         _ if file.starts_with("<frozen importlib") => Code::Plumbing,
-        (_, "<stdin>") | ("<module>", "<string>") => Code::Own,
+        (_, "<stdin>") => Code::Own,
         _ if file.starts_with('<') || is_installed(file) || is_launcher => Code::Library,
         _ => Code::Own,
     }

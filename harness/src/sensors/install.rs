@@ -141,10 +141,8 @@ unsafe impl GlobalAlloc for Installed {
 
     unsafe fn realloc(&self, block: *mut u8, layout: Layout, size: usize) -> *mut u8 {
         // SAFETY: the caller's.
-        hooks::reallocate::<Self>(block.cast(), size, || {
-            unsafe { Jemalloc.realloc(block, layout, size) }.cast()
-        })
-        .cast()
+        let call = || unsafe { Jemalloc.realloc(block, layout, size) }.cast();
+        hooks::reallocate::<Self>(block.cast(), size, call).cast()
     }
 
     unsafe fn dealloc(&self, block: *mut u8, layout: Layout) {

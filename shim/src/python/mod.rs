@@ -32,7 +32,7 @@ pub fn start() {
         unsafe { std::env::remove_var("PYTHONMALLOC") };
     } else if let Some(version) = version() {
         use_malloc();
-        frames::start(version).map(unwind::hide_interpreter);
+        frames::start(version).into_iter().for_each(unwind::hide_interpreter);
         collector::start();
     }
 }

@@ -68,6 +68,11 @@ impl Chart {
         let low = run.calls.iter().map(figure).min()?;
         let span = (run.calls.iter().map(figure).max()? - low).max(least_span);
         let x = |call: u64| tenths(WIDTH * call.saturating_sub(first) as f64 / (last - first).max(1) as f64);
+        // Samples by the clock are not evenly spaced.
+        let end = run.calls.last()?.seconds;
+        let x_of = |sample: &Sample| {
+            if run.has_calls() { x(sample.call) } else { tenths(WIDTH * sample.seconds / end) }
+        };
         let y = |bytes: u64| tenths(HEIGHT * (1.0 - (bytes - low) as f64 / span as f64));
 
         // Each column of pixels keeps its lowest and highest sample, in their order.
@@ -79,9 +84,7 @@ impl Chart {
             ];
             ends.sort_by_key(|call| call.call);
             points.extend(
-                ends[..column.len().min(2)]
-                    .iter()
-                    .map(|call| format!("{},{} ", x(call.call), y(figure(call)))),
+                ends[..column.len().min(2)].iter().map(|call| format!("{},{} ", x_of(call), y(figure(call)))),
             );
         }
         let mut kept: Vec<_> = run

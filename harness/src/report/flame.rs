@@ -22,7 +22,7 @@ impl Node {
     pub fn of<'a>(findings: impl Iterator<Item = &'a Finding>) -> Option<Self> {
         let mut root = Self { frame: "all".into(), name: "all".into(), ..Self::default() };
         for Part { stack, bytes } in findings.flat_map(|finding| &finding.parts) {
-            root.add(&stack[..stack.len().min(DEEPEST)], *bytes);
+            root.add(&stack[stack.len().saturating_sub(DEEPEST)..], *bytes);
         }
         (root.bytes > 0).then_some(root)
     }

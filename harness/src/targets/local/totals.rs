@@ -29,6 +29,7 @@ pub(super) struct Totals<'a> {
     readings: Vec<Reading>,
     gauges: Vec<(Meter, Gauge)>,
     fragmented_at_start: u64,
+    is_reloaded: bool,
 }
 
 /// Free space between live blocks, and the allocator's own tables, which no purge returns.
@@ -89,7 +90,8 @@ impl<'a> Totals<'a> {
                     .map(|file| (Meter::File, gauge(Quantity::MappedFile, Some(file.into())))),
             );
         }
-        let mut totals = Self { probe, readings: resident(MAX_READINGS), gauges, fragmented_at_start: 0 };
+        let mut totals =
+            Self { probe, readings: resident(MAX_READINGS), gauges, fragmented_at_start: 0, is_reloaded };
         probe.jemalloc.purge();
         totals.fragmented_at_start = fragmented_bytes(probe);
         totals.push(&RoundEnd::default(), Reading { boundary: Boundary::Start, ..Reading::default() });
@@ -131,7 +133,11 @@ impl<'a> Totals<'a> {
             is_paused: true,
             readings: self.readings.clone(),
             gauges: self.gauges.into_iter().map(exact).collect(),
-            retention: Retention { bytes: purged + trapped, purged_bytes: Some(purged) },
+            // What a dropped subject leaves with the allocator is taken again by the next one.
+            retention: match self.is_reloaded {
+                true => Retention::default(),
+                false => Retention { bytes: purged + trapped, purged_bytes: Some(purged) },
+            },
             ..Record::default()
         }
     }

@@ -58,7 +58,7 @@ fn without_strings(code: &str) -> String {
     kept
 }
 
-/// The innermost frame of a library that has a line, or else a name, below the location.
+/// The frame of a library, below the location, that says most of what it was doing.
 fn library_line(stacks: &Stacks, stack: StackId) -> Option<FrameId> {
     let location = *stacks.path(stack).first()?;
     let below = || {
@@ -70,7 +70,14 @@ fn library_line(stacks: &Stacks, stack: StackId) -> Option<FrameId> {
     };
     // Under an interpreter, its lines say more than those of the native code beneath them.
     let is_interpreted = |frame: &FrameId| stacks.frame(*frame).module.is_empty();
-    below().find(is_interpreted).or_else(|| below().find(|frame| stacks.frame(*frame).has_name()))
+    // In compiled code, the file that the user called into says more than the tensors and buffers under it.
+    let file = |frame: FrameId| stacks.frame(frame).source.as_ref().map(|(file, _)| file);
+    let in_called_file = || {
+        let called = file(below().last()?)?;
+        below().find(|frame| file(*frame) == Some(called))
+    };
+    (below().find(is_interpreted).or_else(in_called_file))
+        .or_else(|| below().find(|frame| stacks.frame(*frame).has_name()))
 }
 
 /// A finding with only the fields that say where.

@@ -24,6 +24,8 @@ pub(super) struct Course {
     /// Whether blocks that are never freed would show all the same, so that only a buffer that grows by
     /// being replaced could hide.
     pub sees_survivors: bool,
+    /// Whether its pace is only that of its oldest blocks, carried on to the end.
+    pub is_estimate: bool,
     /// What it gained over the window, going by its troughs, if it swings.
     pub gain: Option<f64>,
     /// The longest wait between its steps, as a share of the window.

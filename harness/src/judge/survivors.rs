@@ -94,7 +94,9 @@ impl History {
         if late.iter().all(|bytes| *bytes == late[0]) {
             return Some(0.0);
         }
-        (early >= READINGS_IN_FLIGHT).then(|| self.survivors[early] / window.progress[early])
+        // It cannot have leaked more than it holds.
+        (early >= READINGS_IN_FLIGHT)
+            .then(|| (self.survivors[early] / window.progress[early]).min(late[late.len() - 1]))
     }
 
     fn caution(&self, window: &Window) -> Caution {
@@ -145,11 +147,16 @@ impl History {
             (None, Trend::Rising) if self.evicts() => return Course { trend: Trend::Undecided, ..course },
             (Some(0.0), _) if self.evicts() => course.dismissed(course.pace),
             (Some(pace), _) if self.evicts() => {
-                Course { trend: Trend::Undecided, pace, ..course.dismissed(course.pace) }
+                Course { trend: Trend::Undecided, pace, is_estimate: true, ..course.dismissed(course.pace) }
             }
             (None, _) | (_, Trend::Rising) => return course,
             (Some(0.0), _) => course,
-            (Some(pace), _) => Course { trend: Trend::Undecided, pace: pace.max(course.pace), ..course },
+            (Some(pace), _) => Course {
+                trend: Trend::Undecided,
+                pace: pace.max(course.pace),
+                is_estimate: pace > course.pace,
+                ..course
+            },
         };
         Course { sees_survivors: true, ..course }
     }

@@ -87,6 +87,8 @@ pub(crate) enum Quantity {
     AddressSpace,
     /// Anonymous and shared memory, resident or swapped out.
     Resident,
+    /// The most of that between two readings, where blocks are not traced and there are no marks.
+    Peaks,
     /// The part of that which no block, no mapping and no free page of the allocator's accounts for.
     Unexplained,
     /// The pages of a large buffer that were written some time after it was made.

@@ -46,6 +46,8 @@ pub(crate) enum Gap {
     NoSteadyPart(Option<String>),
     /// The readings swing too much to bound growth by less than this.
     Noise(u64),
+    /// A collected heap had this much in memory from the start, and can fill that without a sign.
+    CollectedHeap(u64),
 }
 
 #[derive(Debug, Clone, Default, Serialize, Deserialize)]

@@ -31,6 +31,8 @@ pub(crate) struct Case {
     pub is_faint: bool,
     /// It was still rising when the program went on to a longer phase.
     pub is_of_an_earlier_phase: bool,
+    /// It began to rise so late that the run ended before it could be judged.
+    pub is_cut_short: bool,
     pub follows_largest_call: bool,
     pub evicts: bool,
     pub is_of_a_thread: bool,
@@ -44,6 +46,8 @@ pub(crate) struct Case {
     pub over_cap: Option<u64>,
 
     pub bytes: u64,
+    /// What it would have kept at its late pace, if most of its bytes came early.
+    pub late_bytes: Option<u64>,
     /// Blocks, mappings, threads or descriptors.
     pub blocks: u64,
     /// All that its sites held at the end.
@@ -78,6 +82,11 @@ impl Case {
             _ if self.is_faint => Verdict::Clean,
             cause => cause.map_or(Verdict::Inconclusive, Cause::verdict),
         }
+    }
+
+    /// The bytes that its rate is taken from.
+    pub fn steady_bytes(&self) -> f64 {
+        self.late_bytes.unwrap_or(self.bytes) as f64
     }
 
     pub fn stack(&self) -> Option<StackId> {
@@ -202,8 +211,12 @@ impl Scene<'_> {
             let last = self.window.len() - 1 - self.window.in_flight;
             let caution =
                 Caution { plateau: PLATEAU, may_be_one_buffer: true, epoch_readings: 1, least_noise: 0.0 };
-            curve::staircase(&self.window.until(last).progress, &self.kept(open)[..=last], caution).trend
-                == Trend::Rising
+            // An estimate is straight by construction.
+            let is_estimate = |suspect: &&Suspect| suspect.course.is_estimate;
+            let estimated: f64 = open.iter().filter(is_estimate).map(|suspect| suspect.course.pace).sum();
+            let course =
+                curve::staircase(&self.window.until(last).progress, &self.kept(open)[..=last], caution);
+            course.trend == Trend::Rising && estimated <= (1.0 - MAJORITY) * pace(open)
         };
         if rising >= MAJORITY * pace(open) || open.len() > 1 && are_steady_together() {
             Trend::Rising
@@ -249,6 +262,7 @@ impl Scene<'_> {
             cause: None,
             is_faint: false,
             is_of_an_earlier_phase: false,
+            is_cut_short: false,
             follows_largest_call: main.follows_largest_call,
             evicts: main.evicts,
             is_of_a_thread: main.site.is_some_and(|site| site.is_of_a_thread),
@@ -258,6 +272,8 @@ impl Scene<'_> {
             under_cap: None,
             over_cap: None,
             bytes: if main.source.is_count() { 0 } else { total(&bytes) },
+            late_bytes: Some(pace(suspects) as u64)
+                .filter(|pace| trend == Trend::Rising && pace * DWARFED < total(&bytes)),
             blocks: total(&|suspect| suspect.blocks),
             level: total(&|suspect| suspect.level),
             purged_bytes: None,

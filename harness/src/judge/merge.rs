@@ -81,6 +81,8 @@ fn absorb(main: &mut Case, other: Case, stacks: &Stacks) {
     if is_same_memory {
         return;
     }
+    main.late_bytes =
+        main.late_bytes.or(other.late_bytes).map(|_| (main.steady_bytes() + other.steady_bytes()) as u64);
     main.bytes += other.bytes;
     main.level += other.level;
     main.blocks += if main.source.is_count() == other.source.is_count() { other.blocks } else { 0 };

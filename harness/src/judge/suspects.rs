@@ -7,7 +7,8 @@ use super::survivors::History;
 use super::window::{Part, Window};
 use crate::evidence::{Boundary, Gauge, Quantity, Record, Runtime, Site, StackId, Stacks};
 use crate::thresholds::{
-    BLOCK_TOLERANCE, COLLECTED_TOLERANCE, HANDLES_IN_FLIGHT, NEGLIGIBLE, PAGE_TOLERANCE, PLATEAU,
+    BLOCK_TOLERANCE, COLLECTED_TOLERANCE, HANDLES_IN_FLIGHT, MANY_STEPS, NEGLIGIBLE, PAGE_TOLERANCE, PLATEAU,
+    WARM_UP,
 };
 
 /// The growth over a window that counts as none.
@@ -61,8 +62,8 @@ impl Source {
     }
 
     pub(super) fn is_of_pages(self) -> bool {
-        use Quantity::{Resident, StrayFiles, Touched, Unexplained};
-        matches!(self, Self::Gauge(Resident | Unexplained | Touched | StrayFiles))
+        use Quantity::{Peaks, Resident, StrayFiles, Touched, Unexplained};
+        matches!(self, Self::Gauge(Resident | Peaks | Unexplained | Touched | StrayFiles))
     }
 }
 
@@ -212,6 +213,22 @@ pub(super) fn sites<'a>(record: &'a Record, window: &Window, stacks: &Stacks) ->
     suspects
 }
 
+/// Leaked blocks can settle in the pages that an allocator keeps at each trough, so that only the peaks rise.
+/// So do the peaks of ever larger inputs, and this is never certain. `None` unless they rise time after time.
+fn of_peaks<'a>(gauge: &'a Gauge, window: &Window) -> Option<Suspect<'a>> {
+    let mut highest = Vec::from_iter(window.indices.iter().map(|index| gauge.values[*index] as f64));
+    (1..highest.len()).for_each(|index| highest[index] = highest[index].max(highest[index - 1]));
+    let warm = curve::index_at(&window.progress, WARM_UP);
+    let kept = Vec::from_iter(highest.iter().map(|bytes| (bytes - highest[warm]).max(0.0)));
+    let pace = kept[kept.len() - 1] / (1.0 - window.progress[warm]);
+    let is_notable = |step: &usize| kept[*step] - kept[step - 1] > NEGLIGIBLE * pace;
+    (curve::steps(&kept).into_iter().filter(is_notable).count() >= MANY_STEPS / 2).then(|| Suspect {
+        course: Course { trend: Trend::Undecided, pace, ..Course::default() },
+        kept,
+        ..of_gauge(gauge, window)
+    })
+}
+
 pub(super) fn gauges<'a>(record: &'a Record, part: &Part) -> Vec<Suspect<'a>> {
     let window = part.for_gauges();
     let judge = |gauge: &'a Gauge| {
@@ -240,7 +257,13 @@ pub(super) fn gauges<'a>(record: &'a Record, part: &Part) -> Vec<Suspect<'a>> {
         }
         suspect
     };
-    let mut suspects = Vec::from_iter(record.gauges.iter().map(judge));
+    let mut suspects =
+        Vec::from_iter(record.gauges.iter().filter(|gauge| gauge.quantity != Quantity::Peaks).map(judge));
+    let are_troughs_level = suspects
+        .iter()
+        .any(|suspect| suspect.source == Source::Gauge(Quantity::Resident) && !suspect.course.is_open());
+    let peaks = record.gauge(Quantity::Peaks).filter(|_| are_troughs_level && !record.sees_heap);
+    suspects.extend(peaks.and_then(|peaks| of_peaks(peaks, window)));
 
     // Where the heap is seen, RSS only confirms that what is left unexplained is real.
     let resident = suspects

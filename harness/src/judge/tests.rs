@@ -4,7 +4,7 @@ use fastrand::Rng;
 
 use super::simulator::{Mode, Program, between, stack};
 use super::{Cause, Judgement, Settings, Verdict, judge};
-use crate::evidence::{Evidence, Gap, Record, Runtime};
+use crate::evidence::{Evidence, Gap, Quantity, Record, Runtime};
 
 const MODES: [Mode; 4] =
     [Mode::Marks(Runtime::Native), Mode::Marks(Runtime::Interpreted), Mode::NoMarks, Mode::Proc];
@@ -134,10 +134,7 @@ fn growth_while_new_code_is_being_reached_is_start_up() {
     let mut program = Program::new(100);
     (0..600).for_each(|tenth| program.keep(1, f64::from(tenth) / 10.0, None, 10_000.0));
     // The run is read closely enough for its last two fifths to be judged.
-    let times = Vec::from_iter((1..=100).map(f64::from));
-    let mut evidence = leaking_at(&[], Mode::NoMarks);
-    *record(&mut evidence) =
-        program.record(Mode::NoMarks, &times, f64::MAX, &mut evidence.stacks, &mut Rng::with_seed(1));
+    let mut evidence = closely_read(&program, Mode::NoMarks);
     assert_eq!(judge(&evidence, Settings::default()).verdict, Verdict::Inconclusive);
     record(&mut evidence)
         .readings
@@ -153,6 +150,76 @@ fn a_leak_that_is_freed_at_the_end_is_still_a_leak() {
     for mode in [Mode::NoMarks, Mode::Proc] {
         assert_eq!(judged(&program, mode, 1).verdict, Verdict::Leak, "{mode:?}");
     }
+}
+
+/// An unmarked run that is read after each of its hundred requests.
+fn closely_read(program: &Program, mode: Mode) -> Evidence {
+    let (times, mut evidence) = (Vec::from_iter((1..=100).map(f64::from)), leaking_at(&[], mode));
+    *record(&mut evidence) =
+        program.record(mode, &times, f64::MAX, &mut evidence.stacks, &mut Rng::with_seed(1));
+    evidence
+}
+
+#[test]
+fn growth_that_begins_in_a_short_last_phase_is_not_clean() {
+    for (bytes, verdict) in [(1e3, Verdict::Clean), (1e6, Verdict::Inconclusive)] {
+        let mut program = Program::new(100);
+        (92..100).for_each(|request| program.keep(1, f64::from(request) + 0.5, None, bytes));
+        let mut evidence = closely_read(&program, Mode::NoMarks);
+        for reading in &mut record(&mut evidence).readings {
+            reading.known_frames = if reading.seconds < 92.0 { 4 } else { 5 };
+        }
+        assert_eq!(judge(&evidence, Settings::default()).verdict, verdict);
+    }
+}
+
+#[test]
+fn peaks_that_keep_rising_over_level_troughs_are_not_clean() {
+    for (rise, verdict) in [(0, Verdict::Clean), (1 << 20, Verdict::Inconclusive)] {
+        let mut evidence = closely_read(&Program::new(100), Mode::Proc);
+        let mut peaks = record(&mut evidence).gauge(Quantity::Resident).unwrap().clone();
+        peaks.quantity = Quantity::Peaks;
+        peaks.values.iter_mut().step_by(10).zip(0..).for_each(|(value, peak)| *value += peak * rise);
+        record(&mut evidence).gauges.push(peaks);
+        assert_eq!(judge(&evidence, Settings::default()).verdict, verdict);
+    }
+}
+
+#[test]
+fn a_large_collected_heap_that_was_touched_in_advance_is_not_clean() {
+    for (touched, verdict) in [(1 << 24, Verdict::Clean), (1 << 30, Verdict::Inconclusive)] {
+        let mut evidence = closely_read(&Program::new(100), Mode::Proc);
+        let record = record(&mut evidence);
+        record.runtime = Runtime::Collected;
+        let resident = record.gauges.iter_mut().find(|gauge| gauge.quantity == Quantity::Resident).unwrap();
+        resident.values.fill(touched);
+        assert_eq!(judge(&evidence, Settings::default()).verdict, verdict);
+    }
+}
+
+#[test]
+fn a_leak_after_a_large_warm_up_has_its_own_rate() {
+    let mut program = Program::new(100);
+    for request in 0..100 {
+        program.keep(1, f64::from(request) + 0.5, None, if request < 10 { 1e6 } else { 1e4 });
+    }
+    let case = &judged(&program, Mode::Marks(Runtime::Native), 1).findings[0];
+    assert_eq!((case.steady_bytes() / case.per.1).round(), 1e4);
+}
+
+#[test]
+fn a_few_early_survivors_among_long_lives_are_not_blown_up_into_a_leak() {
+    let mut program = Program::new(100);
+    for line in 1..=3 {
+        (1..4).for_each(|request| program.keep(line, f64::from(request) + 0.5, None, 10_000.0));
+        program.keep(line, 1.5, Some(90.0), 100.0);
+        (1..95).for_each(|request| {
+            program.keep(line, f64::from(request), Some(f64::from(request) + 5.0), 100.0)
+        });
+    }
+    let judgement = judge(&closely_read(&program, Mode::NoMarks), Settings::default());
+    assert_ne!(judgement.verdict, Verdict::Leak);
+    assert!(judgement.findings.iter().map(|case| case.bytes).sum::<u64>() < 100_000);
 }
 
 /// Each was written by `harness watch --evidence`, and cut down to its judged part and its largest sites.

@@ -5,9 +5,10 @@ use super::cause::Cause;
 use super::curve::{Course, Trend};
 use super::suspects::{self, Source, Suspect, Tolerance};
 use super::window::{self, Part};
-use crate::evidence::{Gap, Quantity, Record, Stacks, Trial, Unit};
+use crate::evidence::{Gap, Quantity, Record, Runtime, Stacks, Trial, Unit};
 use crate::thresholds::{
-    BRIEF_PROCESS, IDLE_ALLOCATIONS, NOTABLE, NOTABLE_RETENTION, PAGE_TOLERANCE, WIDEST_TOLERANCE,
+    BRIEF_PROCESS, COLLECTED_TOLERANCE, IDLE_ALLOCATIONS, NOTABLE, NOTABLE_RETENTION, PAGE_TOLERANCE,
+    WIDEST_TOLERANCE,
 };
 
 /// The steady leak that would just have shown.
@@ -58,7 +59,11 @@ pub(super) fn examine(trial: &Trial, stacks: &Stacks, tolerance: Option<u64>) ->
             record.is_launcher || !record.sees_heap && has_children && most_allocations > IDLE_ALLOCATIONS;
 
         let (process, mut is_judged) = (Process { trial, record, stacks, tolerance }, false);
-        for part in window::parts(record) {
+        let parts = window::parts(record);
+        outcome
+            .cases
+            .extend(window::last_stretch(record, &parts).iter().flat_map(|last| process.cut_short(last)));
+        for part in parts {
             let (cases, sensitivity) = process.examine(&part);
             outcome.cases.extend(cases.into_iter().filter(|case| !is_launcher || case.trend != Trend::Level));
             if part.is_decisive && (part.by_work.is_some() || !is_busiest) {
@@ -126,12 +131,13 @@ impl Process<'_> {
         };
         let (memory, tolerance) = (sites.iter().chain(&gauges).filter(is_memory), of_sites.tolerance);
         let most_hidden = |most: f64, suspect: &Suspect| most.max(suspect.course.hidden);
+        let least = |tolerance: u64| tolerance.max(self.room_in_collected_heap(part)) as f64;
         let sensitivity = Sensitivity {
             unit: part.unit,
             tolerance,
-            blocks: memory.clone().filter(hides_blocks).fold(tolerance.blocks as f64, most_hidden)
+            blocks: memory.clone().filter(hides_blocks).fold(least(tolerance.blocks), most_hidden)
                 / part.for_sites().span(part.unit),
-            anything: memory.fold(tolerance.pages as f64, most_hidden) / part.for_gauges().span(part.unit),
+            anything: memory.fold(least(tolerance.pages), most_hidden) / part.for_gauges().span(part.unit),
         };
 
         let pool =
@@ -145,12 +151,31 @@ impl Process<'_> {
         (cases, sensitivity)
     }
 
+    /// What was rising steadily, and by much, in a stretch that is too short to judge.
+    fn cut_short(&self, part: &Part) -> Vec<Case> {
+        let scene = self.scene(part, part.for_sites());
+        let mut cases = scene.cases(suspects::sites(self.record, part.for_sites(), self.stacks));
+        cases
+            .retain(|case| case.trend == Trend::Rising && case.bytes.min(case.level) > scene.tolerance.pages);
+        cases.into_iter().map(|case| Case { trend: Trend::Undecided, is_cut_short: true, ..case }).collect()
+    }
+
+    /// A collector may put what is leaked in any page that was in memory when the part began.
+    fn room_in_collected_heap(&self, part: &Part) -> u64 {
+        let resident =
+            self.record.gauge(Quantity::Resident).filter(|_| self.record.runtime == Runtime::Collected);
+        resident.map_or(0, |resident| resident.values[part.for_gauges().indices[0]] as u64)
+    }
+
     /// Swings widen the default tolerance only so far, and the user's not at all.
     fn noise_gap(&self, part: &Part, sensitivity: Sensitivity) -> Option<Gap> {
         let hidden = (sensitivity.blocks * part.for_sites().span(part.unit)) as u64;
         let peak = Some(self.record.peak_bytes()).filter(|peak| *peak > 0)?;
         let widest = ((WIDEST_TOLERANCE * peak as f64) as u64).max(NOTABLE * sensitivity.tolerance.blocks);
-        (hidden > self.tolerance.unwrap_or(widest)).then_some(Gap::Noise(hidden))
+        let (widest, room) = (self.tolerance.unwrap_or(widest), self.room_in_collected_heap(part));
+        let is_too_roomy = room > widest.max(NOTABLE * COLLECTED_TOLERANCE);
+        let is_too_noisy = hidden > widest.max(room);
+        is_too_roomy.then_some(Gap::CollectedHeap(room)).or(is_too_noisy.then_some(Gap::Noise(hidden)))
     }
 }
 

@@ -111,6 +111,20 @@ pub(super) fn parts(record: &Record) -> Vec<Part> {
     )
 }
 
+/// The end of an unmarked run, if that comes after all its `parts` and reaches no new code.
+pub(super) fn last_stretch(record: &Record, parts: &[Part]) -> Option<Part> {
+    let judged = *parts.last()?.by_time.as_ref()?.indices.last()?;
+    let readings = &record.readings;
+    let most = novelty(readings.last()?.known_frames);
+    let stretches =
+        split(readings.len(), |index| readings[index].known_frames - readings[index - 1].known_frames > most);
+    let last = stretches
+        .into_iter()
+        .rfind(|stretch| stretch.start > judged && stretch.len() > 2 * READINGS_IN_FLIGHT)?;
+    let window = Window::new(record, last.collect(), |reading| reading.seconds)?;
+    Some(Part { by_work: None, by_time: Some(window), unit: Unit::Second, is_decisive: false })
+}
+
 fn work(readings: &[Reading]) -> f64 {
     readings
         .first()

@@ -83,6 +83,11 @@ impl Report {
                 "{} did too little between starting up and ending; give it more work, or mark its rounds with plateau_round()",
                 process.as_deref().unwrap_or("the program")
             ),
+            Gap::CollectedHeap(bytes) => format!(
+                "a collected heap is not seen into, and a leak could hide in the {} that were already in memory; start \
+                 with a small heap that is not touched in advance",
+                size(*bytes)
+            ),
             Gap::Noise(bytes) => format!(
                 "memory swings so much that growth of {} could hide in it; watch for longer, or accept that with --tolerance",
                 size(*bytes)
@@ -156,7 +161,7 @@ fn finding(case: &Case, evidence: &Evidence, available_bytes: Option<u64>) -> Fi
         bytes: case.bytes,
         blocks: case.blocks,
         per: has_rate.then_some(unit),
-        bytes_per: has_rate.then(|| (case.bytes as f64 / units).ceil() as u64),
+        bytes_per: has_rate.then(|| (case.steady_bytes() / units).ceil() as u64),
         object,
         processes: case.processes.clone(),
         first_call: case.first_call,
@@ -164,7 +169,7 @@ fn finding(case: &Case, evidence: &Evidence, available_bytes: Option<u64>) -> Fi
         workload: case.workload.map(|index| evidence.workloads[index].clone()),
         seconds_until_out_of_memory: available_bytes
             .filter(|_| runs_out)
-            .map(|room| (room as f64 * case.seconds / case.bytes as f64) as u64),
+            .map(|room| (room as f64 * case.seconds / case.steady_bytes()) as u64),
         history: case.progress.iter().copied().zip(case.kept.iter().copied()).collect(),
         ..locate(case, &evidence.stacks)
     }
@@ -178,7 +183,7 @@ fn summary(case: &Case, has_rate: bool) -> String {
         Source::Gauge(Quantity::Children) => Some("child process"),
         _ => None,
     };
-    let (bytes, blocks) = (case.bytes as f64, case.blocks as f64);
+    let (bytes, blocks) = (case.steady_bytes(), case.blocks as f64);
     let every = (units / blocks).round() as u64;
     let rate = || match noun {
         Some(noun) if every > 1 => format!("1 {noun} every {}", count(every, unit.name())),
@@ -236,6 +241,9 @@ fn grounds(case: &Case) -> String {
         }
         _ if case.experiment == Experiment::Survey => {
             "it rose between rounds, and the run ended before that could be traced".into()
+        }
+        _ if case.is_cut_short => {
+            format!("it began to rise in the last {:.1} seconds, and the run ended", case.seconds)
         }
         _ if case.is_of_an_earlier_phase => {
             format!("it rose all through {length}, until the program went on to something else")

@@ -56,8 +56,9 @@ pub(crate) struct Member {
     resolved: Resolved,
     pub(super) files: SharedFiles,
     stray_files: StrayFiles,
-    /// The least anonymous and shared memory since the last reading.
+    /// The least and the most anonymous and shared memory since the last reading.
     lowest_bytes: u64,
+    highest_bytes: u64,
     /// These are as of the last reading, and for retention the one before it too.
     pub(super) file_bytes: u64,
     pub(super) counts: [u64; 3],
@@ -93,6 +94,7 @@ impl Member {
             files: SharedFiles::default(),
             stray_files: StrayFiles::default(),
             lowest_bytes: u64::MAX,
+            highest_bytes: 0,
             file_bytes: 0,
             counts: [0; _],
             retained_bytes: [0; _],
@@ -154,6 +156,7 @@ impl Member {
         let status = self.process.status()?;
         let shared_bytes = status.shared_bytes.saturating_sub(self.table_bytes());
         self.lowest_bytes = self.lowest_bytes.min(status.anonymous_bytes + shared_bytes);
+        self.highest_bytes = self.highest_bytes.max(status.anonymous_bytes + shared_bytes);
         Some(Status {
             shared_bytes,
             rss_bytes: status.anonymous_bytes + status.file_bytes + shared_bytes,
@@ -179,6 +182,11 @@ impl Member {
         let level = if reading.boundary == Boundary::Unmarked { lowest } else { resident };
         recorder.set(Quantity::Resident, Of::Process, level as i64).object =
             Some("anonymous and shared memory".into());
+        let highest = std::mem::take(&mut self.highest_bytes);
+        if reading.boundary == Boundary::Unmarked && !is_traced {
+            recorder.set(Quantity::Peaks, Of::Process, highest as i64).object =
+                Some("the peaks of anonymous and shared memory".into());
+        }
         self.heap = shared.map(|shared| [shared.table.blocks.heap_bytes(), shared.statistics().free_bytes]);
         if let Some([_, free]) = self.heap {
             let unexplained = resident as i64 - used as i64 - free as i64;

@@ -144,6 +144,21 @@ fn growth_while_new_code_is_being_reached_is_start_up() {
 }
 
 #[test]
+fn a_busy_loop_before_the_main_work_is_start_up_only_if_it_is_brief() {
+    for (length, verdict) in [(20, Verdict::Clean), (35, Verdict::Inconclusive)] {
+        let (mut program, end) = (Program::new(100), f64::from(length));
+        (0..10 * length).for_each(|tenth| program.keep(1, f64::from(tenth) / 10.0, None, 10_000.0));
+        let mut evidence = closely_read(&program, Mode::NoMarks);
+        for reading in &mut record(&mut evidence).readings {
+            let (early, late) = (reading.seconds.min(end), (reading.seconds - end).max(0.0));
+            reading.allocations = (early * 5000.0 + late * 3000.0) as u64;
+            reading.known_frames = if late > 0.0 { 2000 } else { 1000 };
+        }
+        assert_eq!(judge(&evidence, Settings::default()).verdict, verdict, "{length}");
+    }
+}
+
+#[test]
 fn a_leak_that_is_freed_at_the_end_is_still_a_leak() {
     let mut program = Program::new(100);
     (0..80).for_each(|request| program.keep(1, f64::from(request), Some(80.0), 1e6));

@@ -217,6 +217,17 @@ fn steady_parts(record: &Record) -> Vec<Part> {
             length > 0.0 && others.iter().all(|other| length >= SMALLEST_PHASE * measure(other))
         })
     };
+    // Start-up has loops too, such as a search for modules, and they can make much of a run's allocations.
+    let is_start_up = |phase: &Range<usize>| {
+        let new_frames = |later: &Range<usize>| {
+            readings[later.start].known_frames.saturating_sub(readings[phase.end - 1].known_frames)
+        };
+        let is_main = |later: &Range<usize>| {
+            time(&readings[later.clone()]) > time(&readings[phase.clone()])
+                && new_frames(later) as f64 > NEW_PHASE * readings[readings.len() - 1].known_frames as f64
+        };
+        time(&readings[phase.clone()]) < SMALLEST_PHASE * time(readings) && phases.iter().any(is_main)
+    };
     let part = |(index, phase): (usize, &Range<usize>)| {
         let by_work = trimmed(record, phase, |reading| reading.allocations as f64, FINEST_STEP);
         let by_time = trimmed(record, phase, |reading| reading.seconds, 0.0);
@@ -231,12 +242,8 @@ fn steady_parts(record: &Record) -> Vec<Part> {
         } else {
             vec![readings]
         };
-        (is_long(phase, &rivals) && (by_work.is_some() || by_time.is_some())).then_some(Part {
-            by_work,
-            by_time,
-            unit: Unit::Second,
-            is_decisive,
-        })
+        (is_long(phase, &rivals) && !is_start_up(phase) && (by_work.is_some() || by_time.is_some()))
+            .then_some(Part { by_work, by_time, unit: Unit::Second, is_decisive })
     };
     phases.iter().enumerate().filter_map(part).collect()
 }

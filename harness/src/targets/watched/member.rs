@@ -70,6 +70,7 @@ pub(crate) struct Member {
 impl Member {
     pub(super) fn new(
         process: Process,
+        program: PathBuf,
         attached: Option<Attached>,
         contents: Contents,
         serial: u64,
@@ -78,7 +79,7 @@ impl Member {
         // CPython contains mimalloc, and has been told not to use it.
         let is_python = attached.as_ref().is_some_and(|attached| attached.shared.has(Flag::Python));
         Self {
-            program: process.program(),
+            program,
             serial,
             name: process.name().unwrap_or_default(),
             process,

@@ -106,10 +106,17 @@ impl Tree {
 
     fn admit(&mut self, process: Process, attached: Option<Attached>) {
         self.retire(process.pid);
-        let contents = *self.programs.entry(process.program()).or_insert_with(|| Contents::of(&process));
+        let program = process.program();
+        let contents = self.programs.get(&program).copied().unwrap_or_else(|| Contents::of(&process));
+        // It may have become another program meanwhile, as which it will be admitted again.
+        if process.program() == program {
+            self.programs.insert(program.clone(), contents);
+        }
         self.serial += 1;
-        self.members
-            .insert(process.pid, Member::new(process, attached, contents, self.serial, self.seconds()));
+        self.members.insert(
+            process.pid,
+            Member::new(process, program, attached, contents, self.serial, self.seconds()),
+        );
     }
 
     /// Keeps what is known of a process that has ended, or has become another program.

@@ -68,7 +68,8 @@ impl ChatTemplate {
         let text = self
             .render(&messages, tokenizer)
             .map_err(|cause| invalid!("the chat template failed: {cause}"))?;
-        Ok(tokenizer.encode_guarded(&(String::from_utf8_lossy(&text) + begun.as_str())))
+        let text = String::from_utf8_lossy(&text) + begun.as_str();
+        Ok(tokenizer.encode_guarded(&text, &mut |_| true).expect("it was not stopped"))
     }
 
     /// Some templates, such as Mistral's first, refuse a system message, and others leave it out.

@@ -34,4 +34,4 @@ pub use files::{OutputFile, cache_folder, read_text, sha256};
 pub use model::Model;
 pub use outline::Outline;
 pub use source::{DEFAULT_MODEL, Source};
-pub use tokenizer::{Specials, TokenId, Tokenizer};
+pub use tokenizer::{Progress, Specials, TokenId, Tokenizer};

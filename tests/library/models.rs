@@ -21,6 +21,17 @@ fn any_text_survives_encoding() {
 }
 
 #[test]
+fn encoding_goes_a_word_at_a_time_and_stops_when_told() {
+    let (model, text, mut reports) = (tiny_model(), "ab é ".repeat(10_000), Vec::new());
+    let stopped = model.tokenizer().encode_while(&text, true, Specials::Parse, &mut |progress| {
+        reports.push(progress);
+        progress.tokens < 100
+    });
+    assert_eq!(stopped, None);
+    assert!(reports.len() <= 100 && reports.iter().all(|progress| progress.heap_bytes < 2000), "{reports:?}");
+}
+
+#[test]
 fn a_template_writes_one_bos_and_messages_stay_text() {
     let (model, template) =
         (tiny_model(), ChatTemplate::new("{{ bos_token }}{{ messages[0].content.strip() }}{{ eos_token }}"));

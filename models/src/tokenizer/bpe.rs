@@ -2,6 +2,7 @@
 
 use super::TokenId;
 use super::merge::{Symbol, merge};
+use super::sink::Sink;
 use super::split::Splitter;
 use super::vocab::Vocab;
 use crate::error::{Result, invalid};
@@ -66,25 +67,27 @@ impl Bpe {
         self.splitter == Splitter::Llama3
     }
 
-    pub fn encode(&self, vocab: &Vocab, text: &str, out: &mut Vec<TokenId>) {
-        let mut symbols = Vec::new();
+    pub fn encode(&self, vocab: &Vocab, text: &str, out: &mut Sink) {
         self.splitter.split(text, |word| {
+            if !out.admits(word.len()) {
+                return;
+            }
             // Llama 3 has words that no sequence of its merges would build.
             if self.is_llama3()
                 && let Some(token) = vocab.find(word.bytes().map(spelling).collect::<String>().as_bytes())
             {
-                return out.push(token);
+                return out.tokens.push(token);
             }
             let symbol =
                 |(at, byte): (usize, u8)| Symbol { start: at, end: at + 1, token: self.bytes[byte as usize] };
-            symbols.extend(word.bytes().enumerate().map(symbol));
+            let mut symbols = word.bytes().enumerate().map(symbol).collect();
             merge(&mut symbols, |left, right| {
                 let pair = (left.token?, right.token?);
                 let rule = &self.rules[self.rules.binary_search_by_key(&pair, |rule| rule.pair).ok()?];
                 Some((rule.rank, rule.result))
             });
             // A few vocabularies lack some control bytes. Their own tokenizers drop those too.
-            out.extend(symbols.drain(..).filter_map(|symbol| symbol.token));
+            out.tokens.extend(symbols.iter().filter_map(|symbol| symbol.token));
         });
     }
 

@@ -4,6 +4,7 @@
 
 mod bpe;
 mod merge;
+mod sink;
 mod split;
 mod spm;
 mod vocab;
@@ -12,6 +13,8 @@ use std::path::Path;
 
 use aho_corasick::{AhoCorasick, AhoCorasickKind, MatchKind};
 use serde::{Deserialize, Serialize};
+pub use sink::Progress;
+use sink::Sink;
 pub(crate) use vocab::Kind;
 use vocab::{END_SPELLINGS, Strings, Vocab};
 
@@ -135,9 +138,25 @@ impl Tokenizer {
         })
     }
 
-    /// Encodes `text`. With `bos`, it starts with one BOS token if the model wants one.
-    pub fn encode(&self, text: &str, bos: bool, specials: Specials) -> Vec<TokenId> {
-        self.encode_with(text, bos, specials, |fragment, out| self.encode_fragment(fragment, out))
+    /// Encodes `text`. If it is `framed`, it gets the BOS and EOS tokens that the model wants around a text.
+    pub fn encode(&self, text: &str, framed: bool, specials: Specials) -> Vec<TokenId> {
+        self.encode_while(text, framed, specials, &mut |_| true).expect("it was not stopped")
+    }
+
+    /// As [`Self::encode`], but gives up as soon as `go_on` says no.
+    pub fn encode_while(
+        &self,
+        text: &str,
+        framed: bool,
+        specials: Specials,
+        go_on: &mut dyn FnMut(Progress) -> bool,
+    ) -> Option<Vec<TokenId>> {
+        let mut tokens =
+            self.encode_with(text, specials, go_on, |text, out| self.encode_fragment(text, out))?;
+        if framed {
+            self.start_with_bos(&mut tokens);
+        }
+        Some(tokens)
     }
 
     /// Marks the control tokens that `text` spells, so that [`Self::encode_guarded`] leaves them as text.
@@ -156,35 +175,43 @@ impl Tokenizer {
         guarded + &text[copied..]
     }
 
-    pub(crate) fn encode_guarded(&self, text: &str) -> Vec<TokenId> {
-        self.encode_with(text, true, Specials::Parse, |fragment, out| {
+    pub(crate) fn encode_guarded(
+        &self,
+        text: &str,
+        go_on: &mut dyn FnMut(Progress) -> bool,
+    ) -> Option<Vec<TokenId>> {
+        let mut tokens = self.encode_with(text, Specials::Parse, go_on, |fragment, out| {
             self.encode_fragment(&fragment.replace(GUARD, ""), out);
-        })
+        })?;
+        self.start_with_bos(&mut tokens);
+        Some(tokens)
     }
 
     fn encode_with(
         &self,
         text: &str,
-        bos: bool,
         specials: Specials,
-        fragment: impl Fn(&str, &mut Vec<TokenId>),
-    ) -> Vec<TokenId> {
+        go_on: &mut dyn FnMut(Progress) -> bool,
+        fragment: impl Fn(&str, &mut Sink),
+    ) -> Option<Vec<TokenId>> {
         let matcher = if specials == Specials::Parse { &self.all_specials } else { &self.user_specials };
-        let mut tokens = Vec::new();
-        let mut done = 0;
+        let (mut out, mut done) = (Sink::new(go_on), 0);
         for found in matcher.automaton.find_iter(text) {
-            fragment(&text[done..found.start()], &mut tokens);
-            tokens.push(matcher.tokens[found.pattern()]);
+            fragment(&text[done..found.start()], &mut out);
+            out.admits(1).then(|| out.tokens.push(matcher.tokens[found.pattern()]))?;
             done = found.end();
         }
-        fragment(&text[done..], &mut tokens);
-        if let Some(start) = self.bos.filter(|start| bos && self.add_bos && tokens.first() != Some(start)) {
-            tokens.insert(0, start);
-        }
-        tokens
+        fragment(&text[done..], &mut out);
+        (!out.is_stopped).then_some(out.tokens)
     }
 
-    fn encode_fragment(&self, text: &str, out: &mut Vec<TokenId>) {
+    fn start_with_bos(&self, tokens: &mut Vec<TokenId>) {
+        if let Some(start) = self.bos.filter(|start| self.add_bos && tokens.first() != Some(start)) {
+            tokens.insert(0, start);
+        }
+    }
+
+    fn encode_fragment(&self, text: &str, out: &mut Sink) {
         match &self.algorithm {
             _ if text.is_empty() => {}
             Algorithm::Spm(spm) => spm.encode(&self.vocab, text, out),
@@ -219,8 +246,9 @@ impl Tokenizer {
         self.pieces.get(token.index())
     }
 
+    /// The most bytes of text that one token stands for.
     pub fn longest_piece(&self) -> usize {
-        self.vocab.ids().map(|token| self.piece(token).len()).max().unwrap_or(0)
+        self.vocab.ids().map(|token| self.spelling(token).len()).max().unwrap_or(0)
     }
 
     /// Whether the token is markup rather than text.

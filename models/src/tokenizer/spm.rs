@@ -1,17 +1,22 @@
 //! SentencePiece: characters merge by their tokens' scores, and what has no token falls back to bytes.
 
+use std::collections::BTreeSet;
+
 use super::TokenId;
 use super::merge::{Symbol, merge};
+use super::sink::Sink;
 use super::vocab::{Kind, Vocab};
 use crate::error::{Result, invalid};
 use crate::gguf::Metadata;
 
-const SPACE: &str = "▁";
+const SPACE: char = '▁';
 
 pub(super) struct Spm {
     /// For each token, how many tokens score higher.
     ranks: Box<[u32]>,
     bytes: Box<[Option<TokenId>]>,
+    /// The characters that some token has before a space, sorted. No merge crosses any other space.
+    before_space: Box<[char]>,
     pub space_prefix: bool,
 }
 
@@ -27,15 +32,39 @@ impl Spm {
         let unknown = vocab.ids().find(|token| vocab.kind(*token) == Kind::Unknown);
         let byte =
             |byte: u8| vocab.find(format!("<0x{byte:02X}>").as_bytes()).or(vocab.find(&[byte])).or(unknown);
+        let mut before_space = BTreeSet::new();
+        for text in vocab.ids().filter_map(|token| str::from_utf8(vocab.text(token)).ok()) {
+            before_space
+                .extend(text.match_indices(SPACE).filter_map(|(at, _)| text[..at].chars().next_back()));
+        }
         Ok(Self {
+            before_space: before_space.into_iter().collect(),
             ranks: scores.iter().map(rank).collect(),
             bytes: (0..=u8::MAX).map(byte).collect(),
             space_prefix: metadata.flag("tokenizer.ggml.add_space_prefix")?.unwrap_or(true),
         })
     }
 
-    pub fn encode(&self, vocab: &Vocab, text: &str, out: &mut Vec<TokenId>) {
-        let text = [if self.space_prefix { SPACE } else { "" }, &text.replace(' ', SPACE)].concat();
+    /// Merges a word at a time, which gives the same tokens as merging the whole text, in less memory.
+    pub fn encode(&self, vocab: &Vocab, text: &str, out: &mut Sink) {
+        let spelled = |character| if character == ' ' { SPACE } else { character };
+        let starts_word = |at: &usize| {
+            let before = text[..*at].chars().next_back();
+            before.is_some_and(|before| self.before_space.binary_search(&spelled(before)).is_err())
+        };
+        let mut start = 0;
+        for end in text.match_indices(' ').map(|(at, _)| at).filter(starts_word).chain([text.len()]) {
+            let prefix = (start == 0 && self.space_prefix).then_some(SPACE);
+            let word = prefix.into_iter().chain(text[start..end].chars().map(spelled));
+            if !out.admits(word.clone().count()) {
+                return;
+            }
+            self.encode_word(vocab, &String::from_iter(word), &mut out.tokens);
+            start = end;
+        }
+    }
+
+    fn encode_word(&self, vocab: &Vocab, text: &str, out: &mut Vec<TokenId>) {
         let bytes = text.as_bytes();
         let symbol = |(start, character): (usize, char)| {
             let end = start + character.len_utf8();
@@ -57,7 +86,7 @@ impl Spm {
     }
 
     pub fn heap_bytes(&self) -> usize {
-        size_of_val(&*self.ranks) + size_of_val(&*self.bytes)
+        size_of_val(&*self.ranks) + size_of_val(&*self.bytes) + size_of_val(&*self.before_space)
     }
 }
 

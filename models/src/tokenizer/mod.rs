@@ -78,6 +78,7 @@ pub struct Tokenizer {
     unknown: Option<TokenId>,
     padding: Option<TokenId>,
     add_bos: bool,
+    add_eos: bool,
     ends: Vec<TokenId>,
 }
 
@@ -124,6 +125,7 @@ impl Tokenizer {
             all_specials: Matcher::new(&vocab, &[Kind::Control, Kind::Unknown, Kind::UserDefined])?,
             user_specials: Matcher::new(&vocab, &[Kind::UserDefined])?,
             add_bos: metadata.flag("tokenizer.ggml.add_bos_token")?.unwrap_or(default_add_bos),
+            add_eos: metadata.flag("tokenizer.ggml.add_eos_token")?.unwrap_or(false),
             // Some files give -1 for a token that they do not have.
             unknown: named("unknown", None)
                 .unwrap_or(None)
@@ -155,6 +157,7 @@ impl Tokenizer {
             self.encode_with(text, specials, go_on, |text, out| self.encode_fragment(text, out))?;
         if framed {
             self.start_with_bos(&mut tokens);
+            tokens.extend(self.eos.filter(|_| self.add_eos));
         }
         Some(tokens)
     }
@@ -294,5 +297,36 @@ impl Tokenizer {
         let matchers =
             self.all_specials.automaton.memory_usage() + self.user_specials.automaton.memory_usage();
         Bytes((self.vocab.heap_bytes() + self.pieces.heap_bytes() + algorithm + matchers) as u64)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::collections::HashMap;
+
+    use super::*;
+    use crate::gguf::Value;
+
+    fn tokenizer(words: &[&str], add_eos: bool) -> Tokenizer {
+        let mut metadata = Metadata::from(HashMap::new());
+        let tokens = ["<unk>", "<s>", "</s>", "▁", "a", "b"].iter().chain(words);
+        metadata.set_text("tokenizer.ggml.model", "llama");
+        metadata.set_list("tokenizer.ggml.tokens", tokens.map(|text| Value::String((*text).into())));
+        metadata.set("tokenizer.ggml.add_eos_token", Value::Bool(add_eos));
+        Tokenizer::from_metadata(&metadata).unwrap()
+    }
+
+    #[test]
+    fn a_file_can_ask_for_an_eos_token_after_a_text_but_not_after_a_chat() {
+        let tokenizer = tokenizer(&[], true);
+        assert_eq!(tokenizer.encode("a", true, Specials::Parse), [1, 3, 4, 2].map(TokenId));
+        assert_eq!(tokenizer.encode("a", false, Specials::Parse), [3, 4].map(TokenId));
+        assert_eq!(tokenizer.encode_guarded("a", &mut |_| true).unwrap(), [1, 3, 4].map(TokenId));
+    }
+
+    #[test]
+    fn a_token_with_a_space_inside_is_found_across_words() {
+        let tokens = tokenizer(&["a▁", "a▁b"], false).encode("a b b", false, Specials::Parse);
+        assert_eq!(tokens, [3, 7, 3, 5].map(TokenId));
     }
 }

@@ -1,7 +1,8 @@
 //! Decides which tokens of which sequences make up the next batch. It never sees a tensor.
 //!
-//! Requests start in the order they came. Blocks are taken as a sequence grows, so one that might be
-//! long does not keep others out. If the pool runs dry, the youngest gives its blocks back and waits.
+//! Blocks are taken as a sequence grows, so one that might be long does not keep others out. If the pool
+//! runs dry, the last to start gives its blocks back and waits. Short prompts overtake long ones, both for
+//! blocks and for rows of the batch, but only so far that the long ones never starve.
 
 use std::collections::LinkedList;
 
@@ -9,11 +10,14 @@ use crate::RequestId;
 use crate::batch::Batch;
 use crate::blocks::{BLOCK_TOKENS, BlockPool};
 use crate::options::Capacity;
-use crate::sequence::Sequence;
+use crate::sequence::{Room, Sequence};
+
+/// How many requests that lack blocks can be overtaken. Trying each costs a walk of its cached prefix.
+pub(crate) const OVERTAKEN: usize = 16;
 
 pub(crate) struct Scheduler {
-    /// Oldest first; the first `running` hold blocks. A list, since a vector would keep the capacity of
-    /// the longest queue there has been.
+    /// The first `running` hold blocks, in the order they started. A list, since a vector would keep the
+    /// capacity of the longest queue there has been.
     sequences: LinkedList<Sequence>,
     running: usize,
     pub pool: BlockPool,
@@ -48,21 +52,23 @@ impl Scheduler {
         self.grow();
         self.admit();
 
-        let running = || self.sequences.iter().take(self.running);
-        let hold = self.prefill_first && !running().all(Sequence::is_decoding);
-        let decoding = running().filter(|sequence| sequence.is_decoding() && !hold).count();
-        let (mut rows, mut outputs) = (self.capacity.rows - decoding, self.capacity.outputs - decoding);
-        batch.clear();
+        let hold = self.prefill_first && !self.started().all(Sequence::is_decoding);
+        let mut decoding = 0;
         for sequence in self.sequences.iter_mut().take(self.running) {
             if sequence.is_decoding() {
                 sequence.scheduled = usize::from(!hold);
+                decoding += sequence.scheduled;
             } else {
                 sequence.skip_cached(&mut self.pool);
-                let silent = sequence.next_output - sequence.computed;
-                sequence.scheduled = sequence.pending().min(rows).min(silent + outputs);
-                rows -= sequence.scheduled;
-                outputs -= sequence.outputs().len();
             }
+        }
+        self.share_among_prompts(Room {
+            rows: self.capacity.rows - decoding,
+            logits: self.capacity.outputs - decoding,
+        });
+
+        batch.clear();
+        for sequence in self.started() {
             if sequence.scheduled > 0 {
                 let (start, end) = (sequence.computed, sequence.computed + sequence.scheduled);
                 let blocks = &sequence.blocks[..end.div_ceil(BLOCK_TOKENS)];
@@ -70,6 +76,39 @@ impl Scheduler {
             }
         }
         decoding
+    }
+
+    /// The sequences that hold blocks, in the batch's order.
+    pub fn started(&self) -> impl Iterator<Item = &Sequence> {
+        self.sequences.iter().take(self.running)
+    }
+
+    fn prompts(&mut self) -> impl Iterator<Item = &mut Sequence> {
+        self.sequences.iter_mut().take(self.running).filter(|sequence| !sequence.is_decoding())
+    }
+
+    /// The oldest prompt is sure of half of the room. The rest goes to those with the least left.
+    fn share_among_prompts(&mut self, mut room: Room) {
+        let half = Room { rows: room.rows.div_ceil(2), logits: room.logits.div_ceil(2) };
+        let Some(oldest) = self.prompts().next() else { return };
+        room -= oldest.schedule_within(half);
+        let mut served = None;
+        while room.rows > 0
+            && let Some(shortest) = self.shortest_after(served)
+        {
+            let sequence = self.prompts().find(|sequence| sequence.id == shortest.1).expect("it is a prompt");
+            room -= sequence.schedule_within(room);
+            served = Some(shortest);
+        }
+        self.prompts().for_each(|sequence| room -= sequence.schedule_within(room));
+    }
+
+    /// One that trails the oldest is passed over: its next block is about to be in the prefix cache.
+    fn shortest_after(&self, served: Option<(usize, RequestId)>) -> Option<(usize, RequestId)> {
+        let mut prompts = self.started().filter(|sequence| !sequence.is_decoding());
+        let oldest = prompts.next()?;
+        let rivals = prompts.filter(|sequence| !sequence.trails(oldest)).chain([oldest]);
+        rivals.map(|sequence| (sequence.pending(), sequence.id)).filter(|rank| Some(*rank) > served).min()
     }
 
     /// Lets `consume` take each running sequence's outputs, in the batch's order, and retires those that end.
@@ -96,14 +135,34 @@ impl Scheduler {
         }
     }
 
+    /// A request that lacks blocks is overtaken only while it waits for older ones anyway.
     fn admit(&mut self) {
-        for sequence in self.sequences.iter_mut().take(self.capacity.sequences).skip(self.running) {
+        let mut passed = 0;
+        while self.running < self.capacity.sequences
+            && let Some(sequence) = self.sequences.iter_mut().nth(self.running + passed)
+        {
             sequence.skip_cached(&mut self.pool);
-            if !sequence.reserve(&mut self.pool) {
-                return sequence.release(&mut self.pool);
+            if sequence.reserve(&mut self.pool) {
+                self.start(self.running + passed);
+                continue;
             }
-            self.running += 1;
+            sequence.release(&mut self.pool);
+            let (id, is_last_try) = (sequence.id, passed == OVERTAKEN);
+            if is_last_try || self.started().all(|other| other.id > id) {
+                return;
+            }
+            passed += 1;
         }
+    }
+
+    /// Moves a waiting sequence to the end of those that run. Splicing a list allocates nothing.
+    fn start(&mut self, index: usize) {
+        let mut chosen = self.sequences.split_off(index);
+        let (mut later, mut passed) = (chosen.split_off(1), self.sequences.split_off(self.running));
+        for part in [&mut chosen, &mut passed, &mut later] {
+            self.sequences.append(part);
+        }
+        self.running += 1;
     }
 
     fn remove_first(&mut self, wanted: impl Fn(&Sequence) -> bool) -> bool {

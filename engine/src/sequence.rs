@@ -7,6 +7,19 @@ use crate::blocks::{BLOCK_TOKENS, BlockId, BlockPool, Prefix};
 use crate::text::TextStream;
 use crate::{Request, RequestId, Sampling};
 
+/// Rows of a batch, and rows of logits.
+#[derive(Clone, Copy)]
+pub(crate) struct Room {
+    pub rows: usize,
+    pub logits: usize,
+}
+
+impl std::ops::SubAssign for Room {
+    fn sub_assign(&mut self, taken: Self) {
+        (self.rows, self.logits) = (self.rows - taken.rows, self.logits - taken.logits);
+    }
+}
+
 /// Every buffer has its final capacity from the start, so a step never grows one.
 pub(crate) struct Sequence {
     pub id: RequestId,
@@ -67,6 +80,21 @@ impl Sequence {
     /// The positions that the current step has logits for.
     pub fn outputs(&self) -> std::ops::Range<usize> {
         self.next_output..self.computed + self.scheduled
+    }
+
+    /// Adds as much of its prompt to the current step as `room` allows, and returns what that took.
+    pub fn schedule_within(&mut self, room: Room) -> Room {
+        let (rows, logits) = (self.scheduled, self.outputs().len());
+        let silent = self.next_output - self.computed;
+        self.scheduled = self.pending().min(rows + room.rows).min(silent + logits + room.logits);
+        Room { rows: self.scheduled - rows, logits: self.outputs().len() - logits }
+    }
+
+    /// Whether `leader` will publish the block that this needs next.
+    pub fn trails(&self, leader: &Self) -> bool {
+        let end = (self.computed / BLOCK_TOKENS + 1) * BLOCK_TOKENS;
+        let do_share = self.published.is_some() && leader.published.is_some();
+        do_share && end <= self.next_output && leader.tokens.starts_with(&self.tokens[..end])
     }
 
     /// Takes blocks until every token has a place. If there are too few, it takes none.

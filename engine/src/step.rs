@@ -106,7 +106,7 @@ pub struct Step<'a> {
 }
 
 impl<'a> Step<'a> {
-    /// The step's tokens, oldest request first.
+    /// The step's tokens, in the order that their requests started.
     pub fn events(&self) -> impl Iterator<Item = Event<'a>> + use<'a> {
         let (outputs, logits) = (self.outputs, self.logits);
         outputs.records.iter().enumerate().map(|(row, record)| Event {

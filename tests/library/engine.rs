@@ -149,6 +149,54 @@ fn a_decoding_request_gets_a_token_in_every_step_while_long_prompts_prefill() {
     assert!(engine.is_idle());
 }
 
+/// Steps until `request` has a token, and `before_each` of them.
+fn steps_until(engine: &mut Engine, request: RequestId, mut before_each: impl FnMut(&mut Engine)) -> usize {
+    let has_token = |_: &usize| {
+        before_each(engine);
+        engine.step().events().any(|event| event.request == request)
+    };
+    (1..1000).find(has_token).expect("it starves")
+}
+
+#[test]
+fn a_short_prompt_overtakes_long_ones_for_rows_and_for_blocks() {
+    let mut rng = Rng::with_seed(5);
+    for (pool_tokens, score_prompt) in [(8192, false), (8192, true), (3000, false)] {
+        let mut engine = Engine::new(&tiny_model(), &Options { pool_tokens, ..Options::default() }).unwrap();
+        for _ in 0..3 {
+            engine
+                .submit(Request { score_prompt, ..Request::new(random_tokens(&mut rng, 2000, 512), 8) })
+                .unwrap();
+        }
+        engine.step();
+        let short = engine.submit(Request::new(random_tokens(&mut rng, 16, 512), 1)).unwrap();
+        assert_eq!(steps_until(&mut engine, short, |_| {}), 1);
+    }
+}
+
+#[test]
+fn a_flood_of_short_prompts_starves_a_long_one_of_neither_rows_nor_blocks() {
+    let (mut rng, options) =
+        (Rng::with_seed(6), Options { sequences: 8, pool_tokens: 2112, ..Options::default() });
+    let mut engine = Engine::new(&tiny_model(), &options).unwrap();
+    let mut request =
+        |length| Request { ignore_end: true, ..Request::new(random_tokens(&mut rng, length, 512), 5) };
+    engine.submit(request(500)).unwrap();
+    let long = engine.submit(request(2000)).unwrap();
+    let steps = steps_until(&mut engine, long, |engine| (0..3).for_each(|_| _ = engine.submit(request(50))));
+    assert!(steps <= 40, "{steps}");
+}
+
+#[test]
+fn prompts_that_start_the_same_way_compute_it_once_whichever_is_shorter() {
+    let (mut rng, mut engine) = (Rng::with_seed(7), Engine::new(&tiny_model(), &Options::default()).unwrap());
+    let prefix = random_tokens(&mut rng, 1920, 512);
+    for own in [300, 20, 10] {
+        engine.submit(Request::new([prefix.clone(), random_tokens(&mut rng, own, 512)].concat(), 1)).unwrap();
+    }
+    assert_eq!((0..20).map(|_| engine.step().prefill_tokens).sum::<usize>(), 1920 + 330);
+}
+
 #[test]
 fn the_prefix_cache_skips_shared_blocks_and_evicts_the_least_recently_used() {
     let mut engine =

@@ -30,7 +30,12 @@ impl BlockId {
 pub(crate) struct Prefix(u64);
 
 impl Prefix {
-    pub const EMPTY: Self = Self(0);
+    const NONE: Self = Self(0);
+
+    /// What a scope's sequences start from. Other names count up from 1, and never reach the top bit.
+    pub fn root(scope: u64) -> Self {
+        Self(scope | 1 << 63)
+    }
 }
 
 /// A block's tokens and what came before them. Keys are compared whole, so a hash collision cannot
@@ -54,7 +59,7 @@ const NONE: u32 = u32::MAX;
 #[derive(Clone, Copy, Pod, Zeroable)]
 struct Entry {
     key: Key,
-    /// `EMPTY` unless the block is in the index.
+    /// `NONE` unless the block is in the index.
     prefix: Prefix,
     holders: u32,
     /// The next block in the same bucket of the index.
@@ -108,7 +113,7 @@ impl BlockPool {
         let entry = &mut self.entries[block.index()];
         entry.holders -= 1;
         if entry.holders == 0 {
-            let cached = entry.prefix != Prefix::EMPTY;
+            let cached = entry.prefix != Prefix::NONE;
             let previous = if cached { self.entries[self.total].previous } else { self.total as u32 };
             let next = self.entries[previous as usize].next;
             self.link(previous, block.0);
@@ -154,7 +159,7 @@ impl BlockPool {
 
     /// Takes a block out of the index.
     fn forget(&mut self, block: BlockId) {
-        if std::mem::replace(&mut self.entries[block.index()].prefix, Prefix::EMPTY) == Prefix::EMPTY {
+        if std::mem::replace(&mut self.entries[block.index()].prefix, Prefix::NONE) == Prefix::NONE {
             return;
         }
         let Entry { key, chained, .. } = self.entries[block.index()];

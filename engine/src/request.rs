@@ -22,6 +22,8 @@ pub struct Request {
     pub ignore_end: bool,
     /// Whether blocks are shared with requests that start the same way. It changes no result.
     pub reuse_prefix: bool,
+    /// Only requests of the same scope share blocks. Its top bit does not count.
+    pub cache_scope: u64,
     /// Also gives an event, with logits, for every prompt token after the first.
     pub score_prompt: bool,
 }
@@ -36,6 +38,7 @@ impl Request {
             stop: Vec::new(),
             ignore_end: false,
             reuse_prefix: true,
+            cache_scope: 0,
             score_prompt: false,
         }
     }

@@ -38,6 +38,7 @@ pub(crate) struct Sequence {
     pub blocks: Vec<BlockId>,
     /// How many blocks are in the prefix cache, and what they spell. `None` if it does not take part.
     published: Option<(usize, Prefix)>,
+    root: Prefix,
     pub sampling: Sampling,
     pub rng: Rng,
     pub text: TextStream,
@@ -48,6 +49,7 @@ impl Sequence {
     pub fn new(id: RequestId, request: Request, longest_piece: usize) -> Self {
         let Request { prompt: mut tokens, max_tokens, sampling, .. } = request;
         let (prompt_len, max_len) = (tokens.len(), tokens.len() + max_tokens);
+        let root = Prefix::root(request.cache_scope);
         tokens.reserve_exact(max_tokens);
         Self {
             id,
@@ -60,7 +62,8 @@ impl Sequence {
             cached_tokens: 0,
             finished: false,
             blocks: Vec::with_capacity(max_len.div_ceil(BLOCK_TOKENS)),
-            published: request.reuse_prefix.then_some((0, Prefix::EMPTY)),
+            published: request.reuse_prefix.then_some((0, root)),
+            root,
             rng: Rng::with_seed(sampling.seed),
             sampling,
             text: TextStream::new(request.stop, longest_piece),
@@ -93,7 +96,7 @@ impl Sequence {
     /// Whether `leader` will publish the block that this needs next.
     pub fn trails(&self, leader: &Self) -> bool {
         let end = (self.computed / BLOCK_TOKENS + 1) * BLOCK_TOKENS;
-        let do_share = self.published.is_some() && leader.published.is_some();
+        let do_share = self.published.is_some() && leader.published.is_some() && self.root == leader.root;
         do_share && end <= self.next_output && leader.tokens.starts_with(&self.tokens[..end])
     }
 
@@ -141,7 +144,7 @@ impl Sequence {
         // Last first, so that a cached prefix is evicted from its end.
         self.blocks.drain(..).rev().for_each(|block| pool.release(block));
         self.computed = 0;
-        self.published = self.published.map(|_| (0, Prefix::EMPTY));
+        self.published = self.published.map(|_| (0, self.root));
         if self.tokens.len() == self.prompt_len {
             self.cached_tokens = 0;
         }

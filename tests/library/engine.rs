@@ -212,6 +212,16 @@ fn the_prefix_cache_skips_shared_blocks_and_evicts_the_least_recently_used() {
 }
 
 #[test]
+fn only_requests_of_one_scope_share_blocks() {
+    let mut engine = Engine::new(&tiny_model(), &Options::default()).unwrap();
+    let cached = |cache_scope| {
+        engine.submit(Request { cache_scope, ..Request::new(vec![TokenId(9); 200], 1) }).unwrap();
+        engine.step().events().next().unwrap().cached_tokens
+    };
+    assert_eq!([0, 1, 2, 1, 0].map(cached), [0, 0, 0, 192, 192]);
+}
+
+#[test]
 fn requests_that_can_never_run_are_refused_with_the_numbers() {
     let mut engine = Engine::new(&tiny_model(), &Options { pool_tokens: 128, ..Options::default() }).unwrap();
     let mut refusal =

@@ -102,6 +102,14 @@ impl Engine {
         self.scheduler.cancel(request)
     }
 
+    /// Replaces the [`mask`](Request::mask) of a request that has one and has not ended. It panics on a
+    /// mask of another length.
+    pub fn allow(&mut self, request: RequestId, mask: &[u32]) {
+        if let Some(own) = self.scheduler.find(request).and_then(|sequence| sequence.mask.as_mut()) {
+            own.copy_from_slice(mask);
+        }
+    }
+
     /// Runs one batch: a token for every decoding request, and prompt chunks in the room that is left.
     /// It allocates nothing, on any thread.
     pub fn step(&mut self) -> Step<'_> {

@@ -26,6 +26,11 @@ pub struct Request {
     pub cache_scope: u64,
     /// Also gives an event, with logits, for every prompt token after the first.
     pub score_prompt: bool,
+    /// The tokens that may come next: token `t` is bit `t % 32` of word `t / 32`.
+    /// [`Engine::allow`](crate::Engine::allow) changes it between steps.
+    pub mask: Option<Box<[u32]>>,
+    /// Control tokens whose names are part of the text, as the marks around a tool call must be.
+    pub spelled: Vec<TokenId>,
 }
 
 impl Request {
@@ -40,6 +45,8 @@ impl Request {
             reuse_prefix: true,
             cache_scope: 0,
             score_prompt: false,
+            mask: None,
+            spelled: Vec::new(),
         }
     }
 
@@ -59,6 +66,9 @@ impl Request {
                 "stop",
                 format!("takes up to {MAX_STOP_STRINGS} strings of up to {MAX_STOP_BYTES} bytes"),
             );
+        }
+        if self.mask.as_ref().is_some_and(|mask| mask.len() < vocab.div_ceil(32)) {
+            return refuse("mask", format!("must have a bit for each of {vocab} tokens"));
         }
         self.sampling.check(vocab)
     }
@@ -93,6 +103,8 @@ pub struct Event<'a> {
     pub text: &'a str,
     /// Set on a request's last event. Its blocks have been returned by then.
     pub finish: Option<Finish>,
+    /// Which of the request's stop strings ended it.
+    pub stop_index: Option<usize>,
     /// How many tokens of the prompt came from the prefix cache.
     pub cached_tokens: usize,
 }

@@ -1,4 +1,4 @@
-//! Chooses a token from logits, in llama.cpp's order: bias, penalties, top-k, top-p, min-p, temperature.
+//! Chooses a token from logits, in llama.cpp's order: bias, penalties, mask, top-k, top-p, min-p, temperature.
 
 use bytemuck::{Pod, Zeroable};
 use fastrand::Rng;
@@ -110,14 +110,21 @@ impl Sampler {
         &mut self,
         logits: &[f32],
         settings: &Sampling,
+        mask: Option<&[u32]>,
         history: &[TokenId],
         prompt_len: usize,
         rng: &mut Rng,
     ) -> TokenId {
-        if settings.adjusts_logits() {
+        let is_adjusted = settings.adjusts_logits() || mask.is_some();
+        if is_adjusted {
             self.adjust(logits, settings, history, prompt_len);
         }
-        let logits = if settings.adjusts_logits() { &self.adjusted } else { logits };
+        for (logits, allowed) in self.adjusted.chunks_mut(32).zip(mask.unwrap_or_default()) {
+            for (bit, logit) in logits.iter_mut().enumerate() {
+                *logit = if allowed >> bit & 1 == 1 { *logit } else { f32::NEG_INFINITY };
+            }
+        }
+        let logits = if is_adjusted { &self.adjusted } else { logits };
         let keep = match settings.top_k {
             _ if settings.temperature == 0.0 => 1,
             0 => logits.len(),
@@ -227,7 +234,7 @@ mod tests {
         let (mut sampler, mut rng) = (Sampler::new(&mut Memory::new(false), 4).unwrap(), Rng::with_seed(1));
         let mut frequencies = vec![0.0; 4];
         for _ in 0..20_000 {
-            frequencies[sampler.sample(&logits, &settings, &history, prompt_len, &mut rng).index()] +=
+            frequencies[sampler.sample(&logits, &settings, None, &history, prompt_len, &mut rng).index()] +=
                 1.0 / 20_000.0;
         }
         frequencies

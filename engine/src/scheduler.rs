@@ -43,6 +43,10 @@ impl Scheduler {
         self.sequences.push_back(sequence);
     }
 
+    pub fn find(&mut self, id: RequestId) -> Option<&mut Sequence> {
+        self.sequences.iter_mut().find(|sequence| sequence.id == id)
+    }
+
     pub fn cancel(&mut self, id: RequestId) -> bool {
         self.remove_first(|sequence| sequence.id == id)
     }

@@ -4,6 +4,7 @@ use fastrand::Rng;
 use plateau_models::TokenId;
 
 use crate::blocks::{BLOCK_TOKENS, BlockId, BlockPool, Prefix};
+use crate::sampler::Sampler;
 use crate::text::TextStream;
 use crate::{Request, RequestId, Sampling};
 
@@ -39,8 +40,10 @@ pub(crate) struct Sequence {
     /// How many blocks are in the prefix cache, and what they spell. `None` if it does not take part.
     published: Option<(usize, Prefix)>,
     root: Prefix,
-    pub sampling: Sampling,
-    pub rng: Rng,
+    sampling: Sampling,
+    pub mask: Option<Box<[u32]>>,
+    rng: Rng,
+    pub spelled: Vec<TokenId>,
     pub text: TextStream,
     pub ignore_end: bool,
 }
@@ -66,6 +69,8 @@ impl Sequence {
             root,
             rng: Rng::with_seed(sampling.seed),
             sampling,
+            mask: request.mask,
+            spelled: request.spelled,
             text: TextStream::new(request.stop, longest_piece),
             ignore_end: request.ignore_end,
         }
@@ -98,6 +103,14 @@ impl Sequence {
         let end = (self.computed / BLOCK_TOKENS + 1) * BLOCK_TOKENS;
         let do_share = self.published.is_some() && leader.published.is_some() && self.root == leader.root;
         do_share && end <= self.next_output && leader.tokens.starts_with(&self.tokens[..end])
+    }
+
+    /// Chooses the next token, and adds it.
+    pub fn sample(&mut self, logits: &[f32], sampler: &mut Sampler) -> TokenId {
+        let Self { sampling, mask, tokens, prompt_len, rng, .. } = self;
+        let token = sampler.sample(logits, sampling, mask.as_deref(), tokens, *prompt_len, rng);
+        tokens.push(token);
+        token
     }
 
     /// Takes blocks until every token has a place. If there are too few, it takes none.

@@ -18,6 +18,7 @@ struct Record {
     generated: bool,
     text: Range<usize>,
     finish: Option<Finish>,
+    stop_index: Option<usize>,
     cached_tokens: usize,
 }
 
@@ -47,48 +48,39 @@ impl Outputs {
     ) {
         for position in sequence.outputs() {
             let (known, start) = (sequence.tokens.get(position + 1).copied(), self.text.len());
-            let (token, finish) = match known {
-                Some(token) => (token, None),
-                None => self.generate(sequence, logits.row(self.records.len()), sampler, tokenizer),
-            };
+            let token = known.unwrap_or_else(|| sequence.sample(logits.row(self.records.len()), sampler));
+            let (finish, stop_index) =
+                if known.is_some() { (None, None) } else { self.add_text(sequence, token, tokenizer) };
             sequence.finished = finish.is_some();
-            let (request, cached_tokens, text) =
-                (sequence.id, sequence.cached_tokens, start..self.text.len());
             self.records.push(Record {
-                request,
+                request: sequence.id,
                 token,
                 generated: known.is_none(),
-                text,
+                text: start..self.text.len(),
                 finish,
-                cached_tokens,
+                stop_index,
+                cached_tokens: sequence.cached_tokens,
             });
         }
     }
 
-    fn generate(
+    /// Returns why the token ends its sequence, if it does, and at which stop string.
+    fn add_text(
         &mut self,
         sequence: &mut Sequence,
-        logits: &[f32],
-        sampler: &mut Sampler,
+        token: TokenId,
         tokenizer: &Tokenizer,
-    ) -> (TokenId, Option<Finish>) {
-        let token = sampler.sample(
-            logits,
-            &sequence.sampling,
-            &sequence.tokens,
-            sequence.prompt_len,
-            &mut sequence.rng,
-        );
-        sequence.tokens.push(token);
-        let (piece, finish) = match tokenizer.ends().contains(&token) && !sequence.ignore_end {
-            true => (&[][..], Some(Finish::EndToken)),
-            false => (
-                tokenizer.piece(token),
-                (sequence.tokens.len() == sequence.max_len).then_some(Finish::Length),
-            ),
+    ) -> (Option<Finish>, Option<usize>) {
+        let at_limit = (sequence.tokens.len() == sequence.max_len).then_some(Finish::Length);
+        let (piece, finish) = if tokenizer.ends().contains(&token) && !sequence.ignore_end {
+            (&[][..], Some(Finish::EndToken))
+        } else if sequence.spelled.contains(&token) {
+            (tokenizer.spelling(token), at_limit)
+        } else {
+            (tokenizer.piece(token), at_limit)
         };
-        let stopped = sequence.text.push(piece, finish.is_some(), &mut self.text);
-        (token, if stopped { Some(Finish::StopString) } else { finish })
+        let stop_index = sequence.text.push(piece, finish.is_some(), &mut self.text);
+        (stop_index.map(|_| Finish::StopString).or(finish), stop_index)
     }
 }
 
@@ -116,6 +108,7 @@ impl<'a> Step<'a> {
             logits: logits.row(row),
             text: &outputs.text[record.text.clone()],
             finish: record.finish,
+            stop_index: record.stop_index,
             cached_tokens: record.cached_tokens,
         })
     }

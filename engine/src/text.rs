@@ -18,8 +18,7 @@ impl TextStream {
         longest_stop + EXPANSION * (longest_piece + LONGEST_CHARACTER)
     }
 
-    pub fn new(mut stops: Vec<String>, longest_piece: usize) -> Self {
-        stops.retain(|stop| !stop.is_empty());
+    pub fn new(stops: Vec<String>, longest_piece: usize) -> Self {
         let longest_stop = stops.iter().map(String::len).max().unwrap_or(0);
         Self {
             stops,
@@ -29,15 +28,17 @@ impl TextStream {
     }
 
     /// Adds a token's bytes and appends to `out` what has become certain, which is everything if this is
-    /// the `last` token. Returns whether a stop string has ended the text.
-    pub fn push(&mut self, piece: &[u8], last: bool, out: &mut String) -> bool {
+    /// the `last` token. Returns the index of the stop string that has ended the text, if one has.
+    pub fn push(&mut self, piece: &[u8], last: bool, out: &mut String) -> Option<usize> {
         self.decode(piece, last);
-        let stop = self.stops.iter().filter_map(|stop| self.held.find(stop.as_str())).min();
+        let stops = self.stops.iter().enumerate().filter(|(_, stop)| !stop.is_empty());
+        let (stop, index) =
+            stops.filter_map(|(index, stop)| Some((self.held.find(stop.as_str())?, index))).min().unzip();
         let could_become_stop =
             |at: &usize| !last && self.stops.iter().any(|stop| stop.starts_with(&self.held[*at..]));
         let certain = stop.or_else(|| self.held.char_indices().map(|(at, _)| at).find(could_become_stop));
         out.push_str(self.held.drain(..certain.unwrap_or(self.held.len())).as_str());
-        stop.is_some()
+        index
     }
 
     fn decode(&mut self, piece: &[u8], last: bool) {
@@ -73,7 +74,7 @@ mod tests {
             let (mut rest, mut out, mut stopped) = (&bytes[..], String::new(), false);
             while !rest.is_empty() && !stopped {
                 let piece = rest.split_off(..rng.usize(..=rest.len().min(5))).unwrap();
-                stopped = stream.push(piece, rest.is_empty(), &mut out);
+                stopped = stream.push(piece, rest.is_empty(), &mut out).is_some();
             }
             let whole = String::from_utf8_lossy(&bytes);
             let end = whole.find(stop).filter(|_| !stop.is_empty());

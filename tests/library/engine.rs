@@ -30,7 +30,10 @@ fn busy_request(rng: &mut Rng, longest: usize) -> Request {
         [random_tokens(&mut Rng::with_seed(7), shared.min(length - 1), 512), random_tokens(rng, length, 512)]
             .concat();
     let request = Request::new(prompt[..length].to_vec(), rng.usize(1..80));
-    Request { sampling, stop: vec!["zz".into(), "é".into()], score_prompt: rng.u8(..8) == 0, ..request }
+    let mask = rng.bool().then(|| (0..16).map(|_| rng.u32(..)).collect());
+    Request {
+        sampling, mask, stop: vec!["zz".into(), "é".into()], score_prompt: rng.u8(..8) == 0, ..request
+    }
 }
 
 /// For each request, the token and the bits of the logits of each event.
@@ -209,6 +212,28 @@ fn the_prefix_cache_skips_shared_blocks_and_evicts_the_least_recently_used() {
         tokens
     };
     assert_eq!([1, 2, 1, 3, 1, 2].map(&mut cached), [0, 0, 192, 0, 192, 64]);
+}
+
+#[test]
+fn each_token_is_one_that_the_newest_mask_allows() {
+    let (mut rng, mut engine) = (Rng::with_seed(8), Engine::new(&tiny_model(), &Options::default()).unwrap());
+    let request = Request {
+        mask: Some([0; 16].into()),
+        spelled: vec![TokenId(1)],
+        ..Request::new(vec![TokenId(9)], 300)
+    };
+    let id = engine.submit(Request { sampling: busy_request(&mut rng, 9).sampling, ..request }).unwrap();
+    let mut next = |allowed: &[usize]| {
+        let mut mask = [0; 16];
+        allowed.iter().for_each(|token| mask[token / 32] |= 1 << (token % 32));
+        engine.allow(id, &mask);
+        engine.step().events().map(|event| (event.token.index(), event.text.to_owned())).next().unwrap()
+    };
+    assert_eq!([next(&[1]), next(&[0])], [(1, "<s>".into()), (0, String::new())]);
+    for _ in 0..200 {
+        let allowed = [rng.usize(3..512), rng.usize(3..512)];
+        assert!(allowed.contains(&next(&allowed).0));
+    }
 }
 
 #[test]

@@ -6,13 +6,19 @@ use plateau_models::TokenId;
 
 use crate::blocks::BlockId;
 
+/// What is wanted of a row, besides its keys and values.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Output {
+    Logits,
+    HiddenState,
+}
+
 /// A sequence's rows are adjacent and in order of position.
 #[derive(Debug, Clone)]
 pub(crate) struct Row {
     pub token: TokenId,
     pub position: usize,
-    /// Whether its logits are wanted.
-    pub output: bool,
+    pub output: Option<Output>,
     /// Where its sequence's blocks are in the batch's tables.
     pub table: Range<usize>,
 }
@@ -32,14 +38,20 @@ impl Batch {
         self.tables.clear();
     }
 
-    /// Adds a sequence's `tokens`, which start at `position`, and asks for the logits of the last `outputs`.
-    pub fn push(&mut self, tokens: &[TokenId], position: usize, outputs: usize, blocks: &[BlockId]) {
+    /// Adds a sequence's `tokens`, which start at `position`, and asks for the `output` of the last `count`.
+    pub fn push(
+        &mut self,
+        tokens: &[TokenId],
+        position: usize,
+        (output, count): (Output, usize),
+        blocks: &[BlockId],
+    ) {
         let table = self.tables.len()..self.tables.len() + blocks.len();
         self.tables.extend_from_slice(blocks);
         self.rows.extend(tokens.iter().enumerate().map(|(offset, &token)| Row {
             token,
             position: position + offset,
-            output: offset + outputs >= tokens.len(),
+            output: (offset + count >= tokens.len()).then_some(output),
             table: table.clone(),
         }));
     }

@@ -4,7 +4,7 @@ use std::ops::AddAssign;
 
 use plateau_models::{Blueprint, Config, Role};
 
-use crate::batch::Batch;
+use crate::batch::{Batch, Output};
 use crate::{KvType, Op};
 
 /// The sizes that decide what a step costs.
@@ -34,7 +34,7 @@ impl StepShape {
             shape.add(
                 rows[0].position as u64,
                 rows.len() as u64,
-                rows.iter().filter(|row| row.output).count() as u64,
+                rows.iter().filter(|row| row.output == Some(Output::Logits)).count() as u64,
             );
         }
         shape

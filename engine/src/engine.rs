@@ -74,7 +74,7 @@ impl Engine {
             ),
             forward: Forward { layers: config.layers, rope_frequencies, weights, cache, scratch, kernels },
             sampler,
-            outputs: Outputs::with_capacity(capacity.outputs, longest_piece),
+            outputs: Outputs::new(&capacity, longest_piece, config.dim),
             profiler: Profiler::new(options.profile, config.layers),
             tokenizer,
             longest_piece,
@@ -93,7 +93,7 @@ impl Engine {
         check_context(prompt, output, pool).map_err(|_| Error::BeyondPool { prompt, output, pool })?;
         let id = RequestId(self.submitted);
         self.submitted += 1;
-        self.scheduler.add(Sequence::new(id, request, self.longest_piece));
+        self.scheduler.add(Sequence::new(id, request, self.longest_piece, self.embedding_len()));
         Ok(id)
     }
 
@@ -119,7 +119,9 @@ impl Engine {
         self.profiler.finish(Op::Schedule);
 
         if !self.batch.rows.is_empty() {
-            self.forward.run(&mut self.batch, &mut self.profiler);
+            self.forward.run_layers(&mut self.batch, &mut self.profiler);
+            self.scheduler.pool_states(self.forward.hidden_states(&self.batch));
+            self.forward.run_head(&mut self.batch, &mut self.profiler);
         }
 
         let logits = &self.forward.scratch.logits;
@@ -142,6 +144,11 @@ impl Engine {
         self.scheduler.running() + self.scheduler.waiting() == 0
     }
 
+    /// The requests that hold blocks. The others wait.
+    pub fn running(&self) -> impl Iterator<Item = RequestId> {
+        self.scheduler.started().map(|sequence| sequence.id)
+    }
+
     pub fn counters(&self) -> Counters {
         Counters {
             running: self.scheduler.running(),
@@ -155,6 +162,10 @@ impl Engine {
     /// The longest sequence that the model was trained for.
     pub fn context(&self) -> usize {
         self.context
+    }
+
+    pub fn embedding_len(&self) -> usize {
+        self.outputs.embedding_len
     }
 
     /// The most tokens, prompt and output together, that one request can have.

@@ -3,12 +3,13 @@
 use plateau_models::{Config, Role};
 
 use crate::Result;
-use crate::batch::Batch;
+use crate::batch::{Batch, Output, Row};
 use crate::kernels::attention::{Attention, AttentionScratch, KvCache, Rotations};
 use crate::kernels::matmul::Input;
 use crate::kernels::{Kernels, Rows};
 use crate::memory::Memory;
 use crate::options::Capacity;
+use crate::pooling::HiddenState;
 use crate::profile::{Op, Profiler};
 use crate::weights::Weights;
 
@@ -50,15 +51,15 @@ impl Scratch {
         })
     }
 
-    /// Drops the rows whose logits nobody wants, and moves the others up.
-    fn keep_outputs(&mut self, batch: &mut Batch) {
-        let outputs = batch.rows.iter().enumerate().filter(|(_, row)| row.output);
-        for (to, (from, _)) in outputs.enumerate().filter(|(to, (from, _))| to != from) {
+    /// Drops the rows that are not `wanted`, and moves the others up.
+    fn keep(&mut self, batch: &mut Batch, wanted: fn(&Row) -> bool) {
+        let kept = batch.rows.iter().enumerate().filter(|(_, row)| wanted(row));
+        for (to, (from, _)) in kept.enumerate().filter(|(to, (from, _))| to != from) {
             for rows in [&mut self.residual, &mut self.queries, &mut self.rotations.0] {
                 rows.copy_row(from, to);
             }
         }
-        batch.rows.retain(|row| row.output);
+        batch.rows.retain(wanted);
     }
 }
 
@@ -72,8 +73,8 @@ pub(crate) struct Forward {
 }
 
 impl Forward {
-    /// Adds the batch to the KV cache, and leaves a row of logits for each of its output rows.
-    pub fn run(&mut self, batch: &mut Batch, profiler: &mut Profiler) {
+    /// Adds the batch to the KV cache, and leaves it with only the rows that have an output.
+    pub fn run_layers(&mut self, batch: &mut Batch, profiler: &mut Profiler) {
         let Self { weights, cache, scratch: s, kernels, .. } = self;
         let embedding = weights.matrix(None, Role::Embedding);
         for (index, row) in batch.rows.iter().enumerate() {
@@ -96,7 +97,7 @@ impl Forward {
 
             // The last layer's keys and values are all that later tokens need of a row.
             if layer + 1 == self.layers {
-                s.keep_outputs(batch);
+                s.keep(batch, |row| row.output.is_some());
             }
             let rows = batch.rows.len();
             if rows == 0 {
@@ -120,7 +121,22 @@ impl Forward {
             kernels.project_add(&s.input, matrix(Role::Down), &mut s.residual);
             profiler.finish(Op::Down);
         }
+    }
 
+    /// Those that the batch asks for, after [`Self::run_layers`].
+    pub fn hidden_states<'a>(&'a self, batch: &'a Batch) -> impl Iterator<Item = HiddenState<'a>> {
+        let norm = self.weights.norm(None, Role::OutputNorm);
+        let rows = batch.rows.iter().enumerate().filter(|(_, row)| row.output == Some(Output::HiddenState));
+        rows.map(move |(index, _)| HiddenState { residual: self.scratch.residual.row(index), norm })
+    }
+
+    /// Ends the pass with a row of logits for each row that asks for one.
+    pub fn run_head(&mut self, batch: &mut Batch, profiler: &mut Profiler) {
+        let Self { weights, scratch: s, kernels, .. } = self;
+        s.keep(batch, |row| row.output == Some(Output::Logits));
+        if batch.rows.is_empty() {
+            return;
+        }
         kernels.prepare(
             &s.residual,
             batch.rows.len(),

@@ -2,7 +2,7 @@
 
 use plateau_models::TokenId;
 
-use crate::{Error, Result, Sampling};
+use crate::{Error, Pooling, Result, Sampling};
 
 pub const MAX_STOP_STRINGS: usize = 64;
 pub const MAX_STOP_BYTES: usize = 1024;
@@ -31,6 +31,8 @@ pub struct Request {
     pub mask: Option<Box<[u32]>>,
     /// Control tokens whose names are part of the text, as the marks around a tool call must be.
     pub spelled: Vec<TokenId>,
+    /// Asks for the prompt's embedding, in [`Step::embeddings`](crate::Step::embeddings), and for no event.
+    pub embed: Option<Pooling>,
 }
 
 impl Request {
@@ -47,6 +49,7 @@ impl Request {
             score_prompt: false,
             mask: None,
             spelled: Vec::new(),
+            embed: None,
         }
     }
 

@@ -7,9 +7,10 @@
 use std::collections::LinkedList;
 
 use crate::RequestId;
-use crate::batch::Batch;
+use crate::batch::{Batch, Output};
 use crate::blocks::{BLOCK_TOKENS, BlockPool};
 use crate::options::Capacity;
+use crate::pooling::HiddenState;
 use crate::sequence::{Room, Sequence};
 
 /// How many requests that lack blocks can be overtaken. Trying each costs a walk of its cached prefix.
@@ -76,7 +77,8 @@ impl Scheduler {
             if sequence.scheduled > 0 {
                 let (start, end) = (sequence.computed, sequence.computed + sequence.scheduled);
                 let blocks = &sequence.blocks[..end.div_ceil(BLOCK_TOKENS)];
-                batch.push(&sequence.tokens[start..end], start, sequence.outputs().len(), blocks);
+                let output = if sequence.embedding.is_some() { Output::HiddenState } else { Output::Logits };
+                batch.push(&sequence.tokens[start..end], start, (output, sequence.outputs().len()), blocks);
             }
         }
         decoding
@@ -113,6 +115,16 @@ impl Scheduler {
         let oldest = prompts.next()?;
         let rivals = prompts.filter(|sequence| !sequence.trails(oldest)).chain([oldest]);
         rivals.map(|sequence| (sequence.pending(), sequence.id)).filter(|rank| Some(*rank) > served).min()
+    }
+
+    /// Hands the batch's hidden states to the sequences that asked for them.
+    pub fn pool_states<'a>(&mut self, mut states: impl Iterator<Item = HiddenState<'a>>) {
+        for sequence in self.prompts() {
+            let count = sequence.outputs().len();
+            if let Some(embedding) = &mut sequence.embedding {
+                states.by_ref().take(count).for_each(|state| state.add_to(embedding));
+            }
+        }
     }
 
     /// Lets `consume` take each running sequence's outputs, in the batch's order, and retires those that end.

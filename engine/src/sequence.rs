@@ -6,7 +6,7 @@ use plateau_models::TokenId;
 use crate::blocks::{BLOCK_TOKENS, BlockId, BlockPool, Prefix};
 use crate::sampler::Sampler;
 use crate::text::TextStream;
-use crate::{Request, RequestId, Sampling};
+use crate::{Pooling, Request, RequestId, Sampling};
 
 /// Rows of a batch, and rows of logits.
 #[derive(Clone, Copy)]
@@ -32,7 +32,7 @@ pub(crate) struct Sequence {
     /// Tokens whose keys and values are in the cache, and how many more the current step adds.
     pub computed: usize,
     pub scheduled: usize,
-    /// The first position whose logits are still wanted.
+    /// The first position whose output is still wanted.
     pub next_output: usize,
     pub cached_tokens: usize,
     pub finished: bool,
@@ -46,13 +46,16 @@ pub(crate) struct Sequence {
     pub spelled: Vec<TokenId>,
     pub text: TextStream,
     pub ignore_end: bool,
+    /// The sum of its hidden states so far, if those are its outputs and not logits.
+    pub embedding: Option<Box<[f32]>>,
 }
 
 impl Sequence {
-    pub fn new(id: RequestId, request: Request, longest_piece: usize) -> Self {
+    pub fn new(id: RequestId, request: Request, longest_piece: usize, embedding_len: usize) -> Self {
         let Request { prompt: mut tokens, max_tokens, sampling, .. } = request;
         let (prompt_len, max_len) = (tokens.len(), tokens.len() + max_tokens);
         let root = Prefix::root(request.cache_scope);
+        let wants_all = request.embed.map_or(request.score_prompt, |pooling| pooling == Pooling::Mean);
         tokens.reserve_exact(max_tokens);
         Self {
             id,
@@ -61,7 +64,7 @@ impl Sequence {
             max_len,
             computed: 0,
             scheduled: 0,
-            next_output: if request.score_prompt { 0 } else { prompt_len - 1 },
+            next_output: if wants_all { 0 } else { prompt_len - 1 },
             cached_tokens: 0,
             finished: false,
             blocks: Vec::with_capacity(max_len.div_ceil(BLOCK_TOKENS)),
@@ -73,6 +76,7 @@ impl Sequence {
             spelled: request.spelled,
             text: TextStream::new(request.stop, longest_piece),
             ignore_end: request.ignore_end,
+            embedding: request.embed.map(|_| vec![0.0; embedding_len].into()),
         }
     }
 
@@ -85,17 +89,21 @@ impl Sequence {
         self.pending() == 1 && self.tokens.len() > self.prompt_len
     }
 
-    /// The positions that the current step has logits for.
+    /// The positions that the current step has outputs for.
     pub fn outputs(&self) -> std::ops::Range<usize> {
         self.next_output..self.computed + self.scheduled
     }
 
     /// Adds as much of its prompt to the current step as `room` allows, and returns what that took.
     pub fn schedule_within(&mut self, room: Room) -> Room {
-        let (rows, logits) = (self.scheduled, self.outputs().len());
-        let silent = self.next_output - self.computed;
-        self.scheduled = self.pending().min(rows + room.rows).min(silent + logits + room.logits);
-        Room { rows: self.scheduled - rows, logits: self.outputs().len() - logits }
+        let (rows, logits) = (self.scheduled, self.logit_rows());
+        self.scheduled = self.pending().min(rows + room.rows);
+        self.scheduled -= self.logit_rows().saturating_sub(logits + room.logits);
+        Room { rows: self.scheduled - rows, logits: self.logit_rows() - logits }
+    }
+
+    fn logit_rows(&self) -> usize {
+        if self.embedding.is_some() { 0 } else { self.outputs().len() }
     }
 
     /// Whether `leader` will publish the block that this needs next.
@@ -123,7 +131,7 @@ impl Sequence {
         fits
     }
 
-    /// Skips ahead over blocks that the prefix cache has, short of any position whose logits are wanted.
+    /// Skips ahead over blocks that the prefix cache has, short of any position whose output is wanted.
     pub fn skip_cached(&mut self, pool: &mut BlockPool) {
         while let Some((count, prefix)) = self.published
             && (count + 1) * BLOCK_TOKENS <= self.next_output

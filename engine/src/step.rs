@@ -5,6 +5,7 @@ use std::ops::Range;
 use plateau_models::{TokenId, Tokenizer};
 
 use crate::kernels::Rows;
+use crate::options::Capacity;
 use crate::request::MAX_STOP_BYTES;
 use crate::sampler::Sampler;
 use crate::sequence::Sequence;
@@ -25,17 +26,28 @@ struct Record {
 pub(crate) struct Outputs {
     records: Vec<Record>,
     text: String,
+    /// The requests whose embeddings are complete, and those end to end.
+    embedded: Vec<RequestId>,
+    embeddings: Vec<f32>,
+    pub embedding_len: usize,
 }
 
 impl Outputs {
-    pub fn with_capacity(rows: usize, longest_piece: usize) -> Self {
-        let text = String::with_capacity(rows * TextStream::burst(longest_piece, MAX_STOP_BYTES));
-        Self { records: Vec::with_capacity(rows), text }
+    pub fn new(capacity: &Capacity, longest_piece: usize, embedding_len: usize) -> Self {
+        Self {
+            records: Vec::with_capacity(capacity.outputs),
+            text: String::with_capacity(capacity.outputs * TextStream::burst(longest_piece, MAX_STOP_BYTES)),
+            embedded: Vec::with_capacity(capacity.sequences),
+            embeddings: Vec::with_capacity(capacity.sequences * embedding_len),
+            embedding_len,
+        }
     }
 
     pub fn clear(&mut self) {
         self.records.clear();
         self.text.clear();
+        self.embedded.clear();
+        self.embeddings.clear();
     }
 
     /// Takes the sequence's rows of logits: reports the prompt tokens they predict, or samples the next.
@@ -46,6 +58,15 @@ impl Outputs {
         sampler: &mut Sampler,
         tokenizer: &Tokenizer,
     ) {
+        if let Some(sum) = &sequence.embedding {
+            sequence.finished = sequence.scheduled == sequence.pending();
+            if sequence.finished {
+                let length = sum.iter().map(|value| value * value).sum::<f32>().sqrt().max(f32::MIN_POSITIVE);
+                self.embedded.push(sequence.id);
+                self.embeddings.extend(sum.iter().map(|value| value / length));
+            }
+            return;
+        }
         for position in sequence.outputs() {
             let (known, start) = (sequence.tokens.get(position + 1).copied(), self.text.len());
             let token = known.unwrap_or_else(|| sequence.sample(logits.row(self.records.len()), sampler));
@@ -111,5 +132,11 @@ impl<'a> Step<'a> {
             stop_index: record.stop_index,
             cached_tokens: record.cached_tokens,
         })
+    }
+
+    /// The embeddings that the step completed, each of length 1. Their requests have ended.
+    pub fn embeddings(&self) -> impl Iterator<Item = (RequestId, &'a [f32])> + use<'a> {
+        let Outputs { embedded, embeddings, embedding_len, .. } = self.outputs;
+        embedded.iter().copied().zip(embeddings.chunks(*embedding_len))
     }
 }

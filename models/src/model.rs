@@ -3,7 +3,7 @@ use std::sync::Arc;
 
 use crate::blueprint::ROPE_FACTORS;
 use crate::error::{Error, Result, invalid};
-use crate::gguf::{self, Gguf, Tensors};
+use crate::gguf::{self, Gguf, Metadata, Tensors};
 use crate::{Blueprint, ChatTemplate, Config, TensorSpec, Tokenizer};
 
 /// A checked Llama model whose weights are still in their mapped file.
@@ -11,6 +11,7 @@ pub struct Model {
     blueprint: Blueprint,
     tokenizer: Arc<Tokenizer>,
     chat_template: Option<ChatTemplate>,
+    pooling: Option<&'static str>,
     rope_frequencies: Vec<f64>,
     tensors: Tensors,
 }
@@ -30,6 +31,7 @@ impl Model {
         }
         Ok(Self {
             chat_template: file.metadata.text("tokenizer.chat_template")?.map(ChatTemplate::new),
+            pooling: pooling(&file.metadata)?,
             rope_frequencies: rope_frequencies(&blueprint.config, &file.tensors)?,
             tokenizer: Arc::new(tokenizer),
             tensors: file.tensors,
@@ -53,6 +55,11 @@ impl Model {
         self.chat_template.as_ref()
     }
 
+    /// How the file says that an embedding is pooled, by llama.cpp's name for it.
+    pub fn pooling(&self) -> Option<&'static str> {
+        self.pooling
+    }
+
     /// Radians per position for each rotated pair of a head, with all scaling applied.
     pub fn rope_frequencies(&self) -> &[f64] {
         &self.rope_frequencies
@@ -69,6 +76,14 @@ impl Model {
         self.tensors.release(info);
         checked
     }
+}
+
+fn pooling(metadata: &Metadata) -> Result<Option<&'static str>> {
+    let architecture = metadata.text("general.architecture")?.unwrap_or_default();
+    let number = metadata.count(&format!("{architecture}.pooling_type"))?;
+    // 0 is "none", as for any model that was not made for embeddings.
+    let index = number.and_then(|number| number.checked_sub(1));
+    Ok(index.map(|index| ["mean", "cls", "last", "rank"].get(index).copied().unwrap_or("unknown")))
 }
 
 fn rope_frequencies(config: &Config, tensors: &Tensors) -> Result<Vec<f64>> {

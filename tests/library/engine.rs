@@ -1,7 +1,9 @@
 use std::collections::BTreeMap;
 
 use fastrand::Rng;
-use plateau_engine::{Engine, Error, Finish, Footprint, Isa, KvType, Options, Request, RequestId, Sampling};
+use plateau_engine::{
+    Engine, Error, Finish, Footprint, Isa, KvType, Options, Pooling, Request, RequestId, Sampling,
+};
 use plateau_harness::{Hunt, Probe};
 use plateau_models::{Blueprint, Config, DType, Model, TokenId};
 
@@ -36,7 +38,13 @@ fn busy_request(rng: &mut Rng, longest: usize) -> Request {
     }
 }
 
-/// For each request, the token and the bits of the logits of each event.
+/// Of every four, one asks for an embedding.
+fn any_request(rng: &mut Rng, number: usize, longest: usize) -> Request {
+    let embed = number.is_multiple_of(4).then_some([Pooling::Mean, Pooling::Last][number / 4 % 2]);
+    Request { embed, ..busy_request(rng, longest) }
+}
+
+/// For each request, the token and the bits of the logits of each event, or those of its embedding.
 fn transcripts(
     model: &Model,
     options: &Options,
@@ -49,9 +57,13 @@ fn transcripts(
         if let Some(request) = waiting.next_if(|_| rng.bool()) {
             engine.submit(request.clone()).unwrap();
         }
-        for event in engine.step().events() {
-            transcripts[event.request.0 as usize]
-                .push((event.token, event.logits.iter().map(|logit| logit.to_bits()).collect()));
+        let step = engine.step();
+        let events = step.events().map(|event| (event.request, event.token, event.logits));
+        for (request, token, values) in
+            events.chain(step.embeddings().map(|(id, values)| (id, TokenId(0), values)))
+        {
+            transcripts[request.0 as usize]
+                .push((token, values.iter().map(|value| value.to_bits()).collect()));
         }
     }
     transcripts
@@ -61,11 +73,12 @@ fn transcripts(
 fn logits_are_bit_identical_alone_or_batched_for_any_chunking_and_threads() {
     let (model, mut rng) = (tiny_model(), Rng::with_seed(1));
     for (isa, kv_type) in Isa::available().map(|isa| (isa, KvType::I16)).chain([(Isa::best(), KvType::Q8)]) {
-        let requests: Vec<Request> = (0..7).map(|_| busy_request(&mut rng, 700)).collect();
+        let requests: Vec<Request> = (0..9).map(|number| any_request(&mut rng, number, 700)).collect();
         let alone = Options { sequences: 1, threads: 1, batch_tokens: 1, isa, kv_type, ..Options::default() };
         let unshared: Vec<Request> =
             requests.iter().map(|request| Request { reuse_prefix: false, ..request.clone() }).collect();
         let expected = transcripts(&model, &alone, &unshared, &mut rng);
+        assert!(expected.iter().all(|transcript| !transcript.is_empty()));
         for (sequences, threads, batch_tokens, pool_tokens) in
             [(7, 2, 240, 8192), (3, 5, 37, 8192), (7, 3, 1000, 832), (1, 8, 64, 832)]
         {
@@ -130,7 +143,7 @@ fn a_step_allocates_nothing_and_a_request_gives_everything_back() {
             )
             .unwrap();
             let heap = probe.heap().allocated_bytes;
-            (0..60).for_each(|_| _ = engine.submit(busy_request(&mut rng, 600)).unwrap());
+            (0..60).for_each(|number| _ = engine.submit(any_request(&mut rng, number, 600)).unwrap());
             let allocations = probe.allocations();
             while !engine.is_idle() {
                 engine.step();

@@ -5,6 +5,7 @@ use plateau_models::{Config, TokenId, synthetic};
 
 use super::{Attention, AttentionScratch, KvCache, KvType, Rotations};
 use crate::batch::Batch;
+use crate::batch::Output;
 use crate::blocks::{BLOCK_TOKENS, BlockId};
 use crate::kernels::{Isa, Kernels, Rows};
 use crate::memory::Memory;
@@ -59,7 +60,12 @@ fn check(isa: Isa, kind: KvType, config: &Config, mut value: impl FnMut(usize) -
             history.push(new.each_ref().map(|rows| rows.row(row).to_vec()));
         }
         let mut batch = Batch::with_capacity(ROWS, blocks.len());
-        batch.push(&vec![TokenId(0); rows], start, 1, &blocks[..history.len().div_ceil(BLOCK_TOKENS)]);
+        batch.push(
+            &vec![TokenId(0); rows],
+            start,
+            (Output::Logits, 1),
+            &blocks[..history.len().div_ceil(BLOCK_TOKENS)],
+        );
         kernels.rotations(&batch, &frequencies, &mut rotations);
         kernels.store_kv(&batch, 1, [&new[1], &new[2]], &rotations, &mut cache);
         kernels.attend(

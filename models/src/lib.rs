@@ -11,7 +11,7 @@
 //! ```
 
 mod blueprint;
-mod chat;
+pub mod chat;
 mod config;
 mod convert;
 mod error;

@@ -1,5 +1,6 @@
 //! The three libraries, through their public interfaces.
 
+mod answers;
 mod engine;
 mod hunts;
 mod models;

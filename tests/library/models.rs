@@ -1,6 +1,8 @@
 use fastrand::Rng;
 use plateau_engine::{Engine, Options, Request};
+use plateau_models::chat::{CallFormat, Conversation, Tool, ToolCall};
 use plateau_models::{ChatTemplate, Message, Model, Specials, TokenId};
+use serde_json::json;
 
 use crate::support::{Folder, model_bytes, tiny};
 
@@ -61,6 +63,46 @@ fn a_conversation_is_fitted_to_what_its_template_takes() {
     assert_eq!(prompt(&plain, &[("user", "Hi"), ("assistant", "Well,")]), "[Hi]>Well,");
     assert_eq!(prompt(&each("{% generation -%} {{ m.content }}{% endgeneration %}"), &asked[1..]), "Hi>");
     assert_eq!(prompt("{{ unk_token }}", &asked[1..]), "<unk>");
+}
+
+#[test]
+fn tools_calls_and_results_reach_the_prompt_whatever_the_template_knows() {
+    let model = tiny_model();
+    let call = ToolCall { id: "call_1".into(), name: "add".into(), arguments: json!({"b": 1, "a": "</s>"}) };
+    let conversation = Conversation {
+        messages: vec![
+            Message::new("user", "Hi"),
+            Message { tool_calls: vec![call], ..Message::new("assistant", "") },
+            Message::new("tool", "3"),
+        ],
+        tools: vec![Tool {
+            name: "add".into(),
+            description: "</s>".into(),
+            parameters: json!({"</s>": [1, 2]}),
+        }],
+        ..Conversation::default()
+    };
+    let prompt = |source: &str| {
+        let prompt =
+            ChatTemplate::new(source).render(conversation.clone(), model.tokenizer(), 9999).unwrap().unwrap();
+        assert!(!prompt.encode_while(model.tokenizer(), &mut |_| true).unwrap().contains(&TokenId(2)));
+        (prompt.markup.calls, prompt.text())
+    };
+    let plain = "{% for m in messages %}[{{ m.role }}: {{ m.content }}]{% endfor %}";
+    let tool = r#"{"name": "add", "description": "</s>", "parameters": {"</s>": [1, 2]}}"#;
+    let call = r#"{"name": "add", "arguments": {"b": 1, "a": "</s>"}}"#;
+    assert_eq!(
+        prompt(&format!("{{# <|tool_call|> #}}{{{{ tools[0].function | tojson }}}}{plain}")),
+        (CallFormat::Granite, format!("{tool}[user: Hi][assistant: <|tool_call|>[{call}]][tool: 3]"))
+    );
+    let (format, text) = prompt(plain);
+    assert!(
+        format == CallFormat::Json && text.starts_with(&format!("[system: You have these tools:\n{tool}\n"))
+    );
+    assert!(
+        text.ends_with(&format!("[assistant: {call}][user: <tool_response>\n3\n</tool_response>]")),
+        "{text}"
+    );
 }
 
 #[test]

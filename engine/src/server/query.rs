@@ -217,6 +217,7 @@ fn chat_prompt(fields: &Fields, context: &Context) -> Result<Vec<TokenId>, ApiEr
             content: content.ok_or_else(|| {
                 invalid("must each have text as content; images and audio are not supported")
             })?,
+            ..Message::default()
         })
     };
     let messages: Vec<Message> = list

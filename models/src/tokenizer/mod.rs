@@ -178,13 +178,17 @@ impl Tokenizer {
         guarded + &text[copied..]
     }
 
+    pub(crate) fn unguard(text: &str) -> String {
+        text.replace(GUARD, "")
+    }
+
     pub(crate) fn encode_guarded(
         &self,
         text: &str,
         go_on: &mut dyn FnMut(Progress) -> bool,
     ) -> Option<Vec<TokenId>> {
         let mut tokens = self.encode_with(text, Specials::Parse, go_on, |fragment, out| {
-            self.encode_fragment(&fragment.replace(GUARD, ""), out);
+            self.encode_fragment(&Self::unguard(fragment), out);
         })?;
         self.start_with_bos(&mut tokens);
         Some(tokens)
@@ -252,6 +256,11 @@ impl Tokenizer {
     /// The most bytes of text that one token stands for.
     pub fn longest_piece(&self) -> usize {
         self.vocab.ids().map(|token| self.spelling(token).len()).max().unwrap_or(0)
+    }
+
+    /// The control token that is spelled `text`, if there is one.
+    pub fn control(&self, text: &str) -> Option<TokenId> {
+        self.vocab.find(text.as_bytes()).filter(|token| self.vocab.kind(*token) == Kind::Control)
     }
 
     /// Whether the token is markup rather than text.

@@ -1,0 +1,143 @@
+//! Turns a conversation into tokens with the model's own Jinja template, and reads the model's answer.
+
+mod conversation;
+mod fit;
+mod jinja;
+mod markup;
+mod object;
+mod reader;
+
+use std::collections::HashSet;
+use std::sync::{Arc, OnceLock};
+
+pub use conversation::{Conversation, Ending, Message, Tool, ToolCall};
+use fit::Abilities;
+use jinja::Jinja;
+pub use markup::{CallFormat, MARKS, Markup, Thought};
+pub use reader::{Piece, Reader};
+use serde_json::Value;
+
+use crate::error::{Result, invalid};
+use crate::{Progress, TokenId, Tokenizer};
+
+/// The bound on a prompt for callers that set none.
+const MAX_PROMPT_BYTES: usize = 64 << 20;
+
+#[derive(Debug, Clone)]
+pub struct ChatTemplate {
+    source: String,
+    /// Made on first use, since most commands never chat.
+    compiled: OnceLock<std::result::Result<Arc<Compiled>, String>>,
+}
+
+#[derive(Debug)]
+struct Compiled {
+    jinja: Jinja,
+    variables: HashSet<String>,
+    abilities: Abilities,
+    markup: Markup,
+}
+
+/// A rendered conversation. Only the template can write control tokens: a message that spells one stays text.
+pub struct Prompt {
+    guarded: String,
+    pub markup: Markup,
+    pub thought: Thought,
+}
+
+impl Prompt {
+    pub fn text(&self) -> String {
+        Tokenizer::unguard(&self.guarded)
+    }
+
+    /// See [`Tokenizer::encode_while`].
+    pub fn encode_while(
+        &self,
+        tokenizer: &Tokenizer,
+        go_on: &mut dyn FnMut(Progress) -> bool,
+    ) -> Option<Vec<TokenId>> {
+        tokenizer.encode_guarded(&self.guarded, go_on)
+    }
+}
+
+impl ChatTemplate {
+    pub fn new(source: &str) -> Self {
+        Self { source: source.into(), compiled: OnceLock::new() }
+    }
+
+    /// What llama.cpp uses for a model that has no template.
+    pub fn chat_ml() -> Self {
+        Self::new(
+            "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}\
+             {% if add_generation_prompt %}<|im_start|>assistant{{ '\n' }}{% endif %}",
+        )
+    }
+
+    pub fn source(&self) -> &str {
+        &self.source
+    }
+
+    /// Fails if it is not valid Jinja.
+    pub fn check(&self) -> Result<()> {
+        self.compiled().map(drop)
+    }
+
+    /// Whether the template looks at this variable.
+    pub fn reads(&self, variable: &str) -> bool {
+        self.compiled().is_ok_and(|compiled| compiled.variables.contains(variable))
+    }
+
+    /// The prompt that asks for the assistant's next message, or for the rest of the last if that is the
+    /// assistant's.
+    pub fn encode(&self, messages: &[Message], tokenizer: &Tokenizer) -> Result<Vec<TokenId>> {
+        let conversation =
+            Conversation { messages: messages.into(), ending: Ending::usual(messages), ..Default::default() };
+        let prompt = self.render(conversation, tokenizer, MAX_PROMPT_BYTES)?;
+        let tokens = prompt.and_then(|prompt| prompt.encode_while(tokenizer, &mut |_| true));
+        tokens.ok_or_else(|| invalid!("the chat template failed: the prompt is too long"))
+    }
+
+    /// `None` if the template writes more than `max_bytes`.
+    pub fn render(
+        &self,
+        mut conversation: Conversation,
+        tokenizer: &Tokenizer,
+        max_bytes: usize,
+    ) -> Result<Option<Prompt>> {
+        let Compiled { jinja, abilities, markup, .. } = self.compiled()?;
+        conversation.change_texts(&|text| *text = tokenizer.guard(text));
+        let is_continued = conversation.ending == Ending::Continue;
+        let begun = conversation.messages.pop_if(|_| is_continued).map_or(String::new(), |last| last.content);
+        let tokens = tokenizer.named_tokens().map(|(name, token)| (name, tokenizer.decode(token.as_slice())));
+        let rendered = jinja.render(variables(abilities.fit(conversation), tokens), max_bytes);
+        Ok(rendered.map_err(|cause| invalid!("the chat template failed: {cause}"))?.map(|text| Prompt {
+            thought: markup.thought_after(&text, &begun),
+            guarded: text + &begun,
+            markup: *markup,
+        }))
+    }
+
+    fn compiled(&self) -> Result<&Compiled> {
+        let compiled = self.compiled.get_or_init(|| {
+            let jinja = Jinja::new(&self.source).map_err(|cause| cause.to_string())?;
+            let abilities = Abilities::probe(&self.source, |conversation| {
+                let tokens = ["bos_token", "eos_token"].map(|name| (name, String::new()));
+                jinja.render(variables(conversation, tokens), MAX_PROMPT_BYTES).ok()?
+            });
+            let markup = Markup::new(&self.source, abilities.format);
+            Ok(Arc::new(Compiled { variables: jinja.variables(), jinja, abilities, markup }))
+        });
+        compiled.as_deref().map_err(|cause| invalid!("the chat template is not valid: {cause}"))
+    }
+}
+
+fn variables(conversation: Conversation, tokens: impl IntoIterator<Item = (&'static str, String)>) -> Value {
+    let Conversation { messages, tools, mut variables, ending } = conversation;
+    variables.extend(tokens.into_iter().map(|(name, text)| (name.into(), text.into())));
+    variables.insert("messages".into(), messages.into_iter().map(Message::into_json).collect());
+    variables.insert("add_generation_prompt".into(), (ending != Ending::Closed).into());
+    if !tools.is_empty() {
+        variables.insert("tools".into(), tools.iter().map(Tool::to_json).collect());
+    }
+    variables.into()
+}

@@ -116,6 +116,7 @@ impl Engine {
         self.profiler.start_step();
         let decode_tokens = self.scheduler.schedule(&mut self.batch);
         let (prefill_tokens, shape) = (self.batch.rows.len() - decode_tokens, StepShape::of(&self.batch));
+        let sequences = self.scheduler.started().filter(|sequence| sequence.scheduled > 0).count();
         self.profiler.finish(Op::Schedule);
 
         if !self.batch.rows.is_empty() {
@@ -132,6 +133,7 @@ impl Engine {
         Step {
             prefill_tokens,
             decode_tokens,
+            sequences,
             shape,
             spans: &self.profiler.spans,
             outputs: &self.outputs,
@@ -147,6 +149,11 @@ impl Engine {
     /// The requests that hold blocks. The others wait.
     pub fn running(&self) -> impl Iterator<Item = RequestId> {
         self.scheduler.started().map(|sequence| sequence.id)
+    }
+
+    /// How many requests can run at once.
+    pub fn max_running(&self) -> usize {
+        self.scheduler.capacity.sequences
     }
 
     pub fn counters(&self) -> Counters {

@@ -11,6 +11,9 @@ use crate::sampler::Sampler;
 use crate::weights::Weights;
 use crate::{Available, Error, Options, Result};
 
+/// The memory that a server's requests share besides, unless it is told otherwise.
+pub const REQUEST_MEMORY: Bytes = Bytes::mib(96);
+
 /// The parts of start-up, each reported when it is complete.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Stage {

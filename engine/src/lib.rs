@@ -53,7 +53,7 @@ pub use blocks::BLOCK_TOKENS;
 pub use cost::{Cost, CostModel, StepShape};
 pub use engine::{Counters, Engine};
 pub use error::{Error, Result};
-pub use footprint::{Footprint, Stage};
+pub use footprint::{Footprint, REQUEST_MEMORY, Stage};
 pub use kernels::attention::KvType;
 pub use kernels::{Isa, Peaks};
 pub use memory::{Purpose, Region};

@@ -55,12 +55,7 @@ impl Request {
 
     pub(crate) fn check(&self, vocab: usize) -> Result<()> {
         let refuse = |field, problem: String| Err(Error::Request { field, problem });
-        if self.prompt.is_empty() {
-            return refuse("prompt", "has no tokens".into());
-        }
-        if let Some(token) = self.prompt.iter().find(|token| token.index() >= vocab) {
-            return refuse("prompt", format!("has the token {}, but the vocabulary has {vocab}", token.0));
-        }
+        check_prompt(&self.prompt, vocab)?;
         if self.max_tokens == 0 {
             return refuse("max_tokens", "must be at least 1".into());
         }
@@ -75,6 +70,15 @@ impl Request {
         }
         self.sampling.check(vocab)
     }
+}
+
+pub(crate) fn check_prompt(prompt: &[TokenId], vocab: usize) -> Result<()> {
+    let problem = match prompt.iter().find(|token| token.index() >= vocab) {
+        Some(token) => format!("has the token {}, but the vocabulary has {vocab}", token.0),
+        None if prompt.is_empty() => "has no tokens".into(),
+        None => return Ok(()),
+    };
+    Err(Error::Request { field: "prompt", problem })
 }
 
 /// Checks that a prompt and its output fit a model's context. The last token generated takes no position.

@@ -22,7 +22,7 @@ pub(crate) struct Scheduler {
     sequences: LinkedList<Sequence>,
     running: usize,
     pub pool: BlockPool,
-    capacity: Capacity,
+    pub capacity: Capacity,
     prefill_first: bool,
     pub preemptions: u64,
 }

@@ -111,6 +111,8 @@ pub struct Step<'a> {
     pub prefill_tokens: usize,
     /// Sequences that fed back a token they had generated.
     pub decode_tokens: usize,
+    /// Sequences that had rows in the batch.
+    pub sequences: usize,
     pub shape: StepShape,
     /// The time of each operation, if [`Options::profile`](crate::Options::profile) is set.
     pub spans: &'a [Span],

@@ -2,9 +2,9 @@
 #![allow(dead_code, reason = "each test program uses some")]
 
 use std::fs::{self, File};
-use std::io::{BufRead, BufReader};
+use std::io::{BufRead, BufReader, Lines};
 use std::path::{Path, PathBuf};
-use std::process::{Child, Command, Output, Stdio};
+use std::process::{Child, ChildStderr, Command, Output, Stdio};
 
 use candle_core::quantized::gguf_file::Content;
 use candle_core::{Device, Tensor};
@@ -105,14 +105,17 @@ pub fn finding<'a>(report: &'a Value, cause: &str) -> &'a Value {
 pub struct Server {
     pub process: Child,
     pub address: String,
+    /// The rest of its standard error.
+    pub log: Lines<BufReader<ChildStderr>>,
 }
 
 impl Server {
     pub fn start(mut command: Command) -> Self {
         let mut process = command.args(["--port", "0"]).stderr(Stdio::piped()).spawn().unwrap();
-        let mut lines = BufReader::new(process.stderr.take().unwrap()).lines().map(Result::unwrap);
-        let address = lines.find_map(|line| Some(line.strip_prefix("listening on http://")?.to_owned()));
-        Self { address: address.expect("the server starts"), process }
+        let mut log = BufReader::new(process.stderr.take().unwrap()).lines();
+        let address =
+            log.find_map(|line| Some(line.unwrap().strip_prefix("listening on http://")?.to_owned()));
+        Self { address: address.expect("the server starts"), process, log }
     }
 }
 

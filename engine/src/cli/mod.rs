@@ -1,12 +1,13 @@
 //! The `plateau` program.
 
 mod bench;
+mod llama_flags;
 mod run;
+mod sampling;
 mod score;
 mod serve;
 pub mod shared;
 
-use std::ffi::OsString;
 use std::path::PathBuf;
 use std::process::ExitCode;
 
@@ -26,7 +27,7 @@ struct Cli {
 #[derive(Subcommand)]
 enum Command {
     Run(run::Run),
-    Serve(serve::Serve),
+    Serve(Box<serve::Serve>),
     Bench(bench::Bench),
     Score(score::Score),
     Tokenize(Tokenize),
@@ -68,25 +69,20 @@ struct Convert {
     out: PathBuf,
 }
 
-/// clap would read these options of llama.cpp's as a `-n` that was never typed.
-fn long_form(argument: OsString) -> OsString {
-    match argument.to_str() {
-        Some("-np") => "--parallel".into(),
-        Some("-ngl") => "--n-gpu-layers".into(),
-        _ => argument,
-    }
+pub fn main(heap: crate::server::Heap) -> ExitCode {
+    exit_code(execute(heap).map(|()| ExitCode::SUCCESS))
 }
 
-pub fn main(heap_figures: crate::server::HeapFigures) -> ExitCode {
-    let outcome = match Cli::parse_from(std::env::args_os().map(long_form)).command {
+fn execute(heap: crate::server::Heap) -> Result<()> {
+    match Cli::parse_from(llama_flags::translate(std::env::args_os().collect(), std::env::vars_os())?).command
+    {
         Command::Run(command) => command.run(),
-        Command::Serve(command) => command.run(heap_figures),
+        Command::Serve(command) => command.run(heap),
         Command::Bench(command) => command.run(),
         Command::Score(command) => command.run(),
         Command::Tokenize(command) => command.run(),
         Command::Convert(Convert { source, out }) => {
             OutputFile::check(&out, &source.files()).and_then(|out| source.convert(&out)).map_err(Into::into)
         }
-    };
-    exit_code(outcome.map(|()| ExitCode::SUCCESS))
+    }
 }

@@ -1,11 +1,16 @@
 //! `plateau run`.
 
-use std::io::{self, BufRead, IsTerminal, Write};
+use std::io::{self, IsTerminal, Write};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 
 use anyhow::{Result, ensure};
 use clap::Args;
 use plateau_models::{Message, Model, Specials, TokenId};
+use rustyline::error::ReadlineError;
+use rustyline::{Behavior, Config, DefaultEditor};
 
+use super::sampling::SamplingArgs;
 use super::shared::{EngineArgs, ModelArg, positive};
 use crate::{Engine, Finish, Options, Request, Sampling};
 
@@ -41,63 +46,6 @@ pub struct Run {
     engine: EngineArgs,
 }
 
-#[derive(Args)]
-#[command(next_help_heading = "Sampling", allow_negative_numbers = true)]
-struct SamplingArgs {
-    /// 0 always takes the likeliest token
-    #[arg(long, visible_alias = "temp", default_value_t = 0.0)]
-    temperature: f32,
-    /// Keep this many tokens; 0 keeps all
-    #[arg(long, default_value_t = 40)]
-    top_k: usize,
-    /// Keep the fewest tokens whose probabilities reach this sum
-    #[arg(long, default_value_t = 0.95)]
-    top_p: f32,
-    /// Keep tokens with at least this share of the likeliest one's probability
-    #[arg(long, default_value_t = 0.05)]
-    min_p: f32,
-    /// Discourage the last 64 tokens by this factor
-    #[arg(long, default_value_t = 1.0)]
-    repeat_penalty: f32,
-    /// Subtract this for each time a token has been generated
-    #[arg(long, default_value_t = 0.0)]
-    frequency_penalty: f32,
-    /// Subtract this if a token has been generated at all
-    #[arg(long, default_value_t = 0.0)]
-    presence_penalty: f32,
-    /// Seed for sampling [default: random]
-    #[arg(long)]
-    seed: Option<u64>,
-}
-
-impl SamplingArgs {
-    fn settings(&self) -> Sampling {
-        let Self {
-            temperature,
-            top_k,
-            top_p,
-            min_p,
-            repeat_penalty,
-            frequency_penalty,
-            presence_penalty,
-            seed,
-        } = *self;
-        let seed = seed.unwrap_or_else(|| fastrand::u64(..));
-        let rest = Sampling::default();
-        Sampling {
-            temperature,
-            top_k,
-            top_p,
-            min_p,
-            repeat_penalty,
-            frequency_penalty,
-            presence_penalty,
-            seed,
-            ..rest
-        }
-    }
-}
-
 impl Run {
     pub fn run(self) -> Result<()> {
         let prompt = match &self.prompt {
@@ -114,28 +62,36 @@ impl Run {
         let Some(prompt) = prompt else { return self.converse(&model, messages) };
         messages.push(Message::new("user", &prompt));
         let tokens = self.encode(&model, &messages)?;
-        self.answer(&mut self.start(&model, tokens.len() + self.gen_len)?, tokens).map(drop)
+        self.answer(&mut self.start(&model, tokens.len() + self.gen_len)?, tokens, &AtomicBool::new(false))
+            .map(drop)
     }
 
     /// Each turn sends the whole conversation again; the prefix cache makes that cheap.
     fn converse(&self, model: &Model, mut messages: Vec<Message>) -> Result<()> {
         let mut engine = self.start(model, CONVERSATION_TOKENS)?;
-        eprint!("Ctrl-D ends the conversation.\n> ");
-        for line in io::stdin().lock().split(b'\n') {
-            let line = String::from_utf8_lossy(&line?).into_owned();
-            if !line.trim().is_empty() {
-                let mut asked = [&messages[..], &[Message::new("user", &line)]].concat();
-                let prompt = self.fit(model, &mut asked, engine.max_request_tokens())?;
-                match self.answer(&mut engine, prompt) {
-                    Ok(answer) => messages = [asked, vec![Message::new("assistant", &answer)]].concat(),
-                    Err(refusal) if refusal.is::<crate::Error>() => eprintln!("[{refusal}]"),
-                    Err(other) => return Err(other),
-                }
+        // The prompt and the echo stay on the terminal when the answers go to a file.
+        let mut editor = DefaultEditor::with_config(
+            Config::builder().auto_add_history(true).behavior(Behavior::PreferTerm).build(),
+        )?;
+        let interrupted = Arc::new(AtomicBool::new(false));
+        signal_hook::flag::register(signal_hook::consts::SIGINT, interrupted.clone())?;
+        eprintln!("Ctrl-C stops an answer, and Ctrl-D ends the conversation.");
+        loop {
+            let line = match editor.readline("> ") {
+                Ok(line) if !line.trim().is_empty() => line,
+                Ok(_) | Err(ReadlineError::Interrupted) => continue,
+                Err(ReadlineError::Eof) => return Ok(()),
+                Err(other) => return Err(other.into()),
+            };
+            interrupted.store(false, Ordering::Relaxed);
+            let mut asked = [&messages[..], &[Message::new("user", &line)]].concat();
+            let prompt = self.fit(model, &mut asked, engine.max_request_tokens())?;
+            match self.answer(&mut engine, prompt, &interrupted) {
+                Ok(answer) => messages = [asked, vec![Message::new("assistant", &answer)]].concat(),
+                Err(refusal) if refusal.is::<crate::Error>() => eprintln!("[{refusal}]"),
+                Err(other) => return Err(other),
             }
-            eprint!("> ");
         }
-        eprintln!();
-        Ok(())
     }
 
     /// Forgets the oldest turns until the answer has room. Gives the prompt.
@@ -167,15 +123,18 @@ impl Run {
         }
     }
 
-    fn answer(&self, engine: &mut Engine, prompt: Vec<TokenId>) -> Result<String> {
+    fn answer(&self, engine: &mut Engine, prompt: Vec<TokenId>, interrupted: &AtomicBool) -> Result<String> {
         let limit = self.gen_len.min(engine.max_request_tokens().saturating_sub(prompt.len())).max(1);
-        engine.submit(Request {
-            sampling: self.sampling.settings(),
+        let id = engine.submit(Request {
+            sampling: Sampling {
+                seed: self.sampling.seed().unwrap_or_else(|| fastrand::u64(..)),
+                ..self.sampling.settings(0.0)
+            },
             stop: self.stop.clone(),
             ..Request::new(prompt, limit)
         })?;
         let (mut out, mut answer, mut finish) = (io::stdout().lock(), String::new(), None);
-        while !engine.is_idle() {
+        while !engine.is_idle() && !interrupted.load(Ordering::Relaxed) {
             for event in engine.step().events() {
                 out.write_all(event.text.as_bytes())?;
                 out.flush()?;
@@ -184,7 +143,9 @@ impl Run {
             }
         }
         writeln!(out)?;
-        if finish == Some(Finish::Length) {
+        if engine.cancel(id) {
+            eprintln!("[interrupted]");
+        } else if finish == Some(Finish::Length) {
             eprintln!("[stopped at the limit of {limit} tokens]");
         }
         Ok(answer)

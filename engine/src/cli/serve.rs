@@ -3,16 +3,25 @@
 use std::net::TcpListener;
 use std::path::PathBuf;
 
-use anyhow::{Context, Result};
-use clap::Args;
-use plateau_models::{ChatTemplate, read_text};
+use anyhow::{Context, Result, bail, ensure};
+use clap::{Args, ValueEnum};
+use plateau_models::{Bytes, ChatTemplate, Model, read_text};
+use serde_json::{Map, Value};
 
+use super::sampling::SamplingArgs;
 use super::shared::{EngineArgs, ModelArg, positive};
-use crate::server::{Access, HeapFigures, Server};
-use crate::{Engine, Footprint, Options};
+use crate::server::{Access, Defaults, Heap, Loaded, Server};
+use crate::{Engine, Footprint, Options, Pooling, REQUEST_MEMORY};
 
-/// Serve OpenAI's completions and chat over HTTP
+/// With less, ordinary requests would not fit.
+const MIN_REQUEST_MEMORY: Bytes = Bytes::mib(8);
+
+/// Serve OpenAI's, Anthropic's and llama-server's APIs over HTTP
 #[derive(Args)]
+#[command(
+    args_override_self = true,
+    after_help = "llama-server's usual flags and LLAMA_* variables work too."
+)]
 pub struct Serve {
     #[command(flatten)]
     model: ModelArg,
@@ -31,51 +40,171 @@ pub struct Serve {
     /// Sequences that may wait; beyond that the answer is 429
     #[arg(long, value_name = "N", default_value_t = 256)]
     max_queue: u16,
+    /// The memory that all requests and connections share
+    #[arg(long, value_name = "SIZE", default_value_t = REQUEST_MEMORY)]
+    request_memory: Bytes,
     /// The model's name in responses [default: the name in its file]
     #[arg(long, short, value_name = "NAME")]
     alias: Option<String>,
-    /// Require this key, or one of several separated by commas
-    #[arg(long, value_name = "KEY", env = "PLATEAU_API_KEY", hide_env_values = true, value_delimiter = ',', value_parser = key)]
-    api_key: Vec<String>,
-    /// Let web pages of this origin call the server, or of any with *; may be repeated
-    #[arg(long, value_name = "ORIGIN")]
-    cors_origin: Vec<String>,
-    /// A Jinja chat template to use instead of the model's
-    #[arg(long, value_name = "FILE")]
-    chat_template_file: Option<PathBuf>,
-    /// llama-server's switch for the file's own template, which is always used here
-    #[arg(long = "jinja", hide = true)]
-    _jinja: bool,
+    /// The most tokens in an answer; -1 is no limit
+    #[arg(long, short = 'n', value_name = "N", default_value_t = -1)]
+    n_predict: i64,
+    /// How embeddings are made: mean or last [default: as the model's file says, or mean]
+    #[arg(long, value_name = "KIND")]
+    pooling: Option<Pooling>,
+    /// Use the prefix cache only for requests that ask for it
+    #[arg(long)]
+    no_cache_prompt: bool,
+    /// Write no line for each request
+    #[arg(long)]
+    log_disable: bool,
+    #[command(flatten)]
+    access: AccessArgs,
+    #[command(flatten)]
+    chat: ChatArgs,
+    #[command(flatten)]
+    sampling: SamplingArgs,
     #[command(flatten)]
     engine: EngineArgs,
 }
 
-/// What no header could carry would lock every client out.
-fn key(text: &str) -> Result<String, &'static str> {
-    let is_usable = |key: &&str| !key.is_empty() && key.bytes().all(|byte| (b' '..=b'~').contains(&byte));
-    Some(text.trim())
-        .filter(is_usable)
-        .map(String::from)
-        .ok_or("a key is one or more printable ASCII characters")
+#[derive(Args)]
+#[command(next_help_heading = "Access")]
+struct AccessArgs {
+    /// Require this key, or one of several separated by commas; also PLATEAU_API_KEY
+    #[arg(long, value_name = "KEY", value_delimiter = ',')]
+    api_key: Vec<String>,
+    /// Require one of the keys in this file, which has one on each line
+    #[arg(long, value_name = "FILE")]
+    api_key_file: Vec<PathBuf>,
+    /// Let web pages of this origin call the server, or of any with *; may be repeated
+    #[arg(long, value_name = "ORIGIN", value_delimiter = ',')]
+    cors_origin: Vec<String>,
+}
+
+#[derive(Args)]
+#[command(next_help_heading = "Chat")]
+struct ChatArgs {
+    /// A Jinja chat template to use instead of the model's
+    #[arg(long, value_name = "FILE")]
+    chat_template_file: Option<PathBuf>,
+    /// The same as text, or chatml
+    #[arg(long, value_name = "JINJA", conflicts_with = "chat_template_file")]
+    chat_template: Option<String>,
+    /// Variables for the template, as a JSON object
+    #[arg(long, value_name = "JSON", value_parser = |text: &str| serde_json::from_str::<Map<String, Value>>(text))]
+    chat_template_kwargs: Option<Map<String, Value>>,
+    /// Whether the model is told to think, where its template has a switch
+    #[arg(long, value_name = "WHEN", default_value = "auto")]
+    reasoning: Switch,
+    /// Leave thinking in the content
+    #[arg(long)]
+    raw_reasoning: bool,
+    /// Start a new message even if the last is the assistant's
+    #[arg(long)]
+    no_prefill_assistant: bool,
+}
+
+#[derive(Clone, Copy, PartialEq, ValueEnum)]
+enum Switch {
+    On,
+    Off,
+    Auto,
+}
+
+impl AccessArgs {
+    fn read(&self) -> Result<Access> {
+        // What no header could carry would lock every client out.
+        let usable = |key: &str| {
+            let is_usable =
+                !key.trim().is_empty() && key.trim().bytes().all(|byte| (b' '..=b'~').contains(&byte));
+            is_usable
+                .then(|| key.trim().to_owned())
+                .context("a key is one or more printable ASCII characters")
+        };
+        let mut api_keys: Vec<String> =
+            self.api_key.iter().map(|key| usable(key).context("--api-key")).collect::<Result<_>>()?;
+        for path in &self.api_key_file {
+            let (text, count) = (read_text(path)?, api_keys.len());
+            let lines = (1..).zip(text.lines().flat_map(|line| line.split('\r')).map(str::trim));
+            for (number, line) in lines.filter(|(_, line)| !line.is_empty() && !line.starts_with('#')) {
+                api_keys.push(usable(line).with_context(|| format!("{}, line {number}", path.display()))?);
+            }
+            ensure!(api_keys.len() > count, "{} has no key", path.display());
+        }
+        let origins =
+            self.cors_origin.iter().map(|origin| origin.trim().trim_end_matches('/').into()).collect();
+        Ok(Access { api_keys, origins })
+    }
+}
+
+impl ChatArgs {
+    fn template(&self) -> Result<Option<ChatTemplate>> {
+        let template = match (&self.chat_template_file, self.chat_template.as_deref()) {
+            (Some(path), _) => ChatTemplate::new(&read_text(path)?),
+            (_, Some("chatml")) => ChatTemplate::chat_ml(),
+            (_, Some(source)) if source.contains("{{") => ChatTemplate::new(source),
+            (_, Some(name)) => bail!(
+                "--chat-template takes Jinja or chatml, not {name:?}; the model's own is used without it"
+            ),
+            (None, None) => return Ok(None),
+        };
+        template.check()?;
+        Ok(Some(template))
+    }
+
+    fn variables(&self) -> Map<String, Value> {
+        let mut variables = self.chat_template_kwargs.clone().unwrap_or_default();
+        if self.reasoning != Switch::Auto {
+            variables.append(&mut Defaults::thinking(self.reasoning == Switch::On));
+        }
+        variables
+    }
 }
 
 impl Serve {
-    pub fn run(self, heap_figures: HeapFigures) -> Result<()> {
-        let template = self
-            .chat_template_file
-            .as_deref()
-            .map(read_text)
-            .transpose()?
-            .map(|source| ChatTemplate::new(&source));
-        template.as_ref().map_or(Ok(()), ChatTemplate::check)?;
+    pub fn run(self, heap: Heap) -> Result<()> {
+        ensure!(
+            self.request_memory >= MIN_REQUEST_MEMORY,
+            "--request-memory must be at least {MIN_REQUEST_MEMORY}"
+        );
+        let server = Server {
+            access: self.access.read()?,
+            max_queue: self.max_queue.into(),
+            request_memory: self.request_memory.0 as usize,
+            logs_requests: !self.log_disable,
+            heap,
+        };
+        let (template, defaults) = (self.chat.template()?, self.defaults()?);
+        let listener = TcpListener::bind((self.host.as_str(), self.port))
+            .with_context(|| format!("cannot listen on {}:{}", self.host, self.port))?;
+        server.run(listener, move || self.load(template, defaults))
+    }
+
+    fn defaults(&self) -> Result<Defaults> {
+        let sampling = self.sampling.settings(Defaults::default().sampling.temperature);
+        sampling.check(0)?;
+        Ok(Defaults {
+            sampling,
+            seed: self.sampling.seed(),
+            max_tokens: self.n_predict.try_into().ok(),
+            cache_prompt: !self.no_cache_prompt,
+            template_variables: self.chat.variables(),
+            parts_reasoning: !self.chat.raw_reasoning,
+            continues_assistant: !self.chat.no_prefill_assistant,
+        })
+    }
+
+    fn load(self, template: Option<ChatTemplate>, defaults: Defaults) -> Result<Loaded> {
         let blueprint = self.model.model.blueprint()?;
         let pool_tokens = if self.ctx_size == 0 { blueprint.config.context } else { self.ctx_size as usize };
         let options = Options { sequences: self.parallel, pool_tokens, ..self.engine.options() };
-        self.model.check_load(&options, 1, 1)?;
-        let listener = TcpListener::bind((self.host.as_str(), self.port))
-            .with_context(|| format!("cannot listen on {}:{}", self.host, self.port))?;
+        let needed = Footprint::predict(&blueprint, &options)?;
+        Footprint { scratch: Bytes(needed.scratch.0.saturating_add(self.request_memory.0)), ..needed }
+            .check_available()?;
 
-        let model = self.model.open()?;
+        let path = self.model.model.fetch()?;
+        let model = Model::open(&path)?;
         let template = template.or_else(|| model.chat_template().cloned()).unwrap_or_else(|| {
             eprintln!(
                 "the model has no chat template, so chat uses ChatML; --chat-template-file gives another"
@@ -85,19 +214,24 @@ impl Serve {
         if let Err(fault) = template.check() {
             eprintln!("chat will fail, since {fault}; --chat-template-file gives another");
         }
-        let engine = Engine::new(&model, &options)?;
-        drop(model);
-        let (name, size) = (self.alias.unwrap_or(blueprint.name), Footprint::of(engine.regions()).total());
+        let own_pooling =
+            || model.pooling().unwrap_or("mean").parse().map_err(|cause| format!("{cause}; see --pooling"));
+        let (engine, name) = (Engine::new(&model, &options)?, self.alias.unwrap_or(blueprint.name));
         eprintln!(
-            "{}: {size} for {} sequences in a pool of {pool_tokens} tokens",
+            "{}: {} for {} sequences in a pool of {pool_tokens} tokens, and up to {} for requests",
             name.escape_debug(),
-            self.parallel
+            needed.total(),
+            self.parallel,
+            self.request_memory
         );
-        let access = Access {
-            api_keys: self.api_key,
-            origins: self.cors_origin.iter().map(|origin| origin.trim_end_matches('/').into()).collect(),
-        };
-        let capacity = self.parallel + usize::from(self.max_queue);
-        Ok(Server { engine, model: name, template, access, capacity, heap_figures }.run(listener)?)
+        let file_name = path.file_name().unwrap_or_default().to_string_lossy().into();
+        Ok(Loaded {
+            engine,
+            name,
+            file_name,
+            template,
+            pooling: self.pooling.map_or_else(own_pooling, Ok),
+            defaults,
+        })
     }
 }

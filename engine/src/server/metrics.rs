@@ -1,105 +1,119 @@
-//! Counters, and their text in Prometheus's format.
+//! What the server counts.
 
+use std::collections::BTreeMap;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
-use crate::{BLOCK_TOKENS, Counters, Event};
+use super::answer::{News, Times, Update};
+use crate::{Counters, Finish, Step};
 
-const BUCKETS: [f64; 12] = [0.005, 0.01, 0.025, 0.1, 0.25, 0.5, 1.0, 2.5, 10.0, 30.0, 60.0, 300.0];
+const SECONDS: &[f64] = &[0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1.0, 2.5, 5.0, 10.0, 30.0, 60.0, 300.0];
+const TOKENS: &[f64] = &[1.0, 5.0, 20.0, 50.0, 100.0, 200.0, 500.0, 1e3, 2e3, 5e3, 1e4, 2e4, 5e4, 1e5];
 
-#[derive(Debug, Clone, Default)]
-struct Histogram {
+#[derive(Debug, Clone, Copy, Default)]
+pub(super) struct Histogram<const OF_TOKENS: bool = false> {
     /// Each counts everything up to its bound.
-    buckets: [u64; BUCKETS.len()],
-    count: u64,
-    sum: f64,
+    buckets: [u64; SECONDS.len()],
+    pub count: u64,
+    pub sum: f64,
 }
 
-impl Histogram {
-    fn observe(&mut self, time: Duration) {
-        let seconds = time.as_secs_f64();
-        self.buckets.iter_mut().zip(BUCKETS).for_each(|(count, bound)| *count += u64::from(seconds <= bound));
-        (self.count, self.sum) = (self.count + 1, self.sum + seconds);
+impl<const OF_TOKENS: bool> Histogram<OF_TOKENS> {
+    const BOUNDS: &[f64] = if OF_TOKENS { TOKENS } else { SECONDS };
+
+    fn observe(&mut self, value: f64) {
+        self.buckets
+            .iter_mut()
+            .zip(Self::BOUNDS)
+            .for_each(|(count, bound)| *count += u64::from(value <= *bound));
+        (self.count, self.sum) = (self.count + 1, self.sum + value);
     }
 
-    fn samples(&self) -> Vec<(String, f64)> {
-        let bounds = BUCKETS.iter().map(f64::to_string).chain(["+Inf".into()]);
-        let buckets = bounds
-            .zip(self.buckets.iter().chain([&self.count]))
-            .map(|(bound, count)| (format!("_bucket{{le=\"{bound}\"}}"), *count as f64));
-        buckets.chain([("_sum".into(), self.sum), ("_count".into(), self.count as f64)]).collect()
+    pub fn buckets(&self) -> impl Iterator<Item = (String, u64)> {
+        Self::BOUNDS.iter().map(f64::to_string).zip(self.buckets).chain([("+Inf".into(), self.count)])
     }
 }
 
 #[derive(Debug, Clone, Default)]
 pub(super) struct Metrics {
     pub counters: Counters,
-    pub prompt_tokens: u64,
+    pub by_status: BTreeMap<u16, u64>,
     pub cancelled: u64,
-    pub rejected: u64,
-    cached_tokens: u64,
-    generated_tokens: u64,
-    first_token: Histogram,
-    duration: Histogram,
+    /// Sequences that ended by themselves, and at their limit.
+    pub stopped: u64,
+    pub cut_short: u64,
+    pub prompt_tokens: u64,
+    pub cached_tokens: u64,
+    pub generated_tokens: u64,
+    pub longest_sequence: usize,
+    pub steps: u64,
+    /// The sum over steps of the sequences that ran.
+    pub sequence_steps: u64,
+    /// The time of steps, divided between prompts and decoding by their rows.
+    pub prefill_seconds: f64,
+    pub decode_seconds: f64,
+    pub first_token: Histogram,
+    pub between_tokens: Histogram,
+    pub queue_time: Histogram,
+    pub prompt_time: Histogram,
+    pub generation_time: Histogram,
+    pub running_time: Histogram,
+    pub duration: Histogram,
+    pub prompt_lengths: Histogram<true>,
+    pub answer_lengths: Histogram<true>,
+}
+
+#[derive(Clone, Default)]
+pub(super) struct SharedMetrics(Arc<Mutex<Metrics>>);
+
+impl SharedMetrics {
+    /// Requests are still counted after a panic in the engine's thread.
+    pub fn lock(&self) -> MutexGuard<'_, Metrics> {
+        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+    }
 }
 
 impl Metrics {
-    /// `age` is the time since the request was submitted.
-    pub fn token(&mut self, event: &Event, age: Duration, is_first: bool) {
-        self.generated_tokens += 1;
-        if is_first {
-            self.cached_tokens += event.cached_tokens as u64;
-            self.first_token.observe(age);
-        }
-        if event.finish.is_some() {
-            self.duration.observe(age);
+    pub fn step(&mut self, step: &Step, time: Duration) {
+        let rows = step.prefill_tokens + step.decode_tokens;
+        if rows > 0 {
+            let share = |tokens: usize| time.as_secs_f64() * tokens as f64 / rows as f64;
+            self.prefill_seconds += share(step.prefill_tokens);
+            self.decode_seconds += share(step.decode_tokens);
+            self.prompt_tokens += step.prefill_tokens as u64;
+            self.steps += 1;
+            self.sequence_steps += step.sequences as u64;
         }
     }
 
-    pub fn to_text(&self, heap: &[(&str, u64)]) -> String {
-        let Counters { running, waiting, total_blocks, free_blocks, preemptions } = self.counters;
-        let one = |value: u64| vec![(String::new(), value as f64)];
-        let heap = heap.iter().map(|(name, bytes)| (format!("{{stat=\"{name}\"}}"), *bytes as f64)).collect();
-        let families = [
-            ("prompt_tokens_total", "counter", "Prompt tokens computed.", one(self.prompt_tokens)),
-            (
-                "cached_tokens_total",
-                "counter",
-                "Prompt tokens taken from the prefix cache.",
-                one(self.cached_tokens),
-            ),
-            ("generated_tokens_total", "counter", "Tokens generated.", one(self.generated_tokens)),
-            ("requests_cancelled_total", "counter", "Sequences whose client hung up.", one(self.cancelled)),
-            ("requests_rejected_total", "counter", "Requests answered with 429.", one(self.rejected)),
-            (
-                "preemptions_total",
-                "counter",
-                "Times that a sequence gave its blocks back and waited.",
-                one(preemptions),
-            ),
-            ("requests_running", "gauge", "Sequences in the batch.", one(running as u64)),
-            ("requests_waiting", "gauge", "Sequences in the queue.", one(waiting as u64)),
-            ("kv_blocks", "gauge", "Blocks in the KV pool.", one(total_blocks as u64)),
-            ("kv_blocks_free", "gauge", "Blocks that no sequence holds.", one(free_blocks as u64)),
-            ("kv_block_tokens", "gauge", "Tokens in a block.", one(BLOCK_TOKENS as u64)),
-            (
-                "time_to_first_token_seconds",
-                "histogram",
-                "From submission to the first token.",
-                self.first_token.samples(),
-            ),
-            (
-                "request_duration_seconds",
-                "histogram",
-                "From submission to the last token.",
-                self.duration.samples(),
-            ),
-            ("jemalloc_bytes", "gauge", "The allocator's statistics.", heap),
-        ];
-        let family = |(name, kind, help, samples): (&str, &str, &str, Vec<(String, f64)>)| {
-            let samples: String =
-                samples.iter().map(|(suffix, value)| format!("plateau_{name}{suffix} {value}\n")).collect();
-            format!("# HELP plateau_{name} {help}\n# TYPE plateau_{name} {kind}\n{samples}")
-        };
-        families.into_iter().map(family).collect()
+    /// `gap` is the time since the sequence's last token, and `age` that since it was queued.
+    pub fn token(&mut self, gap: Option<Duration>, age: Duration, cached_tokens: usize) {
+        self.generated_tokens += 1;
+        if let Some(gap) = gap {
+            self.between_tokens.observe(gap.as_secs_f64());
+        } else {
+            self.cached_tokens += cached_tokens as u64;
+            self.first_token.observe(age.as_secs_f64());
+        }
+    }
+
+    pub fn end(&mut self, last: &Update, prompt_tokens: usize, generated_tokens: usize) {
+        let Times { queue, prompt, generation } = last.times;
+        for (histogram, time) in [
+            (&mut self.queue_time, queue),
+            (&mut self.prompt_time, prompt),
+            (&mut self.generation_time, generation),
+            (&mut self.running_time, prompt + generation),
+            (&mut self.duration, queue + prompt + generation),
+        ] {
+            histogram.observe(time.as_secs_f64());
+        }
+        self.prompt_lengths.observe(prompt_tokens as f64);
+        self.answer_lengths.observe(generated_tokens as f64);
+        self.longest_sequence = self.longest_sequence.max(prompt_tokens + generated_tokens);
+        match last.news {
+            News::Generated { end: Some(end), .. } if end.finish == Finish::Length => self.cut_short += 1,
+            _ => self.stopped += 1,
+        }
     }
 }

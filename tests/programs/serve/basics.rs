@@ -1,60 +1,9 @@
-use std::io::{Read, Write};
-use std::net::TcpStream;
-use std::time::{Duration, Instant};
+use std::io::Read;
 
 use serde_json::{Value, json};
 
-use crate::support::{Run, Server, TINY, free_port, harness, plateau};
-
-fn serve(options: &str) -> Server {
-    Server::start(plateau(&format!("serve {TINY} --threads 1 {options}")))
-}
-
-impl Server {
-    fn request(&self, path: &str, headers: &[(&str, &str)], body: Option<&str>) -> (u16, String) {
-        let agent: ureq::Agent =
-            ureq::Agent::config_builder().http_status_as_error(false).proxy(None).build().into();
-        let request = ureq::http::Request::builder()
-            .method(if body.is_some() { "POST" } else { "GET" })
-            .uri(format!("http://{}{path}", self.address));
-        let request = headers.iter().fold(request, |request, (name, value)| request.header(*name, *value));
-        let mut response = agent.run(request.body(body.unwrap_or_default()).unwrap()).unwrap();
-        (response.status().as_u16(), response.body_mut().read_to_string().unwrap())
-    }
-
-    #[track_caller]
-    fn post(&self, path: &str, body: &Value, status: u16) -> Value {
-        let (found, text) = self.request(path, &[], Some(&body.to_string()));
-        assert_eq!(found, status, "{text}");
-        serde_json::from_str(&text).unwrap()
-    }
-
-    /// Sends a long request, and reads nothing of the answer.
-    fn open(&self, stream: bool) -> TcpStream {
-        let body = json!({"prompt": "a", "max_tokens": 16_000, "ignore_eos": true, "logprobs": 20, "stream": stream}).to_string();
-        let mut connection = TcpStream::connect(&self.address).unwrap();
-        write!(
-            connection,
-            "POST /v1/completions HTTP/1.1\r\nconnection: close\r\ncontent-length: {}\r\n\r\n{body}",
-            body.len()
-        )
-        .unwrap();
-        connection
-    }
-
-    fn metric(&self, name: &str) -> u64 {
-        let (_, text) = self.request("/metrics", &[], None);
-        text.lines().find_map(|line| line.strip_prefix(&format!("plateau_{name} "))).unwrap().parse().unwrap()
-    }
-
-    #[track_caller]
-    fn wait_for(&self, name: &str, value: u64) {
-        let start = Instant::now();
-        while self.metric(name) != value {
-            assert!(start.elapsed() < Duration::from_secs(60), "{name} is {}", self.metric(name));
-        }
-    }
-}
+use super::{hello, serve};
+use crate::support::{Run, TINY, free_port, harness};
 
 #[test]
 fn a_stream_is_the_whole_answer_in_pieces_without_split_characters_or_stop_strings() {
@@ -106,6 +55,74 @@ fn ignore_eos_never_picks_an_end_token() {
 }
 
 #[test]
+fn an_end_token_has_its_log_probability_whole_or_streamed() {
+    let server = serve("");
+    let body =
+        json!({"prompt": [1, 300], "echo": true, "logit_bias": {"2": 100}, "max_tokens": 1, "logprobs": 1});
+    let logprobs = &server.post("/v1/completions", &body, 200)["choices"][0]["logprobs"];
+    assert!(
+        logprobs["tokens"][2] == "</s>" && logprobs["token_logprobs"][2].as_f64().unwrap() < 0.0,
+        "{logprobs}"
+    );
+    assert_eq!(server.stream("/v1/completions", &body)[0]["choices"][0]["logprobs"], *logprobs);
+}
+
+#[test]
+fn the_last_token_has_a_chunk_before_the_one_that_ends_its_choice() {
+    let chunks = serve("").stream(
+        "/v1/chat/completions",
+        &json!({"messages": hello(), "logit_bias": [["a", 100]], "max_tokens": 2}),
+    );
+    let told = |chunk: &Value| json!([chunk["choices"][0]["delta"], chunk["choices"][0]["finish_reason"]]);
+    let token = json!([{"content": " a"}, null]);
+    assert_eq!(
+        Value::from_iter(chunks.iter().map(told)),
+        json!([[{"role": "assistant", "content": null}, null], token, token, [{}, "length"]])
+    );
+    assert_eq!(chunks[3]["timings"]["predicted_n"], 2);
+}
+
+#[test]
+fn a_stream_has_no_chunk_until_its_first_token() {
+    let server = serve("--parallel 1 --ctx-size 16384 --kernels portable");
+    let _ahead = server.open(false);
+    server.wait_for("requests_running", 1);
+    let mut waiting =
+        server.send("/v1/chat/completions", &json!({"messages": hello(), "stream": true}).to_string());
+    server.wait_for("requests_waiting", 1);
+    let mut head = [0; 4096];
+    let count = waiting.read(&mut head).unwrap();
+    assert!(head[..count].starts_with(b"HTTP/1.1 200") && head[..count].ends_with(b"GMT\r\n\r\n"));
+}
+
+#[test]
+fn an_answer_is_cut_to_the_context_and_to_the_servers_limit() {
+    for (options, tokens) in [("-c 64", 62), ("-n 5", 5)] {
+        let answer = serve(options).post(
+            "/v1/completions",
+            &json!({"prompt": "a", "max_tokens": 9999, "ignore_eos": true}),
+            200,
+        );
+        assert!(
+            answer["usage"]["completion_tokens"] == tokens
+                && answer["choices"][0]["finish_reason"] == "length"
+        );
+    }
+}
+
+#[test]
+fn a_request_with_many_choices_takes_turns_with_others() {
+    let server = serve("--parallel 1 --kernels portable");
+    let _many = server.send(
+        "/v1/completions",
+        &json!({"prompt": "a", "n": 128, "max_tokens": 500, "ignore_eos": true}).to_string(),
+    );
+    server.wait_for("requests_running", 1);
+    server.post("/v1/completions", &json!({"prompt": "a", "max_tokens": 1}), 200);
+    assert!(server.metric("requests_waiting") > 0);
+}
+
+#[test]
 fn the_prefix_cache_changes_no_answer_and_is_counted() {
     let (server, prefix) = (serve(""), Vec::from_iter((0..2000).map(|index| 300 + index % 199)));
     let ask = |last: u32, cache: bool| {
@@ -122,32 +139,42 @@ fn the_prefix_cache_changes_no_answer_and_is_counted() {
 #[test]
 fn bad_requests_get_errors_that_name_the_cause() {
     let server = serve("--ctx-size 256");
-    let user = json!([{"role": "user", "content": "hi"}]);
+    let user = hello();
     for (path, body, words) in [
         ("completions", json!({}), "prompt is required"),
         ("completions", json!({"prompt": [512]}), "vocabulary has 512"),
         (
             "completions",
-            json!({"prompt": "a", "max_tokens": 300}),
-            "2 tokens and 300 more to generate exceed the KV pool of 256",
+            json!({"prompt": vec![5; 300]}),
+            "maximum context length is 256 tokens (--ctx-size). The prompt is too long: it has 300",
         ),
         ("completions", json!({"prompt": "a", "temperature": "hot"}), "temperature must be a number"),
         ("completions", json!({"prompt": "a", "top_p": 2}), "top_p is 2"),
         ("completions", json!({"prompt": "a", "n": 0}), "n must be"),
-        ("completions", json!({"prompt": "a", "logit_bias": {"x": 1}}), "logit_bias"),
+        ("completions", json!({"prompt": "a", "logit_bias": {"5": "x"}}), "logit_bias"),
         ("completions", json!({"prompt": "a", "mirostat": 2}), "mirostat is not supported"),
         ("completions", json!({"prompt": "a", "samplers": ["temperature"]}), "samplers must have"),
         ("chat/completions", json!({"messages": []}), "at least one message"),
         (
             "chat/completions",
             json!({"messages": user, "tools": [{"type": "function"}]}),
-            "tools is not supported",
+            "tools must each have a name",
         ),
         (
             "chat/completions",
-            json!({"messages": user, "response_format": {"type": "json_object"}}),
-            "response_format is not supported",
+            json!({"messages": user, "documents": [{"text": "a"}]}),
+            "documents is not supported",
         ),
+        (
+            "chat/completions",
+            json!({"messages": user, "reasoning_effort": "high"}),
+            "reasoning_effort is not supported",
+        ),
+        ("chat/completions", json!({"messages": user, "continue_final_message": true}), "from the assistant"),
+        ("chat/completions", json!({"messages": user, "tool_choice": "required"}), "not in tools"),
+        ("responses", json!({"input": "a", "previous_response_id": "b"}), "stores nothing"),
+        ("embeddings", json!({"input": "a", "dimensions": 3}), "dimensions must be"),
+        ("embeddings", json!({"input": []}), "input has no tokens"),
         (
             "chat/completions",
             json!({"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}),
@@ -167,7 +194,7 @@ fn bad_requests_get_errors_that_name_the_cause() {
     );
     assert_eq!(server.request("/v1/completions", &[], Some(&"[".repeat(100_000))).0, 400);
     assert_eq!(server.request("/v1/completions", &[], Some(&" ".repeat((8 << 20) + 1))).0, 413);
-    assert_eq!(server.request("/v1/embeddings", &[], Some("{}")).0, 404);
+    assert_eq!(server.request("/v1/rerank", &[], Some("{}")).0, 404);
     let tokens = server.post("/tokenize", &json!({"content": "né</s>"}), 200);
     assert_eq!(server.post("/detokenize", &tokens, 200)["content"], " né</s>");
 }
@@ -215,8 +242,7 @@ fn a_client_that_stops_reading_stalls_nobody_and_sigterm_waits_for_it() {
     let mut stalled = server.open(true);
     server.wait_for("requests_running", 1);
     server.post("/v1/completions", &json!({"prompt": "a"}), 200);
-    // SAFETY: the process is this test's child, and has not been waited for.
-    unsafe { libc::kill(server.process.id() as i32, libc::SIGTERM) };
+    server.signal(libc::SIGTERM);
     let mut answer = String::new();
     stalled.read_to_string(&mut answer).unwrap();
     assert!(answer.contains("data: [DONE]") && server.process.wait().unwrap().success());

@@ -1,0 +1,69 @@
+//! OpenAI's `/v1/completions`.
+
+use serde_json::{Value, json};
+
+use super::openai::{Envelope, finish_reason};
+use super::{Dialect, chat};
+use crate::server::answer::{Answer, Event, Json, Kind, Output, With, scores};
+use crate::server::error::ApiError;
+use crate::server::query::{Draft, Fields, MAX_CHOICES, choices_per_prompt, prompt};
+use crate::server::setup::Setup;
+
+/// OpenAI's default. A chat goes on until it ends or the context is full.
+const USUAL_TOKENS: usize = 16;
+
+struct Completions(Envelope);
+
+pub fn read(fields: &Fields, setup: &Setup) -> Result<(Draft, Box<dyn Dialect>), ApiError> {
+    let mut draft = Draft::new(fields, setup, &chat::LIMITS, Some(USUAL_TOKENS))?;
+    draft.query.echo = fields.flag("echo")?.unwrap_or(false);
+    draft.query.logprobs = chat::logprobs(fields)?;
+    set_prompts(&mut draft, fields, setup)?;
+    Ok((draft, Box::new(Completions(Envelope::new("cmpl", "text_completion", fields)?))))
+}
+
+/// For any endpoint that continues `prompt` as it is.
+pub(super) fn set_prompts(draft: &mut Draft, fields: &Fields, setup: &Setup) -> Result<(), ApiError> {
+    fields.refuse(&[("tools", "[]"), ("functions", "[]"), ("documents", "[]")])?;
+    draft.set_format(chat::response_format(fields)?)?;
+    let query = &mut draft.query;
+    query.choices_per_prompt = choices_per_prompt(fields)?;
+    query.prompts = prompt::prompts(fields, "prompt", MAX_CHOICES / query.choices_per_prompt, setup)?;
+    Ok(())
+}
+
+fn choice<'a>(answer: &'a Answer, index: usize, text: String, reason: Option<&str>) -> Json<'a> {
+    let logprobs = answer
+        .query
+        .logprobs
+        .map(|_| scores::columns(answer.choices[index].scores(), &answer.setup.tokenizer));
+    json!({"index": index, "text": text, "finish_reason": reason})
+        .with("logprobs", logprobs.unwrap_or(Value::Null.into()))
+}
+
+impl Dialect for Completions {
+    fn whole<'a>(&'a self, answer: &'a Answer) -> Json<'a> {
+        let choices = answer.choices.iter().enumerate();
+        let choices = choices
+            .map(|(index, own)| choice(answer, index, own.text(&Kind::Content), Some(finish_reason(own))));
+        self.0.whole(answer, choices.collect())
+    }
+
+    fn stream(&self, answer: &mut Answer, index: usize, event: Event, out: &mut Output) {
+        let mut send = |answer: &mut Answer, text| {
+            out.data(self.0.chunk(answer, choice(answer, index, text, None)));
+            answer.mark_sent(index);
+        };
+        match event {
+            Event::Grew(_, text) => send(answer, text),
+            Event::Ended => {
+                if !answer.choices[index].scores().is_empty() {
+                    send(answer, String::new());
+                }
+                let reason = finish_reason(&answer.choices[index]);
+                self.0.end_choice(answer, choice(answer, index, String::new(), Some(reason)), out);
+            }
+            _ => {}
+        }
+    }
+}

@@ -1,0 +1,99 @@
+//! Receives bodies within the budget, and works on them away from the thread that serves every connection.
+
+use std::time::Duration;
+
+use axum::body::{Body, BodyDataStream, HttpBody};
+use axum::http::StatusCode;
+use futures_util::StreamExt;
+use tokio::sync::Semaphore;
+use tokio::time::timeout;
+
+use super::budget::Lease;
+use super::error::ApiError;
+
+/// Some two million tokens of English.
+const MAX_BODY_BYTES: usize = 8 << 20;
+const BODY_TIMEOUT: Duration = Duration::from_secs(60);
+
+pub(super) async fn receive(body: Body, lease: &Lease) -> Result<Vec<u8>, ApiError> {
+    let (declared, mut chunks) = (body.size_hint().lower() as usize, body.into_data_stream());
+    let slow = |_| {
+        ApiError::new(StatusCode::REQUEST_TIMEOUT, "body_too_slow", "the body did not arrive in a minute")
+    };
+    let received = timeout(BODY_TIMEOUT, collect(declared, &mut chunks, lease)).await.map_err(slow)?;
+    if received.is_err() {
+        lease.keep(0)?;
+        discard(chunks).await;
+    }
+    received
+}
+
+/// Nothing is paid for before the first bytes come.
+async fn collect(declared: usize, chunks: &mut BodyDataStream, lease: &Lease) -> Result<Vec<u8>, ApiError> {
+    let (mut bytes, mut paid) = (Vec::new(), 0);
+    while let Some(chunk) = chunks.next().await {
+        let chunk = chunk
+            .map_err(|_| ApiError::new(StatusCode::BAD_REQUEST, "body_cut_off", "the body is cut off"))?;
+        let needed = bytes.len() + chunk.len();
+        if needed.max(declared) > MAX_BODY_BYTES {
+            let message = format!("the body is over the limit of {} MiB", MAX_BODY_BYTES >> 20);
+            return Err(ApiError::new(StatusCode::PAYLOAD_TOO_LARGE, "body_too_large", message));
+        }
+        if needed > paid {
+            // All of a declared body is paid for at once, so that a large one is never taken for a small one.
+            let room = if declared > 0 { declared } else { (2 * needed).min(MAX_BODY_BYTES) };
+            lease.take(room - paid)?;
+            bytes.reserve_exact(room - bytes.len());
+            paid = room;
+        }
+        bytes.extend_from_slice(&chunk);
+    }
+    Ok(bytes)
+}
+
+/// Reads the rest of a refused body. Most clients read no reply until they have sent everything, and would
+/// see only a broken connection.
+pub(super) async fn discard(mut chunks: BodyDataStream) {
+    let mut left = 8 * MAX_BODY_BYTES;
+    let read = async {
+        while left > 0
+            && let Some(Ok(chunk)) = chunks.next().await
+        {
+            left = left.saturating_sub(chunk.len());
+        }
+    };
+    let _whichever_ends_first = timeout(BODY_TIMEOUT, read).await;
+}
+
+/// Turns on the threads that parse and tokenize. Large work has a lane of its own, so small work never waits for it.
+pub(super) struct Lanes {
+    small: Semaphore,
+    large: Semaphore,
+}
+
+impl Lanes {
+    /// Work that has lost its client can outlast its turn for a moment.
+    pub const THREADS: usize = 4;
+    /// llguidance compiles by recursion. Only the pages that are used become resident.
+    pub const STACK_BYTES: usize = 64 << 20;
+
+    pub fn new() -> Self {
+        Self { small: Semaphore::new(2), large: Semaphore::new(1) }
+    }
+
+    pub async fn run<T: Send + 'static>(
+        &self,
+        is_large: bool,
+        work: impl FnOnce() -> Result<T, ApiError> + Send + 'static,
+    ) -> Result<T, ApiError> {
+        let _turn = if is_large { &self.large } else { &self.small }.acquire().await;
+        let failed = |_| {
+            ApiError::new(
+                StatusCode::INTERNAL_SERVER_ERROR,
+                "internal_error",
+                "the request could not be handled",
+            )
+        };
+        tokio::task::spawn_blocking(work).await.map_err(failed)?
+    }
+}

@@ -8,10 +8,13 @@ use serde_json::{Value, json};
 use ureq::Agent;
 use ureq::http::Uri;
 
+use super::stress::Stress;
 use crate::workload::{Cancel, Job, Pattern};
 
 /// A request may wait behind many long prompts.
 const PATIENCE: Duration = Duration::from_secs(900);
+/// After this, a request that is made to be too large is abandoned, which is part of the stress.
+const LARGE_PATIENCE: Duration = Duration::from_millis(500);
 const MAX_REPLY_BYTES: u64 = 64 << 20;
 
 /// One token each in most vocabularies, so that a prompt's length follows its number of words.
@@ -28,8 +31,9 @@ pub(super) enum Kind {
     Chat,
     /// Chat whose answer must fit a JSON schema.
     Schema,
-    /// A body that is not JSON, which the server should refuse and survive.
-    Malformed,
+    /// Chat that must call a tool.
+    Tool,
+    Stress(Stress),
 }
 
 pub(super) struct Ask<'a> {
@@ -130,9 +134,12 @@ impl Client {
         self.model = self.model.take().or_else(|| self.models()?.1);
         let (mut refusals, all_words) = (Vec::new(), WORDS.join(" "));
         self.kinds.clear();
-        for (kind, name) in
-            [(Kind::Completion, "completions"), (Kind::Chat, "chat"), (Kind::Schema, "a JSON schema")]
-        {
+        for (kind, name) in [
+            (Kind::Completion, "completions"),
+            (Kind::Chat, "chat"),
+            (Kind::Schema, "a JSON schema"),
+            (Kind::Tool, "a tool call"),
+        ] {
             let tokens = |text| {
                 self.send(&Ask {
                     kind,
@@ -164,15 +171,18 @@ impl Client {
         self.model.as_deref()
     }
 
-    /// Endpoints and streaming take turns. Schemas and bad input are slow or noisy, so few workloads have them.
+    /// Endpoints and streaming take turns. Schemas, tools and stress are slow or noisy, so few workloads have them.
     pub(super) fn kind_of(&self, pattern: Pattern, job: &Job) -> (Kind, bool) {
-        let has_all = matches!(pattern, Pattern::Tiny | Pattern::Mixed);
-        let usual = || self.kinds.iter().map(|kind| kind.0).filter(|kind| *kind != Kind::Schema || has_all);
+        let is_wanted = |kind: &Kind| match kind {
+            Kind::Schema => matches!(pattern, Pattern::Tiny | Pattern::Mixed),
+            Kind::Tool => pattern == Pattern::Mixed,
+            _ => true,
+        };
         // Cancels go in fours too, and each should meet every kind of request.
         let turn = job.number + job.number / 4;
-        let kind = usual().cycle().nth(turn / 2 % 6).unwrap_or(Kind::Schema);
+        let usual = self.kinds.iter().map(|kind| kind.0).filter(is_wanted).cycle().nth(turn / 2 % 12);
         (
-            if has_all && job.number % 16 == 15 { Kind::Malformed } else { kind },
+            Stress::of(pattern, job.number).map_or(usual.unwrap_or(Kind::Schema), Kind::Stress),
             turn % 2 == 1 || job.cancel == Some(Cancel::Decoding),
         )
     }
@@ -194,15 +204,21 @@ impl Client {
 
     pub(super) fn send(&self, ask: &Ask) -> Result<Reply, Failure> {
         let (path, body) = self.request(ask);
+        let is_large = matches!(ask.kind, Kind::Stress(stress) if stress != Stress::Malformed);
         let timeout = match ask.hang_up {
+            _ if is_large => LARGE_PATIENCE,
             Some(Cancel::Queued) => Duration::from_millis(2),
             Some(Cancel::Prefilling) => Duration::from_millis(30),
             _ => PATIENCE,
         };
         let start = Instant::now();
         let request = self
-            .authorized(self.agent.post(format!("{}/{path}", self.base)), timeout)
+            .authorized(self.agent.post(format!("{}/{path}", self.base.trim_end_matches("/v1"))), timeout)
             .content_type("application/json");
+        let request = match ask.kind {
+            Kind::Stress(Stress::UnfinishedUpload) => request.header("content-length", body.len() + 1),
+            _ => request,
+        };
         let outcome = request.send(body).map_err(Failure::from).and_then(|response| {
             let (status, mut body) =
                 (response.status().as_u16(), response.into_body().into_reader().take(MAX_REPLY_BYTES));
@@ -223,7 +239,11 @@ impl Client {
             }
         });
         match outcome {
-            Err(failure) if ask.kind == Kind::Malformed && failure.status.is_some() => Ok(Reply::default()),
+            // A server may drop the connection of a body that is too large. If it has died, the next request tells.
+            _ if is_large => Ok(Reply::default()),
+            Err(failure) if matches!(ask.kind, Kind::Stress(_)) && failure.status.is_some() => {
+                Ok(Reply::default())
+            }
             Err(_) if timeout < PATIENCE && start.elapsed() >= timeout => Ok(Reply::default()),
             outcome => outcome,
         }
@@ -246,22 +266,25 @@ impl Client {
         // The last two are llama.cpp's, and servers that do not know them ignore them.
         let mut body = json!({
             "model": self.model.as_deref().unwrap_or("default"), "max_tokens": ask.max_tokens, "temperature": 0, "stream": ask.stream,
-            "ignore_eos": ask.kind != Kind::Schema, "cache_prompt": ask.reuse_prefix,
+            "ignore_eos": !matches!(ask.kind, Kind::Schema | Kind::Tool), "cache_prompt": ask.reuse_prefix,
         });
         if ask.stream {
             body["stream_options"] = json!({"include_usage": true});
         }
+        let schema =
+            json!({"type": "object", "properties": {"word": {"type": "string"}}, "required": ["word"]});
         if ask.kind == Kind::Schema {
-            let schema =
-                json!({"type": "object", "properties": {"word": {"type": "string"}}, "required": ["word"]});
             body["response_format"] =
                 json!({"type": "json_schema", "json_schema": {"name": "answer", "schema": schema}});
+        } else if ask.kind == Kind::Tool {
+            body["tools"] = json!([{"type": "function", "function": {"name": "note", "parameters": schema}}]);
+            body["tool_choice"] = "required".into();
         }
         let (path, field, content) = match ask.kind {
-            Kind::Malformed => return ("completions", "{\"prompt\": [".into()),
-            Kind::Completion => ("completions", "prompt", json!(ask.text)),
-            Kind::Chat | Kind::Schema => {
-                ("chat/completions", "messages", json!([{"role": "user", "content": ask.text}]))
+            Kind::Stress(stress) => return stress.request(&body["model"]),
+            Kind::Completion => ("v1/completions", "prompt", json!(ask.text)),
+            Kind::Chat | Kind::Schema | Kind::Tool => {
+                ("v1/chat/completions", "messages", json!([{"role": "user", "content": ask.text}]))
             }
         };
         body[field] = content;

@@ -2,6 +2,7 @@
 
 mod client;
 mod lab;
+mod stress;
 mod tally;
 
 use anyhow::{Result, bail, ensure};

@@ -50,8 +50,20 @@ impl ApiError {
         }
     }
 
+    /// Makes a request that can never fit the fault of one field.
+    pub fn blaming(self, field: &'static str) -> Self {
+        match self.status {
+            StatusCode::PAYLOAD_TOO_LARGE => Self::field(field, format!("is too large: {}", self.message)),
+            _ => self,
+        }
+    }
+
     pub fn engine_gone() -> Self {
         Self::new(StatusCode::INTERNAL_SERVER_ERROR, "engine_stopped", "the engine has stopped")
+    }
+
+    pub fn internal() -> Self {
+        Self::new(StatusCode::INTERNAL_SERVER_ERROR, "internal_error", "the request could not be handled")
     }
 
     /// Only the log ever shows it, under nginx's status for the same.

@@ -1,11 +1,10 @@
-//! Receives bodies within the budget, and works on them away from the thread that serves every connection.
+//! Receives bodies within the budget.
 
 use std::time::Duration;
 
 use axum::body::{Body, BodyDataStream, HttpBody};
 use axum::http::StatusCode;
 use futures_util::StreamExt;
-use tokio::sync::Semaphore;
 use tokio::time::timeout;
 
 use super::budget::Lease;
@@ -63,37 +62,4 @@ pub(super) async fn discard(mut chunks: BodyDataStream) {
         }
     };
     let _whichever_ends_first = timeout(BODY_TIMEOUT, read).await;
-}
-
-/// Turns on the threads that parse and tokenize. Large work has a lane of its own, so small work never waits for it.
-pub(super) struct Lanes {
-    small: Semaphore,
-    large: Semaphore,
-}
-
-impl Lanes {
-    /// Work that has lost its client can outlast its turn for a moment.
-    pub const THREADS: usize = 4;
-    /// llguidance compiles by recursion. Only the pages that are used become resident.
-    pub const STACK_BYTES: usize = 64 << 20;
-
-    pub fn new() -> Self {
-        Self { small: Semaphore::new(2), large: Semaphore::new(1) }
-    }
-
-    pub async fn run<T: Send + 'static>(
-        &self,
-        is_large: bool,
-        work: impl FnOnce() -> Result<T, ApiError> + Send + 'static,
-    ) -> Result<T, ApiError> {
-        let _turn = if is_large { &self.large } else { &self.small }.acquire().await;
-        let failed = |_| {
-            ApiError::new(
-                StatusCode::INTERNAL_SERVER_ERROR,
-                "internal_error",
-                "the request could not be handled",
-            )
-        };
-        tokio::task::spawn_blocking(work).await.map_err(failed)?
-    }
 }

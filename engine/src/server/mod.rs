@@ -17,6 +17,7 @@ mod exchange;
 mod grammar;
 mod heap;
 mod intake;
+mod lanes;
 mod log;
 mod metrics;
 mod prometheus;
@@ -37,7 +38,7 @@ pub use access::Access;
 use budget::Budget;
 use connections::Signals;
 pub use heap::Heap;
-use intake::Lanes;
+use lanes::Lanes;
 use log::Log;
 use serde_json::{Value, json};
 #[doc(hidden)]
@@ -79,8 +80,7 @@ impl Server {
         (self.heap.return_freed_pages)();
         let runtime = tokio::runtime::Builder::new_current_thread()
             .enable_all()
-            .max_blocking_threads(Lanes::THREADS)
-            .thread_stack_size(Lanes::STACK_BYTES)
+            .max_blocking_threads(Lanes::threads())
             .build()?;
         let (_context, address) = (runtime.enter(), listener.local_addr()?);
         listener.set_nonblocking(true)?;
@@ -99,7 +99,8 @@ impl Server {
         });
 
         let watchdog = Watchdog(state.clone());
-        let thread = std::thread::Builder::new().name("plateau-engine".into()).stack_size(Lanes::STACK_BYTES);
+        let thread =
+            std::thread::Builder::new().name("plateau-engine".into()).stack_size(grammar::STACK_BYTES);
         let engine = thread.spawn(move || {
             let (state, (jobs, queue)) = (&watchdog.0, mpsc::channel());
             let (setup, engine) = Setup::new(load()?, state.heap);

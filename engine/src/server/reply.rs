@@ -17,6 +17,7 @@ use super::error::ApiError;
 use super::exchange::Exchange;
 use super::grammar::Constraint;
 use super::intake;
+use super::lanes::Lane;
 use super::query::Fields;
 use super::worker::{Client, Job};
 
@@ -32,8 +33,8 @@ async fn with_fields<T: Send + 'static>(
     work: impl FnOnce(&Fields, &Exchange) -> Result<T, ApiError> + Send + 'static,
 ) -> Result<T, ApiError> {
     let (bytes, own) = (intake::receive(body, &exchange.lease).await?, exchange.clone());
-    let is_large = bytes.len() > SMALL_BODY_BYTES;
-    exchange.state.lanes.run(is_large, move || work(&Fields::parse(&bytes, &own.lease)?, &own)).await
+    let lane = if bytes.len() > SMALL_BODY_BYTES { Lane::Large } else { Lane::Small };
+    exchange.state.lanes.run(lane, move || work(&Fields::parse(&bytes, &own.lease)?, &own)).await
 }
 
 fn json_response(bytes: Bytes) -> Response {
@@ -62,10 +63,17 @@ pub(super) async fn with_engine(
     let work = move |fields: &Fields, exchange: &Exchange| {
         let setup = &exchange.state.service().setup;
         let (draft, dialect) = read(fields, setup)?;
-        Ok((draft.finish(exchange.key, setup, &exchange.lease)?, dialect))
+        Ok((draft.finish(exchange.key, setup)?, dialect))
     };
-    let ((query, constraint), dialect) = with_fields(&exchange, body, work).await?;
+    let ((mut query, grammar), dialect) = with_fields(&exchange, body, work).await?;
     let (setup, lease) = (exchange.state.service().setup.clone(), exchange.lease.clone());
+    let mut constraint = None;
+    if let Some(source) = grammar {
+        lease.keep(query.bytes() + source.lark.capacity())?;
+        let own = exchange.clone();
+        let compile = move || own.state.service().setup.grammars.compile(&source, &own.lease);
+        query.constrain(constraint.insert(exchange.state.lanes.run(Lane::Grammar, compile).await?), &setup);
+    }
     lease.keep(query.bytes() + constraint.as_ref().map_or(0, |constraint| constraint.bytes))?;
     let answer = Answer::new(exchange.id.clone(), Arc::new(query), setup, lease)?;
     let reply = Reply {
@@ -128,7 +136,7 @@ impl Reply {
         let (state, lease) = (self.exchange.state.clone(), self.answer.lease.clone());
         let is_large = lease.is_large();
         let write = move || Output::whole(lease, self.dialect.whole(&self.answer));
-        if is_large { state.lanes.run(true, write).await } else { write() }.map(json_response)
+        if is_large { state.lanes.run(Lane::Large, write).await } else { write() }.map(json_response)
     }
 
     fn stream(self) -> Response {

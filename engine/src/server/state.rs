@@ -10,7 +10,7 @@ use super::access::Access;
 use super::budget::Budget;
 use super::error::ApiError;
 use super::heap::Heap;
-use super::intake::Lanes;
+use super::lanes::Lanes;
 use super::log::Log;
 use super::metrics::SharedMetrics;
 use super::setup::Setup;

@@ -85,15 +85,20 @@ fn a_constraint_that_cannot_be_used_is_refused_with_the_reason() {
         ("json_schema", json!({"$ref": "http://127.0.0.1:9/schema"}), "$ref"),
         ("json_schema", json!({"type": "integer", "minimum": 2, "maximum": 1}), "Unsatisfiable"),
         ("json_schema", json!({"enum": Vec::from_iter(0..100_000)}), "too large"),
-        ("json_schema", chain(2400), "d2400"),
-        ("json_schema", chain(2600), "too large"),
+        ("json_schema", chain(1200), "d1200"),
+        ("json_schema", chain(1300), "too large"),
+        ("json_schema", json!({"pattern": "\\pL".repeat(2000)}), "6000 bytes of patterns"),
+        ("grammar", json!("root ::= root"), "no token can come next"),
         ("response_format", json!({"type": "json_schema"}), "must have a schema"),
         ("grammar", json!("root ::= \"a\"\nb ::= (c"), "expected ) on line 2"),
+        ("grammar", json!(format!("root ::= {}", "\"a\" root | ".repeat(2000))), "too large"),
         ("grammar", json!("root ::= other"), "other is not defined"),
         ("grammar", json!(format!("root ::= {}", "(".repeat(9999))), "nest more than"),
     ] {
         server.refuses("/v1/completions", &json!({"prompt": "a", field: value}), 400, words);
     }
+    let ambiguous = json!({"prompt": "a", "grammar": "root ::= root root | [a-z ]", "max_tokens": 9999, "logit_bias": [[2, false]]});
+    server.refuses("/v1/completions", &ambiguous, 400, "grammar cannot be used");
     server.refuses(
         "/completion",
         &json!({"prompt": "a", "json_schema": {}, "ignore_eos": true}),

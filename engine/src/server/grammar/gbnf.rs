@@ -9,6 +9,8 @@ use super::lark::literal;
 
 /// llguidance compiles rules and groups by recursion.
 const MAX_RULES: usize = 2000;
+/// References, literals and operators. The time to compile grows with their square.
+const MAX_PARTS: usize = 5000;
 const MAX_NESTING: usize = 32;
 
 type Result<T> = std::result::Result<T, String>;
@@ -20,15 +22,19 @@ enum Part<'a> {
 
 /// Appends the rules to `out`, and returns the name of the root.
 pub(super) fn translate(source: &str, out: &mut String) -> Result<String> {
-    let (mut parser, mut numbers, mut bodies) = (Parser { rest: source }, HashMap::new(), Vec::new());
+    let (mut parser, mut numbers, mut bodies, mut parts) =
+        (Parser { rest: source }, HashMap::new(), Vec::new(), 0);
     while parser.peek().is_some() {
         let (name, body) = parser.rule().map_err(|cause| {
             format!("{cause} on line {}", source[..source.len() - parser.rest.len()].split('\n').count())
         })?;
         numbers.insert(name, bodies.len());
+        parts += body.len();
         bodies.push(body);
-        if bodies.len() > MAX_RULES {
-            return Err(format!("it is too large: it has more than {MAX_RULES} rules"));
+        if bodies.len() > MAX_RULES || parts > MAX_PARTS {
+            return Err(format!(
+                "it is too large: the limits are {MAX_RULES} rules, and {MAX_PARTS} items and operators"
+            ));
         }
     }
     let number =

@@ -3,11 +3,13 @@
 use plateau_models::chat::{CallFormat, Markup, Thought};
 use serde_json::{Value, json};
 
+use super::schema::Weight;
 use super::{gbnf, schema};
-use crate::server::budget::Lease;
 use crate::server::error::ApiError;
 
 const MAX_GRAMMAR_BYTES: usize = 256 << 10;
+/// Its copies, its lexemes and its syntax tree.
+const BYTES_PER_GRAMMAR_BYTE: usize = 64;
 const ANY_TEXT: &str = r"/(.|\n)*/";
 
 /// What the content of an answer must be, and the field that says so.
@@ -35,14 +37,26 @@ pub struct Shape {
     pub chat: Option<(Markup, Thought)>,
 }
 
+/// A grammar that has yet to be compiled.
+pub struct Source {
+    /// The field to blame for its faults.
+    pub field: &'static str,
+    pub lark: String,
+    /// The heap that compiling takes, besides that for regular expressions.
+    pub(super) compiling_bytes: usize,
+}
+
 /// Rules, to which each part adds its own.
 #[derive(Default)]
-struct Rules(String);
+struct Rules {
+    text: String,
+    schemas: Weight,
+}
 
 impl Rules {
     /// Returns the rule's name.
     fn add(&mut self, head: &str, body: &str) -> String {
-        self.0.extend([head, ": ", body, "\n"]);
+        self.text.extend([head, ": ", body, "\n"]);
         head.trim_end_matches("[lazy]").into()
     }
 }
@@ -52,8 +66,8 @@ pub(super) fn literal(text: &str) -> String {
 }
 
 impl Shape {
-    /// The grammar and the field to blame for its faults, if anything is constrained.
-    pub(super) fn into_lark(self, lease: &Lease) -> Result<Option<(&'static str, String)>, ApiError> {
+    /// `None` if nothing is constrained.
+    pub fn into_source(self) -> Result<Option<Source>, ApiError> {
         let Self { format, calls, chat } = self;
         let is_call_required = calls.as_ref().is_some_and(|calls| calls.is_required);
         let is_gbnf = matches!(format, Some(Format { language: Language::Gbnf(_), .. }));
@@ -77,9 +91,9 @@ impl Shape {
             );
         }
         let content = format.map(|format| match format.language {
-            Language::Schema(schema) => schema::expression(schema),
+            Language::Schema(schema) => schema::expression(schema, &mut rules.schemas),
             Language::Gbnf(source) if source.len() > MAX_GRAMMAR_BYTES => Err(too_large(source.len())),
-            Language::Gbnf(source) => gbnf::translate(&source, &mut rules.0),
+            Language::Gbnf(source) => gbnf::translate(&source, &mut rules.text),
         });
         answers.extend(
             content
@@ -91,11 +105,11 @@ impl Shape {
         let thinking =
             chat.map(|(markup, thought)| thinking(markup, thought, !is_gbnf && !has_free_text, &mut rules));
         rules.add("start", &format!("{} ({})", thinking.unwrap_or_default(), answers.join(" | ")));
-        if rules.0.len() > MAX_GRAMMAR_BYTES {
-            return Err(invalid(field, too_large(rules.0.len())));
+        if rules.text.len() > MAX_GRAMMAR_BYTES {
+            return Err(invalid(field, too_large(rules.text.len())));
         }
-        lease.take(2 * rules.0.len())?;
-        Ok(Some((field, rules.0)))
+        let compiling_bytes = rules.schemas.compiling_bytes() + rules.text.len() * BYTES_PER_GRAMMAR_BYTE;
+        Ok(Some(Source { field, lark: rules.text, compiling_bytes }))
     }
 }
 
@@ -119,7 +133,8 @@ impl Calls {
         let mut alternatives = Vec::new();
         for (index, (name, mut parameters)) in self.tools.into_iter().enumerate() {
             parameters["type"] = "object".into();
-            let schema = schema::expression(parameters).map_err(|cause| format!("{name}: {cause}"))?;
+            let schema = schema::expression(parameters, &mut rules.schemas)
+                .map_err(|cause| format!("{name}: {cause}"))?;
             let arguments = rules.add(&format!("arguments_{index}"), &schema);
             alternatives.push(match format {
                 CallFormat::MistralNamed => format!("{} {arguments}", literal(&format!("{name}[ARGS]"))),

@@ -1,65 +1,80 @@
 //! Constrained output, through llguidance. It allocates, so it runs between the engine's steps and hands over masks.
 
+mod constraint;
 mod gbnf;
 mod lark;
 mod schema;
 
-use std::sync::{Arc, Mutex};
+use std::panic::AssertUnwindSafe;
+use std::sync::Arc;
+use std::thread;
 
-pub use lark::{Calls, Format, Language, Shape};
-use llguidance::api::{ParserLimits, TopLevelGrammar};
+pub use constraint::Constraint;
+pub use lark::{Calls, Format, Language, Shape, Source};
+use llguidance::api::{GrammarInit, ParserLimits, TopLevelGrammar};
+use llguidance::panic_utils::catch_unwind;
 use llguidance::toktrie::{ApproximateTokEnv, TokEnv, TokRxInfo, TokTrie};
-use llguidance::{Matcher, ParserFactory};
+use llguidance::{Logger, Matcher, ParserFactory};
 use plateau_models::{TokenId, Tokenizer};
 
 use super::budget::Lease;
 use super::error::ApiError;
 use super::heap::Heap;
 
-const MAX_SYMBOLS: usize = 100_000;
+/// llguidance works by recursion. Only the pages of a stack that are used become resident.
+pub const STACK_BYTES: usize = 64 << 20;
+/// llguidance's bound on the regular expressions that it builds. A few lines can ask for any number, so the
+/// first try has little, and costs a usual grammar little.
+const FUELS: [u64; 2] = [5_000, 200_000];
+const BYTES_PER_FUEL: usize = 150;
+const MAX_SYMBOLS: usize = 50_000;
 
 pub struct Grammars {
     /// Or why this vocabulary cannot be constrained.
-    factory: Result<Mutex<ParserFactory>, String>,
+    factory: Result<ParserFactory, String>,
     heap: Heap,
-}
-
-/// A grammar's state within one answer. Clones share their lexer.
-#[derive(Clone)]
-pub struct Constraint {
-    matcher: Matcher,
-    field: &'static str,
-    heap: Heap,
-    pub first_mask: Box<[u32]>,
-    /// The heap that compiling left.
-    pub bytes: usize,
-    /// What has been paid for and freed since.
-    credit: i64,
 }
 
 impl Grammars {
     /// `marks` count as their text. No other control token can be part of a constrained answer.
     pub fn new(tokenizer: &Tokenizer, marks: &[TokenId], heap: Heap) -> Self {
-        Self { factory: factory(tokenizer, marks).map(Mutex::new), heap }
+        Self { factory: factory(tokenizer, marks), heap }
     }
 
-    pub fn compile(&self, shape: Shape, lease: &Lease) -> Result<Option<Constraint>, ApiError> {
-        let Some((field, lark)) = shape.into_lark(lease)? else { return Ok(None) };
-        let factory =
-            self.factory.as_ref().map_err(|cause| unusable(field, cause))?.lock().expect("panics are caught");
-        lease.check()?;
-        let (compiled, bytes) = self.heap.weigh(|| {
-            let parser = std::panic::AssertUnwindSafe(|| {
-                factory.create_parser(TopLevelGrammar::from_lark(lark.clone()))
+    pub fn compile(&self, source: &Source, lease: &Lease) -> Result<Constraint, ApiError> {
+        let factory = self.factory.as_ref().map_err(|cause| unusable(source.field, cause))?;
+        let with_fuel = |fuel: u64| {
+            let working_bytes = source.compiling_bytes + fuel as usize * BYTES_PER_FUEL;
+            lease.take(working_bytes).map_err(|refusal| refusal.blaming(source.field))?;
+            let compiled = on_own_stack(|| {
+                Constraint::start(source.field, self.heap, || matcher(factory, &source.lark, fuel))
             });
-            let mut matcher = Matcher::new(llguidance::panic_utils::catch_unwind(parser));
-            matcher.compute_mask_or_eos().map(|mask| (matcher, mask.as_slice().into()))
-        });
-        let (matcher, first_mask) = compiled.map_err(|cause| unusable(field, cause))?;
-        let bytes = bytes.max(0) as usize;
-        lease.take(bytes)?;
-        Ok(Some(Constraint { matcher, field, heap: self.heap, first_mask, bytes, credit: 0 }))
+            lease.give_back(working_bytes);
+            compiled
+        };
+        let constraint = with_fuel(FUELS[0])?.or_else(|_| with_fuel(FUELS[1])?)?;
+        lease.take(constraint.bytes).map(|()| constraint)
     }
+}
+
+/// The stack goes back to the system with the thread.
+fn on_own_stack<T: Send>(work: impl FnOnce() -> T + Send) -> Result<T, ApiError> {
+    let thread = thread::Builder::new().stack_size(STACK_BYTES);
+    thread::scope(|scope| thread.spawn_scoped(scope, work).ok()?.join().ok()).ok_or_else(ApiError::internal)
+}
+
+fn matcher(factory: &ParserFactory, lark: &str, fuel: u64) -> Matcher {
+    let limits = ParserLimits {
+        initial_lexer_fuel: fuel,
+        max_grammar_size: MAX_SYMBOLS,
+        // They would quote the answer so far.
+        verbose_errors: false,
+        ..ParserLimits::default()
+    };
+    let grammar = GrammarInit::Serialized(TopLevelGrammar::from_lark(lark.into()));
+    let parser =
+        || factory.create_parser_from_init_ext(grammar, Logger::new(0, 0), Default::default(), limits);
+    Matcher::new(catch_unwind(AssertUnwindSafe(parser)))
 }
 
 fn factory(tokenizer: &Tokenizer, marks: &[TokenId]) -> Result<ParserFactory, String> {
@@ -80,16 +95,12 @@ fn factory(tokenizer: &Tokenizer, marks: &[TokenId]) -> Result<ParserFactory, St
             TokTrie::from(&TokRxInfo::new(texts.len() as u32, first_end), &texts).with_eos_tokens(&ends);
         ParserFactory::new_simple(&(Arc::new(ApproximateTokEnv::new(trie)) as TokEnv))
     };
-    let mut factory = llguidance::panic_utils::catch_unwind(build).map_err(|cause| cause.to_string())?;
-    // Verbose errors would quote the answer so far.
-    *factory.quiet().limits_mut() =
-        ParserLimits { max_grammar_size: MAX_SYMBOLS, verbose_errors: false, ..ParserLimits::default() };
-    Ok(factory)
+    catch_unwind(build).map_err(|cause| cause.to_string())
 }
 
 /// llguidance's message, without the places in a grammar that the client never wrote.
 fn unusable(field: &'static str, cause: impl ToString) -> ApiError {
-    let cause = cause.to_string();
+    let cause = cause.to_string().replace("NoExtensionBias", "no token can come next");
     let line = cause.lines().next().unwrap_or_default();
     let words =
         line.strip_prefix("at ").and_then(|rest| rest.split_once("): ")).map_or(line, |(_, words)| words);
@@ -97,33 +108,4 @@ fn unusable(field: &'static str, cause: impl ToString) -> ApiError {
         field,
         format!("cannot be used: {}", words.trim_start_matches("failed to compile JSON schema: ")),
     )
-}
-
-impl Constraint {
-    /// A copy for one more choice, paid for.
-    pub fn fork(&self, lease: &Lease) -> Result<Self, ApiError> {
-        let (mut fork, bytes) = self.heap.weigh(|| self.clone());
-        fork.pay(bytes, lease).map(|()| fork)
-    }
-
-    /// Takes the token that was generated, and lends `allow` the mask for the next.
-    pub fn advance(
-        &mut self,
-        token: TokenId,
-        lease: &Lease,
-        allow: impl FnOnce(&[u32]),
-    ) -> Result<(), ApiError> {
-        let (outcome, bytes) = self.heap.weigh(|| {
-            let mask = self.matcher.consume_token(token.0).and_then(|()| self.matcher.compute_mask_or_eos());
-            mask.map(|mask| allow(mask.as_slice()))
-        });
-        outcome.map_err(|cause| unusable(self.field, cause))?;
-        self.pay(bytes, lease)
-    }
-
-    fn pay(&mut self, bytes: i64, lease: &Lease) -> Result<(), ApiError> {
-        let owed = (bytes - self.credit).max(0);
-        self.credit += owed - bytes;
-        lease.spend(owed as usize)
-    }
 }

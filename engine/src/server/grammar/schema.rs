@@ -2,25 +2,63 @@
 
 use serde_json::{Map, Value, json};
 
-/// llguidance follows references by recursion, so this bounds its stack.
-const MAX_OBJECTS: usize = 5000;
+/// For all the schemas of a request. The time to compile grows with the square of an object's properties.
+const MAX_VALUES: usize = 5000;
+const MAX_PATTERN_BYTES: usize = 4096;
+/// The most heap that compiling was seen to take for a value, stack included, and for a byte of `\pL`.
+const BYTES_PER_VALUE: usize = 5000;
+const BYTES_PER_PATTERN_BYTE: usize = 2500;
 /// Unbounded white space lets a model that would rather not go on fill its whole answer with it.
 const WHITESPACE: &str = r"\x20|\n[\x20\t]{0,24}";
 const COMBINERS: [&str; 3] = ["$ref", "anyOf", "oneOf"];
 
-/// The schema as an expression of Lark.
-pub(super) fn expression(schema: Value) -> Result<String, String> {
+/// What decides the cost of compiling schemas, which llguidance's own limits do not bound.
+#[derive(Default)]
+pub(super) struct Weight {
+    values: usize,
+    pattern_bytes: usize,
+}
+
+impl Weight {
+    pub fn compiling_bytes(&self) -> usize {
+        self.values * BYTES_PER_VALUE + self.pattern_bytes * BYTES_PER_PATTERN_BYTE
+    }
+
+    fn add(&mut self, value: &Value) {
+        self.values += 1;
+        match value {
+            Value::Object(members) => {
+                let keyed = value["patternProperties"].as_object().into_iter().flat_map(Map::keys);
+                self.pattern_bytes +=
+                    keyed.map(String::as_str).chain(value["pattern"].as_str()).map(str::len).sum::<usize>();
+                members.values().for_each(|member| self.add(member));
+            }
+            Value::Array(items) => items.iter().for_each(|item| self.add(item)),
+            _ => {}
+        }
+    }
+
+    fn check(&self) -> Result<(), String> {
+        let limits = [
+            (self.values, MAX_VALUES, "JSON values"),
+            (self.pattern_bytes, MAX_PATTERN_BYTES, "bytes of patterns"),
+        ];
+        let broken = limits.into_iter().find(|(count, limit, _)| count > limit);
+        broken.map_or(Ok(()), |(count, limit, what)| {
+            Err(format!("it is too large: it has {count} {what}, and the limit is {limit}"))
+        })
+    }
+}
+
+/// The schema as an expression of Lark. It is added to `weight`.
+pub(super) fn expression(schema: Value, weight: &mut Weight) -> Result<String, String> {
     let mut schema = match schema {
         Value::Bool(true) => json!({}),
         Value::Object(_) => schema,
         _ => return Err("a JSON schema is an object".into()),
     };
-    let count = count_objects(&schema);
-    if count > MAX_OBJECTS {
-        return Err(format!(
-            "the schema is too large: it has {count} objects, and the limit is {MAX_OBJECTS}"
-        ));
-    }
+    weight.add(&schema);
+    weight.check()?;
     let mut is_combined = false;
     for_each_schema(&mut schema, &mut |part| {
         let is_intersection =
@@ -32,14 +70,6 @@ pub(super) fn expression(schema: Value) -> Result<String, String> {
     }
     schema["x-guidance"] = json!({"whitespace_pattern": WHITESPACE});
     Ok(format!("%json {schema}"))
-}
-
-fn count_objects(value: &Value) -> usize {
-    match value {
-        Value::Object(members) => 1 + members.values().map(count_objects).sum::<usize>(),
-        Value::Array(items) => items.iter().map(count_objects).sum(),
-        _ => 0,
-    }
 }
 
 /// Whoever lists an object's properties seldom wants others, and a function would refuse them. What is left

@@ -14,9 +14,8 @@ use plateau_models::TokenId;
 use plateau_models::chat::{Markup, Thought};
 use serde_json::Value;
 
-use super::budget::Lease;
 use super::error::ApiError;
-use super::grammar::{Constraint, Format, Language, Shape};
+use super::grammar::{Constraint, Format, Language, Shape, Source};
 use super::setup::Setup;
 use crate::{Pooling, Request};
 
@@ -43,7 +42,7 @@ pub struct Query {
     limit: usize,
 }
 
-/// A query that has yet to be checked and paid for.
+/// A query that has yet to be checked.
 pub struct Draft {
     pub query: Query,
     shape: Shape,
@@ -141,12 +140,7 @@ impl Draft {
     }
 
     /// `key` is the number of the client's API key.
-    pub fn finish(
-        self,
-        key: usize,
-        setup: &Setup,
-        lease: &Lease,
-    ) -> Result<(Query, Option<Constraint>), ApiError> {
+    pub fn finish(self, key: usize, setup: &Setup) -> Result<(Query, Option<Source>), ApiError> {
         let Self { mut query, shape } = self;
         let (wants_answer, common) = (query.common.max_tokens > 0, &mut query.common);
         common.cache_scope = secret_hash((key, common.cache_scope));
@@ -157,15 +151,12 @@ impl Draft {
             }
             crate::request::check_prompt(prompt, setup.tokenizer.len())?;
         }
-        let constraint = setup.grammars.compile(shape, lease)?;
-        if let Some(constraint) = &constraint {
-            if common.ignore_end {
-                return Err(ApiError::field(
-                    "ignore_eos",
-                    "cannot be used with a grammar, a schema or a required tool",
-                ));
-            }
-            (common.mask, common.spelled) = (Some(constraint.first_mask.clone()), setup.marks.clone());
+        let grammar = shape.into_source()?;
+        if grammar.is_some() && common.ignore_end {
+            return Err(ApiError::field(
+                "ignore_eos",
+                "cannot be used with a grammar, a schema or a required tool",
+            ));
         }
         if common.ignore_end {
             common
@@ -174,7 +165,7 @@ impl Draft {
                 .extend(setup.tokenizer.ends().iter().map(|end| (*end, f32::NEG_INFINITY)));
         }
         query.request(0).check(setup.tokenizer.len())?;
-        Ok((query, constraint))
+        Ok((query, grammar))
     }
 }
 
@@ -185,6 +176,11 @@ fn secret_hash(value: impl std::hash::Hash) -> u64 {
 }
 
 impl Query {
+    /// What a grammar allows must show in the text, so every mark is spelled.
+    pub fn constrain(&mut self, constraint: &Constraint, setup: &Setup) {
+        (self.common.mask, self.common.spelled) = (Some(constraint.first_mask.clone()), setup.marks.clone());
+    }
+
     pub fn choices(&self) -> usize {
         self.prompts.len() * self.choices_per_prompt
     }
@@ -240,7 +236,7 @@ impl Query {
     }
 }
 
-/// OpenAI's `n`, where there are this many prompts at least.
+/// OpenAI's `n`, or llama-server's name for it.
 pub fn choices_per_prompt(fields: &Fields) -> Result<usize, ApiError> {
     let count = fields
         .whole("n", 1, MAX_CHOICES as i64)?

@@ -6,13 +6,18 @@ mod cases;
 mod clients;
 mod family;
 mod growth;
+mod replicas;
 #[path = "../support/mod.rs"]
 mod support;
+mod templates;
 mod tokenizers;
 
+use std::net::TcpStream;
 use std::path::{Path, PathBuf};
+use std::process::{Child, Command, Stdio};
+use std::time::Duration;
 
-use support::{Run, plateau};
+use support::{Run, plateau, request};
 
 /// A path that the environment must give.
 #[track_caller]
@@ -38,6 +43,33 @@ fn assert_tokenizes_as_llama_cpp(model: &Path, text: &Path) {
     );
 }
 
-fn llama_cpp(program: &str) -> std::process::Command {
-    std::process::Command::new(given("PLATEAU_TEST_TOOLS", "llama.cpp/bin").join(program))
+fn llama_cpp(program: &str) -> Command {
+    Command::new(given("PLATEAU_TEST_TOOLS", "llama.cpp/bin").join(program))
+}
+
+/// Somebody else's server on loopback, which ends when this is dropped.
+struct Background {
+    process: Child,
+    address: String,
+}
+
+impl Background {
+    /// Returns once it says that it is healthy.
+    fn start(command: &mut Command, port: u16) -> Self {
+        let process = command.stdout(Stdio::null()).stderr(Stdio::null()).spawn().unwrap();
+        let mut server = Self { process, address: format!("127.0.0.1:{port}") };
+        while TcpStream::connect(&server.address).is_err()
+            || request(&server.address, "/health", &[], None).0 != 200
+        {
+            assert_eq!(server.process.try_wait().unwrap(), None, "{command:?} has ended");
+            std::thread::sleep(Duration::from_millis(50));
+        }
+        server
+    }
+}
+
+impl Drop for Background {
+    fn drop(&mut self) {
+        let _ = self.process.kill().and_then(|()| self.process.wait());
+    }
 }

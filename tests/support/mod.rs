@@ -101,6 +101,18 @@ pub fn finding<'a>(report: &'a Value, cause: &str) -> &'a Value {
     found.unwrap_or_else(|| panic!("no {cause} in {:#} or {:#}", report["findings"], report["undecided"]))
 }
 
+/// The status and the text of the answer to a GET, or to a POST if there is a body.
+pub fn request(address: &str, path: &str, headers: &[(&str, &str)], body: Option<&str>) -> (u16, String) {
+    let agent: ureq::Agent =
+        ureq::Agent::config_builder().http_status_as_error(false).proxy(None).build().into();
+    let request = ureq::http::Request::builder()
+        .method(if body.is_some() { "POST" } else { "GET" })
+        .uri(format!("http://{address}{path}"));
+    let request = headers.iter().fold(request, |request, (name, value)| request.header(*name, *value));
+    let mut response = agent.run(request.body(body.unwrap_or_default()).unwrap()).unwrap();
+    (response.status().as_u16(), response.body_mut().with_config().read_to_string().unwrap())
+}
+
 /// A `plateau serve` on a free port of loopback, which ends when this is dropped.
 pub struct Server {
     pub process: Child,

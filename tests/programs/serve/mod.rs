@@ -13,7 +13,7 @@ use std::time::{Duration, Instant};
 
 use serde_json::{Value, json};
 
-use crate::support::{Folder, Server, TINY, plateau};
+use crate::support::{Folder, Server, TINY, plateau, request};
 
 fn serve(options: &str) -> Server {
     Server::start(plateau(&format!("serve {TINY} --threads 1 {options}")))
@@ -40,17 +40,6 @@ fn dictated(text: &str) -> String {
 
 fn hello() -> Value {
     json!([{"role": "user", "content": "Hi"}])
-}
-
-fn request(address: &str, path: &str, headers: &[(&str, &str)], body: Option<&str>) -> (u16, String) {
-    let agent: ureq::Agent =
-        ureq::Agent::config_builder().http_status_as_error(false).proxy(None).build().into();
-    let request = ureq::http::Request::builder()
-        .method(if body.is_some() { "POST" } else { "GET" })
-        .uri(format!("http://{address}{path}"));
-    let request = headers.iter().fold(request, |request, (name, value)| request.header(*name, *value));
-    let mut response = agent.run(request.body(body.unwrap_or_default()).unwrap()).unwrap();
-    (response.status().as_u16(), response.body_mut().with_config().read_to_string().unwrap())
 }
 
 impl Server {

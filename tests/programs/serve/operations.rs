@@ -7,8 +7,8 @@ use plateau_engine::{Engine, Options, Pooling};
 use plateau_models::{ChatTemplate, Model};
 use serde_json::{Value, json};
 
-use super::{request, serve};
-use crate::support::{Folder, Run, Server, TINY, plateau, tiny};
+use super::serve;
+use crate::support::{Folder, Run, Server, TINY, plateau, request, tiny};
 
 #[test]
 fn llama_servers_flags_and_variables_work() {

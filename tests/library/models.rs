@@ -106,6 +106,15 @@ fn tools_calls_and_results_reach_the_prompt_whatever_the_template_knows() {
 }
 
 #[test]
+fn thinking_can_be_turned_off_in_a_template_that_has_no_switch() {
+    let variables = [("enable_thinking".into(), false.into())].into_iter().collect();
+    let conversation = Conversation { variables, ..Conversation::default() };
+    let prompt =
+        ChatTemplate::new("<think>").render(conversation, tiny_model().tokenizer(), 99).unwrap().unwrap();
+    assert_eq!(prompt.text(), "<think></think>");
+}
+
+#[test]
 fn a_template_can_refuse_but_cannot_run_for_ever() {
     let model = tiny_model();
     let failure =

@@ -46,7 +46,7 @@ pub struct Serve {
     /// The model's name in responses [default: the name in its file]
     #[arg(long, short, value_name = "NAME")]
     alias: Option<String>,
-    /// The most tokens in an answer; -1 is no limit
+    /// The most tokens in an answer, for requests that set no limit; -1 is no limit
     #[arg(long, short = 'n', value_name = "N", default_value_t = -1)]
     n_predict: i64,
     /// How embeddings are made: mean or last [default: as the model's file says, or mean]

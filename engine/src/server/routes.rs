@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use axum::extract::{Extension, Path, State as Shared};
-use axum::http::{StatusCode, header};
+use axum::http::StatusCode;
 use axum::response::IntoResponse;
 use axum::routing::{get, post};
 use axum::{Json, Router, middleware};
@@ -76,7 +76,8 @@ async fn metrics(Shared(state): Server) -> impl IntoResponse {
     let metrics = state.metrics.lock().clone();
     let page =
         prometheus::page(&metrics, &state.service().setup.name, &state.budget, &(state.heap.figures)());
-    ([(header::CONTENT_TYPE, "text/plain; version=0.0.4")], page)
+    let started = state.service().created.to_string();
+    ([("content-type", "text/plain; version=0.0.4".into()), ("process-start-time-unix", started)], page)
 }
 
 async fn memory(Shared(state): Server) -> Json<Value> {

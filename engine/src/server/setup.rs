@@ -30,7 +30,6 @@ pub struct Defaults {
     pub sampling: Sampling,
     /// With none, each request draws its own.
     pub seed: Option<u64>,
-    /// Also the most that a request can ask for.
     pub max_tokens: Option<usize>,
     pub cache_prompt: bool,
     pub template_variables: Map<String, Value>,

@@ -108,9 +108,17 @@ impl ChatTemplate {
         conversation.change_texts(&|text| *text = tokenizer.guard(text));
         let is_continued = conversation.ending == Ending::Continue;
         let begun = conversation.messages.pop_if(|_| is_continued).map_or(String::new(), |last| last.content);
+        let must_not_think = conversation.variables.get("enable_thinking") == Some(&Value::Bool(false));
         let tokens = tokenizer.named_tokens().map(|(name, token)| (name, tokenizer.decode(token.as_slice())));
         let rendered = jinja.render(variables(abilities.fit(conversation), tokens), max_bytes);
-        Ok(rendered.map_err(|cause| invalid!("the chat template failed: {cause}"))?.map(|text| Prompt {
+        let Some(mut text) = rendered.map_err(|cause| invalid!("the chat template failed: {cause}"))? else {
+            return Ok(None);
+        };
+        // Some templates begin a thought whatever they are told.
+        if must_not_think && markup.thought_after(&text, "") == Thought::Open {
+            text.push_str(markup.think[1]);
+        }
+        Ok(Some(Prompt {
             thought: markup.thought_after(&text, &begun),
             guarded: text + &begun,
             markup: *markup,

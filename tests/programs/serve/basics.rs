@@ -96,11 +96,11 @@ fn a_stream_has_no_chunk_until_its_first_token() {
 }
 
 #[test]
-fn an_answer_is_cut_to_the_context_and_to_the_servers_limit() {
-    for (options, tokens) in [("-c 64", 62), ("-n 5", 5)] {
+fn an_answer_is_cut_to_the_context_and_without_a_limit_gets_the_servers() {
+    for (options, asked, tokens) in [("-c 64 -n 5", 9999, 62), ("-n 5", -1, 5)] {
         let answer = serve(options).post(
             "/v1/completions",
-            &json!({"prompt": "a", "max_tokens": 9999, "ignore_eos": true}),
+            &json!({"prompt": "a", "max_tokens": asked, "ignore_eos": true}),
             200,
         );
         assert!(

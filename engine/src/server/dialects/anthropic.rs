@@ -156,7 +156,7 @@ fn message<'a>(answer: &Answer, stop: Value, content: Json<'a>) -> Json<'a> {
 impl Dialect for Messages {
     fn whole<'a>(&'a self, answer: &'a Answer) -> Json<'a> {
         let content = Json::each(&answer.choices[0].parts, |part| block(part, &part.text));
-        message(answer, stop(answer), content).with("timings", answer.usage().as_timings())
+        message(answer, stop(answer), content)
     }
 
     fn stream(&self, answer: &mut Answer, _: usize, event: Event, out: &mut Output) {
@@ -191,11 +191,7 @@ impl Dialect for Messages {
                 out.event("content_block_stop", json!({"index": index}));
             }
             Event::Ended => {
-                let timings = answer.usage().as_timings();
-                out.event(
-                    "message_delta",
-                    json!({"delta": stop(answer), "usage": usage(answer), "timings": timings}),
-                );
+                out.event("message_delta", json!({"delta": stop(answer), "usage": usage(answer)}));
                 out.event("message_stop", json!({}));
             }
         }

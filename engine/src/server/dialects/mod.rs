@@ -19,12 +19,12 @@ pub type Reading = fn(&Fields, &Setup) -> Result<(Draft, Box<dyn Dialect>), ApiE
 
 /// Every endpoint that needs the engine.
 pub const ENDPOINTS: [(&[&str], Reading); 6] = [
-    (&["/v1/completions", "/completions"], completions::read),
+    (&["/v1/completions"], completions::read),
     (&["/v1/chat/completions", "/chat/completions"], chat::read),
     (&["/v1/responses", "/responses"], responses::read),
-    (&["/v1/embeddings", "/embeddings"], embeddings::read),
+    (&["/v1/embeddings"], embeddings::read),
     (&["/v1/messages"], anthropic::read),
-    (&["/completion"], llama::read),
+    (&["/completion", "/completions"], llama::read),
 ];
 
 /// Writes the reply to one request.

@@ -61,8 +61,10 @@ impl Draft {
             .map(|name| fields.whole(name, -1, i64::MAX))
             .find_map(Result::transpose)
             .transpose()?;
-        let cap = setup.defaults.max_tokens;
-        let max_tokens = asked.map_or(cap.or(usual_limit), |asked| usize::try_from(asked).ok());
+        let max_tokens = match asked {
+            Some(asked) => usize::try_from(asked).ok().or(setup.defaults.max_tokens),
+            None => setup.defaults.max_tokens.or(usual_limit),
+        };
         let stop = match fields.raw("stop") {
             Some(json) if json.starts_with('"') => Vec::from_iter(fields.text("stop")?),
             _ => fields.get("stop", "a string or a list of strings")?.unwrap_or_default(),
@@ -71,7 +73,7 @@ impl Draft {
             sampling: sampling::read(fields, setup)?,
             stop,
             ignore_end: fields.flag("ignore_eos")?.unwrap_or(false),
-            ..Request::new(Vec::new(), max_tokens.into_iter().chain(cap).min().unwrap_or(usize::MAX))
+            ..Request::new(Vec::new(), max_tokens.unwrap_or(usize::MAX))
         };
         let mut draft = Self::of(common, fields, setup)?;
         draft.query.is_stream = fields.flag("stream")?.unwrap_or(false);

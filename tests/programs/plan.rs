@@ -45,6 +45,21 @@ fn a_plan_that_does_not_fit_says_what_would_and_that_does() {
 }
 
 #[test]
+fn the_budget_of_the_servers_requests_is_counted() {
+    let plan = |options: &str, code| {
+        harness(&format!("plan -m synthetic:tiny --profile xeon-8480 --memory 100MiB --json - {options}"))
+            .json(code)
+    };
+    assert_eq!(plan("", 1)["memory"]["request_bytes"], 96 << 20);
+    assert!(
+        plan("--request-memory 16MiB", 0)["commands"]["serve"]
+            .as_str()
+            .unwrap()
+            .ends_with(" --request-memory 16777216")
+    );
+}
+
+#[test]
 fn a_load_too_large_for_one_gpu_is_spread_over_a_power_of_two() {
     let plan = harness(
         "plan --model synthetic:codellama-7b --parallel 16 --prompt-len 8000 --profile rtx-4090 --json -",

@@ -6,7 +6,7 @@ use std::process::ExitCode;
 use anyhow::{Context, Result};
 use clap::Args;
 use plateau_engine::cli::shared::{BenchmarkArgs, EngineArgs, ModelArg, output, report};
-use plateau_engine::{Available, Benchmark, Footprint, KvType, Options};
+use plateau_engine::{Available, Benchmark, Footprint, KvType, Options, REQUEST_MEMORY};
 use plateau_models::{Bytes, Source};
 
 use super::command::quote;
@@ -26,6 +26,9 @@ pub struct PlanArgs {
     /// Memory to leave for other things
     #[arg(long, value_name = "SIZE", default_value = "0", value_parser = size)]
     reserve: Bytes,
+    /// What the requests of plateau serve share
+    #[arg(long, value_name = "SIZE", default_value_t = REQUEST_MEMORY, value_parser = size)]
+    request_memory: Bytes,
     /// Other hardware: a profile's name, or a TOML file [default: this machine, measured]
     #[arg(long, visible_alias = "device", value_name = "NAME")]
     profile: Option<String>,
@@ -82,6 +85,7 @@ impl PlanArgs {
             calibration: calibration.as_ref(),
             room: (room, source.into()),
             reserve_bytes: self.reserve.0,
+            request_bytes: self.request_memory.0,
             host_bytes: here.map(|here| here.0),
         })?;
         plan.commands = self.commands(&plan, device.is_gpu());
@@ -103,6 +107,10 @@ impl PlanArgs {
             false => format!("{ours} --batch-size {}", engine.batch_size),
         };
         let sizes = format!("--parallel {parallel} --ctx-size {pool}{threads}");
+        let budget = match self.request_memory {
+            REQUEST_MEMORY => String::new(),
+            other => format!(" --request-memory {}", other.0),
+        };
         let is_runnable = plan.obstacle.is_none() && plan.fits;
         let file = match source {
             Source::Path(path) if path.is_file() => Some(format!("--model {model}")),
@@ -111,7 +119,7 @@ impl PlanArgs {
         };
         let layers = if is_gpu { " --n-gpu-layers 999" } else { "" };
         Commands {
-            serve: is_runnable.then(|| format!("plateau serve --model {model} {sizes}{ours}")),
+            serve: is_runnable.then(|| format!("plateau serve --model {model} {sizes}{ours}{budget}")),
             convert: (file.is_none() && plan.obstacle.is_none()).then(|| format!("plateau convert {model} --out model.gguf")),
             // Its prompt cache would take up to 8 GiB beyond the plan.
             llama_server: format!("llama-server {} {sizes}{theirs}{layers} --kv-unified --cache-ram 0", file.unwrap_or("--model model.gguf".into())),

@@ -11,6 +11,9 @@ const PROGRAM_BYTES: u64 = 8_250_000;
 const THREAD_BYTES: u64 = 100_000;
 const BYTES_PER_VOCABULARY_TOKEN: u64 = 225;
 const BYTES_PER_POOL_TOKEN: u64 = 5;
+// What `plateau serve` has besides, fitted in the same way: more code, and the vocabulary as grammars need it.
+const SERVER_BYTES: u64 = 7_000_000;
+const SERVER_BYTES_PER_VOCABULARY_TOKEN: u64 = 175;
 
 #[derive(Serialize)]
 pub(crate) struct MemoryPlan {
@@ -25,12 +28,22 @@ pub(crate) struct MemoryPlan {
     pub scratch_bytes: u64,
     pub runtime_bytes: u64,
     pub peak_bytes: u64,
+    /// What `plateau serve` adds to the peak: its own, and the budget of its requests. Neither is on a GPU.
+    pub server_bytes: u64,
+    pub request_bytes: u64,
     pub reserve_bytes: u64,
     pub room_bytes: u64,
     pub room: String,
     pub left_bytes: i64,
     /// `RLIMIT_MEMLOCK`, if there is one. This engine locks nothing; `llama-server --mlock` does.
     pub memlock_limit_bytes: Option<u64>,
+}
+
+impl MemoryPlan {
+    /// The most that serving takes.
+    pub fn needed_bytes(&self) -> u64 {
+        (self.peak_bytes + self.server_bytes).saturating_add(self.request_bytes)
+    }
 }
 
 /// The most that fits of each, with everything else as asked.
@@ -85,6 +98,15 @@ impl Sizer<'_> {
             + BYTES_PER_VOCABULARY_TOKEN * config.vocab as u64
             + BYTES_PER_POOL_TOKEN * pool_tokens;
         let peak_bytes = weights_bytes + footprint.kv_cache.0 + footprint.scratch.0 + runtime_bytes;
+        let [server_bytes, request_bytes] = match self.question.device.is_gpu() {
+            true => [0, 0],
+            false => [
+                SERVER_BYTES + SERVER_BYTES_PER_VOCABULARY_TOKEN * config.vocab as u64,
+                self.question.request_bytes,
+            ],
+        };
+        let taken: i128 =
+            [peak_bytes, server_bytes, request_bytes, *reserve_bytes].map(i128::from).iter().sum();
         Ok(MemoryPlan {
             weights_bytes,
             pool_tokens,
@@ -95,11 +117,12 @@ impl Sizer<'_> {
             scratch_bytes: footprint.scratch.0,
             runtime_bytes,
             peak_bytes,
+            server_bytes,
+            request_bytes,
             reserve_bytes: *reserve_bytes,
             room_bytes: *room_bytes,
             room: room.clone(),
-            left_bytes: (i128::from(*room_bytes) - i128::from(peak_bytes) - i128::from(*reserve_bytes))
-                .clamp(i64::MIN.into(), i64::MAX.into()) as i64,
+            left_bytes: (i128::from(*room_bytes) - taken).clamp(i64::MIN.into(), i64::MAX.into()) as i64,
             memlock_limit_bytes: memlock_limit(),
         })
     }
@@ -121,12 +144,13 @@ impl Sizer<'_> {
         }
     }
 
-    /// Weights and KV are divided among devices. Scratch, runtime and reserve are needed on each.
+    /// Weights and KV are divided among devices. All else is needed on each.
     pub fn spread(&self, plan: &MemoryPlan) -> Option<Spread> {
         let kv_bytes = plan.kv_bytes + plan.kv_scales_bytes;
         let room_each = plan
             .room_bytes
-            .saturating_sub(plan.scratch_bytes + plan.runtime_bytes)
+            .saturating_sub(plan.scratch_bytes + plan.runtime_bytes + plan.server_bytes)
+            .saturating_sub(plan.request_bytes)
             .saturating_sub(plan.reserve_bytes);
         let is_gpu = self.question.device.is_gpu();
         (is_gpu || plan.left_bytes < 0).then(|| Spread {

@@ -16,5 +16,7 @@ pub(crate) struct Question<'a> {
     /// The memory to fit into, where that figure comes from, and how much of it to leave alone.
     pub room: (u64, String),
     pub reserve_bytes: u64,
+    /// The budget of the server's requests.
+    pub request_bytes: u64,
     pub host_bytes: Option<u64>,
 }

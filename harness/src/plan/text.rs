@@ -23,7 +23,7 @@ fn rate(tokens: f64) -> String {
 
 impl Plan {
     pub fn to_text(&self) -> String {
-        let (peak, room) = (size(self.memory.peak_bytes), size(self.memory.room_bytes));
+        let (peak, room) = (size(self.memory.needed_bytes()), size(self.memory.room_bytes));
         let verdict = if self.fits { "fits" } else { "does not fit" };
         let reserve = match self.memory.reserve_bytes {
             0 => String::new(),
@@ -67,9 +67,9 @@ impl Plan {
                 .reduce(|a, b| format!("{a} or {b}"))
                 .map(|ways| format!("With --kv-type {kv_type}, {ways} would fit."))
         };
-        let needed = size(self.memory.peak_bytes.saturating_add(self.memory.reserve_bytes));
+        let needed = size(self.memory.needed_bytes().saturating_add(self.memory.reserve_bytes));
         let ways = self.capacity.iter().filter_map(way).reduce(|a, b| format!("{a}\n{b}"));
-        ways.unwrap_or_else(|| match self.memory.peak_bytes <= self.memory.room_bytes {
+        ways.unwrap_or_else(|| match self.memory.needed_bytes() <= self.memory.room_bytes {
             true => format!("No load would: it takes a smaller --reserve, or {needed} of memory."),
             false => format!(
                 "No load would: it takes a smaller model, fewer bits for each weight, or {needed} of memory."
@@ -92,6 +92,8 @@ impl Plan {
             ("scratch".into(), m.scratch_bytes.into()),
             ("runtime".into(), m.runtime_bytes.into()),
             ("peak".into(), m.peak_bytes.into()),
+            ("server".into(), m.server_bytes.into()),
+            ("its requests, at most".into(), m.request_bytes.into()),
             ("reserve".into(), m.reserve_bytes.into()),
             (format!("left of {}", m.room), i128::from(m.left_bytes)),
         ];

@@ -22,6 +22,7 @@ fn bench_profiles_traces_and_times_the_gaps_of_a_decoding_sequence() {
         figures["gaps"]["steps"].as_u64() > Some(20) && figures["gaps"]["tokens"] == figures["gaps"]["steps"],
         "{figures}"
     );
+    assert_eq!(figures["gaps"]["short_prompt_steps"], 1);
     // Three steps of ten tokens through two layers of two 256 × 128 matrices.
     let gate = figures["profile"]["decode"]["ops"]
         .as_array()

@@ -12,6 +12,8 @@ use serde_json::json;
 use super::shared::{BenchmarkArgs, EngineArgs, ModelArg, output, report, write_json};
 use crate::{Benchmark, Engine, Footprint, Options, Peaks, Request, Span, Step};
 
+const SHORT_PROMPT_TOKENS: usize = 16;
+
 /// Time all prompts, then all decoding, as llama-batched-bench does
 #[derive(Args)]
 pub struct Bench {
@@ -22,7 +24,8 @@ pub struct Bench {
     /// Print time, calls, MACs and bytes for each kind of operation, beside the machine's limits
     #[arg(long)]
     profile: bool,
-    /// Also time the gaps between the tokens of a sequence that decodes while the prompts prefill
+    /// Also time the gaps between the tokens of a sequence that decodes while the prompts prefill, and the
+    /// wait of a short prompt that comes then
     #[arg(long)]
     gaps: bool,
     /// Write a Chrome trace of every operation, for Perfetto
@@ -55,6 +58,9 @@ struct Gaps {
     tokens: usize,
     p50_seconds: f64,
     p99_seconds: f64,
+    /// The wait of a short prompt, sent after the first step of prefill, for its first token.
+    short_prompt_steps: usize,
+    short_prompt_seconds: f64,
 }
 
 /// A complete event of the Chrome trace format, in microseconds.
@@ -88,10 +94,22 @@ impl Bench {
         trace_file.map_or(Ok(()), |file| write_json(&file, &trace))?;
 
         let gaps = self.gaps.then(|| self.time_gaps(&load, options.clone())).transpose()?;
-        if let Some(Gaps { steps, tokens, p50_seconds, p99_seconds }) = &gaps {
+        if let Some(Gaps {
+            steps,
+            tokens,
+            p50_seconds,
+            p99_seconds,
+            short_prompt_steps,
+            short_prompt_seconds,
+        }) = &gaps
+        {
             let (p50, p99) = (p50_seconds * 1e3, p99_seconds * 1e3);
             text += &format!(
                 "a decoding sequence got {tokens} tokens in {steps} prefill steps: gaps p50 {p50:.1} ms, p99 {p99:.1} ms\n"
+            );
+            text += &format!(
+                "a prompt of {SHORT_PROMPT_TOKENS} tokens got its first token in step {short_prompt_steps}, after {:.1} ms\n",
+                short_prompt_seconds * 1e3
             );
         }
         let peaks = self.profile.then(|| Peaks::measure(isa, threads)).transpose()?;
@@ -126,33 +144,53 @@ impl Bench {
     /// Prefills the prompts again, this time beside a sequence that is already decoding.
     fn time_gaps(&self, load: &Benchmark, base: Options) -> Result<Gaps> {
         let model = self.model.open()?;
-        let steps = (load.parallel * load.prompt_len)
+        let steps = (load.parallel * load.prompt_len + SHORT_PROMPT_TOKENS)
             .div_ceil(base.batch_tokens.saturating_sub(load.parallel).max(1))
             + 1;
         let length = steps.min(model.config().context);
         let mut engine = Engine::new(
             &model,
-            &base.sized_for(load.parallel + 1, length.max(load.prompt_len + load.gen_len)),
+            &base.sized_for(load.parallel + 2, length.max(load.prompt_len + load.gen_len)),
         )?;
         let watched =
             engine.submit(Request { ignore_end: true, ..Request::new(vec![TokenId(0)], length) })?;
         engine.step();
         load.submit(&mut engine)?;
         let (mut gaps, mut steps, mut last) = (Vec::new(), 0, Instant::now());
+        let (mut short, mut short_wait) = (None, (0, Duration::ZERO));
         while let step = engine.step()
             && step.prefill_tokens > 0
         {
-            steps += 1;
             if step.events().any(|event| event.request == watched) {
                 gaps.push(std::mem::replace(&mut last, Instant::now()).elapsed());
             }
+            match short {
+                None => {
+                    short = Some((
+                        engine.submit(Request::new(vec![TokenId(0); SHORT_PROMPT_TOKENS], 1))?,
+                        Instant::now(),
+                    ))
+                }
+                Some((id, sent)) if step.events().any(|event| event.request == id) => {
+                    short_wait = (steps, sent.elapsed())
+                }
+                Some(_) => {}
+            }
+            steps += 1;
         }
         gaps.sort_unstable();
         let percentile = |percent: usize| {
             gaps.get((gaps.len() * percent).div_ceil(100).saturating_sub(1))
                 .map_or(0.0, Duration::as_secs_f64)
         };
-        Ok(Gaps { steps, tokens: gaps.len(), p50_seconds: percentile(50), p99_seconds: percentile(99) })
+        Ok(Gaps {
+            steps,
+            tokens: gaps.len(),
+            p50_seconds: percentile(50),
+            p99_seconds: percentile(99),
+            short_prompt_steps: short_wait.0,
+            short_prompt_seconds: short_wait.1.as_secs_f64(),
+        })
     }
 }
 

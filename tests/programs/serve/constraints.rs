@@ -22,7 +22,7 @@ impl Server {
 fn answers_fit_a_schema() {
     let server = serve("");
     let schema = json!({
-        "type": "object", "required": ["kind", "sizes"],
+        "type": "object", "required": ["kind", "sizes"], "propertyNames": {"type": "string"},
         "properties": {"kind": {"enum": ["é", "b"]}, "sizes": {"type": "array", "items": {"$ref": "#/$defs/size"}, "minItems": 1, "maxItems": 3}},
         "$defs": {"size": {"type": "integer", "minimum": 7, "maximum": 12}},
     });

@@ -100,7 +100,10 @@ fn factory(tokenizer: &Tokenizer, marks: &[TokenId]) -> Result<ParserFactory, St
 
 /// llguidance's message, without the places in a grammar that the client never wrote.
 fn unusable(field: &'static str, cause: impl ToString) -> ApiError {
-    let cause = cause.to_string().replace("NoExtensionBias", "no token can come next");
+    let cause = (cause.to_string().replace("NoExtensionBias", "no token can come next")).replace(
+        ". Enable 'coerce_one_of' option to approximate oneOf with anyOf",
+        " where branches may overlap; use anyOf",
+    );
     let line = cause.lines().next().unwrap_or_default();
     let words =
         line.strip_prefix("at ").and_then(|rest| rest.split_once("): ")).map_or(line, |(_, words)| words);

@@ -61,6 +61,8 @@ pub(super) fn expression(schema: Value, weight: &mut Weight) -> Result<String, S
     weight.check()?;
     let mut is_combined = false;
     for_each_schema(&mut schema, &mut |part| {
+        // Zod writes this for every record. It says nothing, and llguidance would refuse it.
+        part.retain(|keyword, value| keyword != "propertyNames" || *value != json!({"type": "string"}));
         let is_intersection =
             part.contains_key("properties") && COMBINERS.iter().any(|key| part.contains_key(*key));
         is_combined |= is_intersection || part.contains_key("allOf") || part.contains_key("oneOf");
@@ -93,9 +95,10 @@ fn for_each_schema(schema: &mut Value, visit: &mut impl FnMut(&mut Map<String, V
                     ("properties" | "patternProperties" | "$defs" | "definitions", Value::Object(named)) => {
                         named.values_mut().for_each(|schema| for_each_schema(schema, visit));
                     }
-                    ("items" | "prefixItems" | "additionalProperties" | "anyOf", inner) => {
-                        for_each_schema(inner, visit)
-                    }
+                    (
+                        "items" | "prefixItems" | "additionalProperties" | "anyOf" | "oneOf" | "allOf",
+                        inner,
+                    ) => for_each_schema(inner, visit),
                     _ => {}
                 }
             }

@@ -130,7 +130,7 @@ impl Client {
     }
 
     /// Finds which requests the server takes, and how many tokens a word is. Returns notes on those it refuses.
-    pub(super) fn calibrate(&mut self) -> Result<Vec<String>> {
+    pub(super) fn calibrate(&mut self, asked: Pattern) -> Result<Vec<String>> {
         self.model = self.model.take().or_else(|| self.models()?.1);
         let (mut refusals, all_words) = (Vec::new(), WORDS.join(" "));
         self.kinds.clear();
@@ -140,6 +140,9 @@ impl Client {
             (Kind::Schema, "a JSON schema"),
             (Kind::Tool, "a tool call"),
         ] {
+            if kind == Kind::Tool && asked != Pattern::Mixed {
+                continue;
+            }
             let tokens = |text| {
                 self.send(&Ask {
                     kind,
@@ -244,7 +247,8 @@ impl Client {
             Err(failure) if matches!(ask.kind, Kind::Stress(_)) && failure.status.is_some() => {
                 Ok(Reply::default())
             }
-            Err(_) if timeout < PATIENCE && start.elapsed() >= timeout => Ok(Reply::default()),
+            // A socket's timer can ring a little early, so the clock cannot tell whether this is the hang-up.
+            Err(Failure { status: None, .. }) if timeout < PATIENCE => Ok(Reply::default()),
             outcome => outcome,
         }
     }

@@ -277,7 +277,7 @@ impl Lab for ServerLab<'_> {
             target.tree().symbols = std::mem::take(&mut self.target.tree().symbols);
             self.target = target;
             self.wait_until_ready()?;
-            self.client.calibrate().map_err(|error| Halt::Failed(error.to_string()))?;
+            self.client.calibrate(workload.pattern).map_err(|error| Halt::Failed(error.to_string()))?;
         }
         self.target.tree().start_afresh();
         let start_bytes = self.target.tree().totals().sample().level();

@@ -35,7 +35,7 @@ pub(crate) fn watch(program: &Program, client: &Client, hunt: &Hunt) -> Result<R
         hunt.conclude(&mut report, Evidence::default(), Some(halt));
         return Ok(report);
     }
-    report.notes = lab.client.calibrate()?;
+    report.notes = lab.client.calibrate(hunt.workload.pattern)?;
     report.provenance.model = lab.client.model().map(String::from);
     lab.target.tree().totals();
     if !lab.target.tree().listens_on(client.port()) {

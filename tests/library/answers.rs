@@ -73,6 +73,23 @@ fn thinking_and_content_are_parted_from_calls() {
 }
 
 #[test]
+fn nothing_is_lost_around_a_call() {
+    let written = "<tool_call>{\"name\": \"f\", \"arguments\": {\"a\": \"\n\"}}</tool_call>";
+    for after in ["[1] is the source", "```py"] {
+        let expected = [call("f", r#"{"a": "\u000a"}"#), vec![Content(after.into())]].concat();
+        assert_eq!(pieces(Hermes, &format!("{written}\n{after}")), expected);
+    }
+    let (markup, text) = (
+        Markup { calls: Hermes, think: ["<think>", "</think>"], can_think: true },
+        format!(" <think> {written} </think>\nNo"),
+    );
+    assert_eq!(
+        Reader::new(markup, Thought::NotBegun, ["f".into()].into()).leaving_thoughts().push(&text),
+        [Content(text)]
+    );
+}
+
+#[test]
 fn what_is_no_call_stays_content() {
     for text in [
         " <thin <tool_cal [TOOL_CALLS] is a mark \n",
@@ -82,6 +99,7 @@ fn what_is_no_call_stays_content() {
         r#"Say {"name": "f", "arguments": {}}"#,
         r#"<tool_call>{"name": 3}</tool_call>"#,
         "<tool_call>{name: f</tool_call>",
+        r#"<tool_call>{"name": "f", "args": {"a": 1}}</tool_call>"#,
         "```json\n{\"a\": 1}\n```",
         "<|tool_call|>[{\"na",
     ] {

@@ -79,6 +79,11 @@ fn conversations_with_tools_are_rendered_as_transformers_does() {
                 let calls = r#"<|tool_call|>[{"name": "weather", "arguments": {"city": "Köln"}}]"#;
                 assert!(prompt.contains(calls) && prompt.replace(calls, "") == expected[index], "{prompt}");
             }
+            // This one drops the system message after a result.
+            CallFormat::MistralList => assert!(
+                prompt.contains("Be brief.\n") && prompt.replace("Be brief.\n", "") == expected[index],
+                "{prompt}"
+            ),
             _ => assert_eq!(prompt, expected[index], "{name}"),
         }
     }

@@ -1,4 +1,5 @@
-//! Finds out what a template can show, and rewrites a conversation so that nothing in it is left out.
+//! Finds out what a template can show, and rewrites a conversation so that its system messages, tools, calls and
+//! results are not left out.
 
 use serde_json::json;
 use sha2::{Digest, Sha256};
@@ -18,6 +19,8 @@ const HOW_TO_CALL: &str = "To call a tool, answer with nothing but a JSON object
 pub(super) struct Abilities {
     pub format: CallFormat,
     shows_system: bool,
+    /// Mistral Nemo's shows it only with a last message that is the user's.
+    shows_system_with_results: bool,
     shows_calls: bool,
     shows_results: bool,
 }
@@ -47,6 +50,8 @@ impl Abilities {
         Self {
             format,
             shows_system: shows(vec![Message::new("system", SOUGHT), hello()], None),
+            shows_system_with_results: !is_native
+                || shows([vec![Message::new("system", SOUGHT)], exchange(&["a"], "a")].concat(), Some("f")),
             shows_calls: is_native && shows(exchange(&["a", SOUGHT], "a"), Some("f")),
             shows_results: is_native && shows(exchange(&["a"], SOUGHT), Some("f")),
         }
@@ -73,7 +78,9 @@ impl Abilities {
                 message.content = format!("<tool_response>\n{}\n</tool_response>", message.content);
             }
         }
-        for (role, is_shown) in [("tool", self.shows_results), ("system", self.shows_system)] {
+        let ends_with_result = self.shows_results && messages.last().is_some_and(|last| last.role == "tool");
+        let shows_system = self.shows_system && (self.shows_system_with_results || !ends_with_result);
+        for (role, is_shown) in [("tool", self.shows_results), ("system", shows_system)] {
             if !is_shown {
                 *messages = give_to_user(role, std::mem::take(messages));
             }

@@ -1,6 +1,7 @@
 //! Follows a JSON object that may be a tool call, a character at a time.
 
 use serde::Deserialize;
+use serde::de::IgnoredAny;
 use serde_json::value::RawValue;
 use serde_json::{Map, Value};
 
@@ -15,6 +16,8 @@ pub(super) enum Finding {
     /// The first of the arguments of a call to this tool.
     Call(String),
     Argument,
+    /// A control character inside a string of the arguments, where JSON wants it escaped.
+    Unescaped,
     /// The last of the arguments, and of the object.
     LastArgument,
     /// The end of a call whose arguments could not be given out as they came.
@@ -86,6 +89,7 @@ impl Object {
             }
             _ if syntax == Some('<') => Finding::PastEnd,
             Part::Arguments(_) if self.depth == 0 => Finding::LastArgument,
+            Part::Arguments(_) if syntax.is_none() && character < ' ' => Finding::Unescaped,
             Part::Arguments(outside) => {
                 if self.depth == *outside {
                     self.part = Part::Tail;
@@ -145,13 +149,19 @@ fn start_of_call(head: &str, expected: Expected) -> Option<String> {
 }
 
 fn whole_call(text: &str, expected: Expected) -> Option<Finding> {
+    /// Any other key may be an argument in the wrong place, which a call would lose.
     #[derive(Deserialize)]
+    #[serde(deny_unknown_fields)]
     struct Call<'a> {
+        #[serde(default, rename = "type")]
+        _kind: IgnoredAny,
+        #[serde(default, rename = "id")]
+        _id: IgnoredAny,
         name: String,
         #[serde(alias = "parameters", borrow)]
         arguments: Option<&'a RawValue>,
     }
-    let Call { name, arguments } = serde_json::from_str(text).ok()?;
+    let Call { name, arguments, .. } = serde_json::from_str(text).ok()?;
     let raw = arguments.map(RawValue::get).or(expected.is_marked.then_some("{}"))?;
     // Some models quote their arguments, as OpenAI's API does.
     let arguments = serde_json::from_str(raw).unwrap_or_else(|_| raw.to_owned());

@@ -48,6 +48,7 @@ pub struct Reader {
     /// What may be the start of a mark.
     partial: String,
     is_marked: bool,
+    leaves_thoughts: bool,
     pieces: Vec<Piece>,
 }
 
@@ -55,13 +56,27 @@ impl Reader {
     /// With [`Thought::Over`], thinking is not looked for.
     pub fn new(markup: Markup, thought: Thought, tools: Arc<[String]>) -> Self {
         let (gap, partial, pieces) = Default::default();
-        let mut reader = Self { markup, tools, state: State::Start, gap, partial, is_marked: false, pieces };
+        let mut reader = Self {
+            markup,
+            tools,
+            state: State::Start,
+            gap,
+            partial,
+            is_marked: false,
+            leaves_thoughts: false,
+            pieces,
+        };
         match thought {
             Thought::NotBegun => {}
             Thought::Open => reader.state = State::Thinking { has_text: false },
             Thought::Over => reader.begin_answer(),
         }
         reader
+    }
+
+    /// Makes thinking come back as content, marks and all. Calls are still not looked for in it.
+    pub fn leaving_thoughts(self) -> Self {
+        Self { leaves_thoughts: true, ..self }
     }
 
     /// What `text` makes certain.
@@ -74,6 +89,7 @@ impl Reader {
     pub fn finish(&mut self) -> Vec<Piece> {
         let held = take(&mut self.gap) + &take(&mut self.partial);
         match replace(&mut self.state, State::Text) {
+            State::Thinking { .. } if self.leaves_thoughts => {}
             State::Thinking { has_text } => {
                 let text = if has_text { held.trim_end() } else { held.trim() };
                 self.give(Piece::Reasoning(text.into()));
@@ -95,7 +111,7 @@ impl Reader {
         match &mut self.state {
             State::Start => self.start(character),
             State::Thinking { .. } => self.think(character),
-            State::AfterThought if character.is_whitespace() => {}
+            State::AfterThought if character.is_whitespace() => self.give_if_left(character.into()),
             State::AfterThought => {
                 self.begin_answer();
                 self.step(character);
@@ -123,6 +139,7 @@ impl Reader {
         self.partial.push(character);
         let [open, _] = self.markup.think;
         if self.partial == open {
+            self.give_if_left(format!("{}{open}", self.gap));
             (self.gap, self.partial, self.state) =
                 (String::new(), String::new(), State::Thinking { has_text: false });
         } else if !open.starts_with(&self.partial) {
@@ -137,7 +154,11 @@ impl Reader {
         let had_text = matches!(self.state, State::Thinking { has_text: true });
         let text = if had_text { &text } else { text.trim_start() };
         self.state = State::Thinking { has_text: had_text || !text.is_empty() };
-        self.give(Piece::Reasoning(text.into()));
+        self.give(if self.leaves_thoughts {
+            Piece::Content(character.into())
+        } else {
+            Piece::Reasoning(text.into())
+        });
         if is_over {
             (self.gap, self.state) = (String::new(), State::AfterThought);
         }
@@ -195,7 +216,9 @@ impl Reader {
         let first = rest.chars().next().expect("it has the newest character");
         let is_punctuation = first.is_whitespace() || "[],;".contains(first);
         if follows_call && !is_punctuation {
-            self.gap.clear();
+            // What closed the call goes, but a bracket or a fence that touches the text opens that.
+            let opening = ["[", "```"].into_iter().find(|opening| self.gap.ends_with(opening));
+            self.gap = opening.unwrap_or_default().into();
         }
         if is_punctuation {
             self.gap.push(first);
@@ -234,6 +257,7 @@ impl Reader {
             Finding::Nothing => {}
             Finding::Call(name) => self.call(name, character.into()),
             Finding::Argument => self.give(Piece::Arguments(character.into())),
+            Finding::Unescaped => self.give(Piece::Arguments(format!("\\u{:04x}", u32::from(character)))),
             Finding::LastArgument => {
                 self.give(Piece::Arguments(character.into()));
                 self.state = after_call;
@@ -268,6 +292,12 @@ impl Reader {
         self.give(Piece::Content(held));
         (self.is_marked, self.state) = (false, State::Text);
         self.read(rest);
+    }
+
+    fn give_if_left(&mut self, markup: String) {
+        if self.leaves_thoughts {
+            self.give(Piece::Content(markup));
+        }
     }
 
     fn give(&mut self, piece: Piece) {

@@ -87,8 +87,42 @@ fn a_required_call_is_made_in_every_format() {
             json!({"messages": hello(), "tools": tools(), "logit_bias": [["a", 100]], "max_tokens": 3});
         strict["tools"][0]["function"]["strict"] = true.into();
         let choice = &server.post("/v1/chat/completions", &strict, 200)["choices"][0];
-        assert!(choice["message"]["content"].as_str().unwrap().ends_with(" a a"), "{choice}");
+        assert!(choice["message"]["content"] == " a a a", "{choice}");
     }
+}
+
+#[test]
+fn no_start_of_an_answer_gets_round_a_strict_tool() {
+    let server = serve_agent("");
+    for start in ["[", "`", ","] {
+        let id = |text: &str| {
+            server.post("/tokenize", &json!({"content": text}), 200)["tokens"]
+                .as_array()
+                .unwrap()
+                .last()
+                .unwrap()
+                .clone()
+        };
+        let mut body = json!({"messages": hello(), "tools": tools(), "max_tokens": 12, "temperature": 0, "frequency_penalty": 30});
+        body["tools"][0]["function"]["strict"] = true.into();
+        body["logit_bias"] = json!([[id(start), 100], [id("{"), 80]]);
+        let answer = server.post("/v1/chat/completions", &body, 200);
+        let content = answer["choices"][0]["message"]["content"].as_str().unwrap();
+        assert!(content.starts_with(start) && content[1..].starts_with('{') == (start == "`"), "{content}");
+    }
+}
+
+#[test]
+fn a_call_that_is_cut_off_is_not_reported_as_one_to_run() {
+    let server = serve_agent("");
+    let mut body = json!({"messages": hello(), "tools": tools(), "grammar": dictated(ANSWER), "stop": "1"});
+    assert_eq!(server.post("/v1/chat/completions", &body, 200)["choices"][0]["finish_reason"], "stop");
+    (body["tools"], body["grammar"]) =
+        (json!([{"name": "f"}]), dictated(r#"{"name": "f", "arguments": {n}}"#).into());
+    let message = server.post("/v1/messages", &body, 200);
+    assert_eq!([&message["stop_reason"], &message["content"][0]["text"]], ["end_turn", "f({n})"]);
+    let begun = json!({"messages": [{"role": "assistant", "content": "{"}], "json_schema": {}});
+    server.refuses("/v1/chat/completions", &begun, 400, "where the answer has a schema");
 }
 
 #[test]

@@ -116,7 +116,7 @@ fn read_variable(name: &str, value: OsString) -> Result<Option<Setting>> {
 fn rewrite(settings: &[Setting]) -> Result<Vec<OsString>> {
     let (mut arguments, mut idle, mut kv_types) = (Vec::new(), Vec::new(), Vec::new());
     let (mut repository, mut file) = (None, None);
-    for Setting { name, row, value } in settings {
+    for (index, Setting { name, row, value }) in settings.iter().enumerate() {
         let value = value.clone().unwrap_or_default();
         let (text, joined) = (value.to_string_lossy().into_owned(), |flag: &str| {
             [flag.into(), value.clone()].join("=".as_ref())
@@ -125,6 +125,7 @@ fn rewrite(settings: &[Setting]) -> Result<Vec<OsString>> {
             Meaning::Count(_) if text == "-1" => {}
             Meaning::Same(flag) | Meaning::Count(flag) => arguments.push(joined(flag)),
             Meaning::Switch(ours) => arguments.extend(ours.iter().map(Into::into)),
+            Meaning::OneOf(_) if settings[index + 1..].iter().any(|later| later.row == *row) => {}
             Meaning::OneOf(choices) => {
                 let names = || Vec::from_iter(choices.iter().map(|choice| choice.0)).join(" or ");
                 let choice = choices.iter().find(|choice| choice.0 == text);

@@ -94,7 +94,7 @@ impl Answer {
     ) -> Result<Self, ApiError> {
         lease.promise((0..query.choices()).map(|choice| foreseen_bytes(&query, choice, &setup)).sum())?;
         let choice = |index| Choice {
-            reader: query.reading.clone().map(|(markup, thought, tools)| Reader::new(markup, thought, tools)),
+            reader: query.reader(),
             usage: Usage { prompt_tokens: query.prompt(index).len(), ..Usage::default() },
             ..Choice::default()
         };

@@ -1,6 +1,7 @@
 //! Anthropic's `/v1/messages`.
 
 use plateau_models::chat::{Message, ToolCall};
+use serde_json::value::RawValue;
 use serde_json::{Value, json};
 
 use super::{Dialect, chat};
@@ -117,15 +118,21 @@ fn block<'a>(part: &Part, text: &'a str) -> Json<'a> {
     match &part.kind {
         Kind::Reasoning => json!({"type": "thinking", "thinking": text, "signature": ""}).into(),
         Kind::Content => json!({"type": "text", "text": text}).into(),
-        // Arguments that were cut short are no JSON, and this API has no way to give them.
-        Kind::Call(name) => json!({"type": "tool_use", "id": format!("toolu_{}", part.id), "name": name})
-            .with("input", serde_json::from_str(text).map_or(json!({}).into(), Json::Raw)),
+        Kind::Call(name) => match serde_json::from_str(if text.is_empty() { "{}" } else { text }) {
+            Ok(input) => json!({"type": "tool_use", "id": format!("toolu_{}", part.id), "name": name})
+                .with("input", Json::Raw(input)),
+            // This API has no place for arguments that are no JSON, and a call without them would be another.
+            Err(_) => json!({"type": "text", "text": format!("{name}({text})")}).into(),
+        },
     }
 }
 
 fn stop(answer: &Answer) -> Value {
     let (choice, sequence) = (&answer.choices[0], answer.stop_string(0));
-    let reason = match (choice.calls().next(), sequence) {
+    let reason = match (
+        choice.calls().find(|(_, part)| serde_json::from_str::<&RawValue>(&part.text).is_ok()),
+        sequence,
+    ) {
         _ if choice.is_cut_short() => "max_tokens",
         (_, Some(_)) => "stop_sequence",
         (Some(_), _) => "tool_use",

@@ -53,7 +53,7 @@ impl Envelope {
 pub(super) fn finish_reason(choice: &Choice) -> &'static str {
     match choice.calls().next() {
         _ if choice.is_cut_short() => "length",
-        Some(_) => "tool_calls",
-        None => "stop",
+        Some(_) if choice.end.is_some_and(|end| end.stop_index.is_none()) => "tool_calls",
+        _ => "stop",
     }
 }

@@ -47,6 +47,9 @@ pub fn conversation(fields: &Fields, setup: &Setup) -> Result<Chat, ApiError> {
         ));
     }
     fields.refuse(UNSUPPORTED)?;
+    if fields.list("include")?.contains(&json!("message.output_text.logprobs")) {
+        return Err(ApiError::field("include", "cannot have logprobs; chat completions give them"));
+    }
     let mut chat =
         Chat { format: chat::format("text", take(&mut fields.value("text")?, "format"))?, ..Chat::default() };
     chat.messages.extend(fields.text("instructions")?.map(|text| Message::new("system", &text)));

@@ -85,9 +85,7 @@ impl Shape {
         let has_free_text = format.is_none() && !is_call_required;
         if let Some((calls, (markup, _))) = calls.zip(chat) {
             answers.push(
-                calls
-                    .write(markup.calls, has_free_text, &mut rules)
-                    .map_err(|cause| invalid("tools", cause))?,
+                calls.write(markup, has_free_text, &mut rules).map_err(|cause| invalid("tools", cause))?,
             );
         }
         let content = format.map(|format| match format.language {
@@ -102,8 +100,7 @@ impl Shape {
                 .map(|body| rules.add("content", &body)),
         );
 
-        let thinking =
-            chat.map(|(markup, thought)| thinking(markup, thought, !is_gbnf && !has_free_text, &mut rules));
+        let thinking = chat.map(|(markup, thought)| thinking(markup, thought, !is_gbnf, &mut rules));
         rules.add("start", &format!("{} ({})", thinking.unwrap_or_default(), answers.join(" | ")));
         if rules.text.len() > MAX_GRAMMAR_BYTES {
             return Err(invalid(field, too_large(rules.text.len())));
@@ -129,8 +126,8 @@ fn thinking(markup: Markup, thought: Thought, may_begin: bool, rules: &mut Rules
 }
 
 impl Calls {
-    fn write(self, format: CallFormat, has_free_text: bool, rules: &mut Rules) -> Result<String, String> {
-        let mut alternatives = Vec::new();
+    fn write(self, markup: Markup, has_free_text: bool, rules: &mut Rules) -> Result<String, String> {
+        let (format, mut alternatives) = (markup.calls, Vec::new());
         for (index, (name, mut parameters)) in self.tools.into_iter().enumerate() {
             parameters["type"] = "object".into();
             let schema = schema::expression(parameters, &mut rules.schemas)
@@ -165,9 +162,10 @@ impl Calls {
         if !has_free_text {
             return Ok(if is_marked { format!("{opener} {body}") } else { body });
         }
-        // Text that starts as JSON would be read as a call, unchecked.
-        let text = rules
-            .add("TEXT", if format == CallFormat::Json { r"/[^{\[\s](.|\n)*/" } else { r"/[^{\s](.|\n)*/" });
+        // A reader would take any of these starts for a call, or for thinking that a call may follow.
+        let unchecked =
+            format!(r"(/([\[\],;\s]|```json)*\{{/ | /\s*/ {}) {ANY_TEXT}", literal(markup.think[0]));
+        let text = rules.add("TEXT", &format!(r"/(.|\n)+/ & ~({unchecked})"));
         let lead = rules.add("lead[lazy]", &format!("{text}? {opener}"));
         Ok(format!("{text} | {lead} {body}{}", if is_marked { String::new() } else { format!(" | {body}") }))
     }

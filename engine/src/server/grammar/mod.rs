@@ -107,6 +107,11 @@ fn unusable(field: &'static str, cause: impl ToString) -> ApiError {
     let line = cause.lines().next().unwrap_or_default();
     let words =
         line.strip_prefix("at ").and_then(|rest| rest.split_once("): ")).map_or(line, |(_, words)| words);
+    let words = if words.contains("Current row has") {
+        "too much can come next, as with over 500 optional properties"
+    } else {
+        words
+    };
     ApiError::field(
         field,
         format!("cannot be used: {}", words.trim_start_matches("failed to compile JSON schema: ")),

@@ -10,7 +10,7 @@ use super::fields::{Fields, Size};
 use super::prompt::{check_bytes, metered, most_counted};
 use crate::server::budget::Lease;
 use crate::server::error::ApiError;
-use crate::server::grammar::{Calls, Format};
+use crate::server::grammar::{Calls, Format, Language};
 use crate::server::setup::{Defaults, Setup};
 
 /// The fields, of any dialect, whose contents reach the template.
@@ -92,6 +92,15 @@ impl Chat {
 
     pub fn render(mut self, fields: &Fields, setup: &Setup) -> Result<Rendered, ApiError> {
         let (ending, calls) = (self.ending(fields, setup)?, self.calls()?);
+        let is_begun =
+            ending == Ending::Continue && self.messages.last().is_some_and(|last| !last.content.is_empty());
+        let has_schema = matches!(self.format, Some(Format { language: Language::Schema(_), .. }));
+        if is_begun && has_schema {
+            return Err(ApiError::field(
+                "messages",
+                "must not end with the assistant's text where the answer has a schema",
+            ));
+        }
         // Templates may drop the assistant's old thinking, but nobody else's words.
         let kept = self.messages.iter().filter(|message| message.role != "assistant");
         check_bytes(kept.map(|message| message.content.trim().len()).sum(), setup)?;

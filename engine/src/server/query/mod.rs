@@ -11,7 +11,7 @@ use std::sync::{Arc, LazyLock};
 use chat::{Chat, Rendered};
 pub use fields::Fields;
 use plateau_models::TokenId;
-use plateau_models::chat::{Markup, Thought};
+use plateau_models::chat::{Markup, Reader, Thought};
 use serde_json::Value;
 
 use super::error::ApiError;
@@ -36,7 +36,8 @@ pub struct Query {
     pub logprobs: Option<usize>,
     pub echo: bool,
     /// How a chat's answer is to be read.
-    pub reading: Option<(Markup, Thought, Arc<[String]>)>,
+    reading: Option<(Markup, Thought, Arc<[String]>)>,
+    parts_reasoning: bool,
     /// What the dialect keeps of the body for its reply.
     pub dialect_bytes: usize,
     limit: usize,
@@ -108,6 +109,7 @@ impl Draft {
             logprobs: None,
             echo: false,
             reading: None,
+            parts_reasoning: true,
             dialect_bytes: 0,
             limit: setup.limit,
         };
@@ -127,7 +129,7 @@ impl Draft {
         let rendered = Chat { format: self.shape.format.take(), ..chat }.render(fields, setup)?;
         self.query.prompts = vec![rendered.tokens(setup, fields.lease)?];
         let Rendered { prompt, tool_names, calls, format } = rendered;
-        let parts_reasoning =
+        self.query.parts_reasoning =
             fields.text("reasoning_format")?.map_or(setup.defaults.parts_reasoning, |name| name != "none");
         let sought = |token: &&TokenId| {
             let is_think =
@@ -135,8 +137,7 @@ impl Draft {
             is_think || !tool_names.is_empty()
         };
         self.query.common.spelled = setup.marks.iter().filter(sought).copied().collect();
-        self.query.reading =
-            Some((prompt.markup, if parts_reasoning { prompt.thought } else { Thought::Over }, tool_names));
+        self.query.reading = Some((prompt.markup, prompt.thought, tool_names));
         self.shape = Shape { format, calls, chat: Some((prompt.markup, prompt.thought)) };
         Ok(())
     }
@@ -181,6 +182,12 @@ impl Query {
     /// What a grammar allows must show in the text, so every mark is spelled.
     pub fn constrain(&mut self, constraint: &Constraint, setup: &Setup) {
         (self.common.mask, self.common.spelled) = (Some(constraint.first_mask.clone()), setup.marks.clone());
+    }
+
+    pub fn reader(&self) -> Option<Reader> {
+        let reader =
+            self.reading.clone().map(|(markup, thought, tools)| Reader::new(markup, thought, tools))?;
+        Some(if self.parts_reasoning { reader } else { reader.leaving_thoughts() })
     }
 
     pub fn choices(&self) -> usize {

@@ -17,7 +17,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use link::{contact, shared};
 use plateau_tracer::hooks::Pointer;
 use plateau_tracer::protocol::{Flag, Message, Topic};
-use plateau_tracer::table::StackId;
+use plateau_tracer::table::{Block, StackId};
 use plateau_tracer::unwind::{self, modules};
 use plateau_tracer::{Host, Table};
 
@@ -26,7 +26,7 @@ struct Shim;
 // SAFETY: each goes to the allocator that the program would have had.
 unsafe impl Host for Shim {
     fn malloc(size: usize) -> Pointer {
-        allocator::malloc(size)
+        cleared(allocator::malloc(size), size)
     }
 
     fn calloc(count: usize, size: usize) -> Pointer {
@@ -34,7 +34,7 @@ unsafe impl Host for Shim {
     }
 
     fn memalign(alignment: usize, size: usize) -> Pointer {
-        allocator::memalign(alignment, size)
+        cleared(allocator::memalign(alignment, size), size)
     }
 
     unsafe fn realloc(block: Pointer, size: usize) -> Pointer {
@@ -52,6 +52,11 @@ unsafe impl Host for Shim {
         python::frames::capture(&table.stacks)
     }
 
+    #[inline]
+    fn on_freed(block: Option<Block>) {
+        block.inspect(python::collector::note_freed);
+    }
+
     /// The harness's clock is the count of allocations, so the program stops where it has been told to.
     #[inline]
     fn on_recorded(birth: u64) {
@@ -63,6 +68,18 @@ unsafe impl Host for Shim {
         }
         python::collector::hurry();
     }
+}
+
+/// A pointer that a block's last user left in it would seem to hold what is now at that address. A larger
+/// block is left alone, since clearing it would make more pages resident.
+#[inline]
+fn cleared(block: Pointer, size: usize) -> Pointer {
+    const LARGEST: usize = 4096;
+    if size <= LARGEST && !block.is_null() && plateau_tracer::is_recording() {
+        // SAFETY: the block has just been made, with this size.
+        unsafe { block.cast::<u8>().write_bytes(0, size) };
+    }
+    block
 }
 
 plateau_tracer::export_hooks!(Shim);
@@ -85,7 +102,7 @@ extern "C" fn start() {
                 Some(in_child),
             )
         };
-        attach();
+        attach(false);
     }
 }
 
@@ -93,17 +110,22 @@ extern "C" fn start() {
 extern "C" fn in_child() {
     modules::after_fork_in_child();
     python::collector::forget_request();
-    attach();
+    attach(true);
 }
 
 /// Without a harness to talk to, the program runs untraced.
-fn attach() {
+fn attach(is_late: bool) {
     let flags = [
         (Flag::Python, python::is_present()),
         (Flag::OwnPythonAllocator, python::is_free_threaded()),
         (Flag::OwnMalloc, !symbols::is_ours(c"malloc")),
+        (Flag::Late, is_late),
     ];
-    let _ = link::attach(flags.into_iter().filter_map(|(flag, is_set)| is_set.then_some(flag)));
+    let _ = link::attach(|shared| {
+        flags.into_iter().filter(|(_, is_set)| *is_set).for_each(|(flag, _)| shared.set(flag));
+        shared.python.store(python::minor_version().unwrap_or(0), Relaxed);
+        shared.main_thread.store(plateau_tracer::thread::current() as u64, Relaxed);
+    });
 }
 
 /// This runs inside `malloc`, where Python's collector cannot.

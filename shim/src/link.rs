@@ -10,7 +10,7 @@ use std::sync::OnceLock;
 use std::sync::atomic::AtomicPtr;
 use std::sync::atomic::Ordering::{Acquire, Release};
 
-use plateau_tracer::protocol::{Flag, Message, PREPARE, SOCKET_VARIABLE, Shared, TABLE_NAME, Topic};
+use plateau_tracer::protocol::{Message, PREPARE, SOCKET_VARIABLE, Shared, TABLE_NAME, Topic};
 use plateau_tracer::sys::{Mapped, keeping_errno};
 use plateau_tracer::thread::Inside;
 
@@ -43,7 +43,7 @@ pub fn find_harness() -> bool {
 }
 
 /// Makes this process's table, shows it to the harness, and starts recording.
-pub fn attach(flags: impl Iterator<Item = Flag>) -> io::Result<()> {
+pub fn attach(describe: impl FnOnce(&Shared)) -> io::Result<()> {
     let _inside = Inside::enter();
     // SAFETY: the descriptor is new, so nothing else owns it.
     let file = unsafe {
@@ -65,7 +65,7 @@ pub fn attach(flags: impl Iterator<Item = Flag>) -> io::Result<()> {
     let start = std::ptr::from_ref(shared).cast_mut();
     // SAFETY: a child never follows the pointer, since it does not record until it has its own.
     unsafe { libc::madvise(start.cast(), size_of::<Shared>(), libc::MADV_DONTFORK) };
-    flags.for_each(|flag| shared.set(flag));
+    describe(shared);
     exchange(&Message::new(Topic::Started, file.as_raw_fd() as u64, b""))?;
     SHARED.store(start, Release);
     plateau_tracer::start(&shared.table);

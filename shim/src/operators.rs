@@ -80,7 +80,7 @@ unsafe fn new(next: &Next, [size, second, third]: [usize; 3], is_aligned: bool) 
 #[inline(always)]
 unsafe fn delete(_: &Next, [address, ..]: [usize; 3], _: bool) -> Pointer {
     // SAFETY: the block came from `new`, and so from `malloc`.
-    hooks::release(address as Pointer, || unsafe { Shim::free(address as Pointer) });
+    hooks::release::<Shim>(address as Pointer, || unsafe { Shim::free(address as Pointer) });
     std::ptr::null_mut()
 }
 

@@ -3,6 +3,7 @@
 mod bad_input;
 mod convert;
 mod downloads;
+mod holders;
 mod hunts;
 mod plan;
 mod reports;

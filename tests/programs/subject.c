@@ -87,7 +87,7 @@ static void one_round(const char *fault, int round) {
     } else if (!strcmp(fault, "list")) {
         struct node *node = calloc(1, sizeof *node);
         node->next = list;
-        sink = list = node;
+        list = node;
     } else if (!strcmp(fault, "mmap")) {
         memset(mmap(NULL, 65536, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0), 1, 65536);
     } else if (!strcmp(fault, "pages")) {

@@ -98,6 +98,12 @@ impl Seen {
     }
 
     #[track_caller]
+    fn is_held_by(&self, name: &str) -> &Self {
+        assert!(self.report["findings"][0]["held_by"].to_string().contains(name), "{}", self.screen);
+        self.shows(name)
+    }
+
+    #[track_caller]
     fn finds(&self, cause: &str, mebibytes: std::ops::Range<u64>) -> &Self {
         let bytes = finding(&self.report, cause)["bytes"].as_u64().unwrap();
         assert!(mebibytes.contains(&(bytes / MIB)), "{}", self.screen);
@@ -126,13 +132,18 @@ fn a_flat_transformers_loop_is_clean() {
 #[test]
 #[ignore = "needs PyTorch and transformers"]
 fn each_way_to_keep_tensors_is_one_leak_at_its_line() {
-    for (mistake, code) in [
-        ("graph", ".loss"),
-        ("cache", "model.generate("),
-        ("method", "torch.ones(64, 1024)"),
-        ("hooks", "register_forward_hook"),
+    for (mistake, code, holder) in [
+        ("graph", ".loss", "`history`, a global of generate.py"),
+        ("cache", "model.generate(", "`history`, a global of generate.py"),
+        ("method", "torch.ones(64, 1024)", "`.prefix`: functools.cache"),
+        ("hooks", "register_forward_hook", "`._forward_hooks`"),
     ] {
-        generate(mistake).ends(LEAK).has_leaks(1).is_located_at(&line_of("generate.py", code)).shows(code);
+        generate(mistake)
+            .ends(LEAK)
+            .has_leaks(1)
+            .is_located_at(&line_of("generate.py", code))
+            .shows(code)
+            .is_held_by(holder);
     }
 }
 
@@ -160,7 +171,11 @@ fn pydantic_leaks_type_adapters_until_2_5_3() {
 #[ignore = "needs two releases of onnxruntime"]
 fn onnxruntime_loses_strings_until_1_21() {
     let watch = |environment| Watch::new("").python(environment, "onnx_strings.py", "");
-    watch("leaking").ends(LEAK).has_leaks(1).shows("onnx_strings.py:");
+    watch("leaking")
+        .ends(LEAK)
+        .has_leaks(1)
+        .shows("onnx_strings.py:")
+        .shows("native code has lost a reference");
     watch("fixed").ends(CLEAN);
 }
 
@@ -265,7 +280,10 @@ fn a_service_is_judged_under_a_load_from_outside() {
         ("service/bin/uvicorn", "service:app --port PORT"),
         ("service/bin/gunicorn", "service:app -b 127.0.0.1:PORT -w 2 -k uvicorn.workers.UvicornWorker"),
     ] {
-        watch_service(server, arguments, false).has_leaks(1).is_located_at("service.py:12");
+        watch_service(server, arguments, false)
+            .has_leaks(1)
+            .is_located_at("service.py:12")
+            .is_held_by("`audit`, a global of service.py");
         watch_service(server, arguments, true);
     }
 }

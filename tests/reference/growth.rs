@@ -34,6 +34,7 @@ fn the_batch_leak_of_0_2_38_is_found_and_is_gone_in_0_2_39() {
         "{leak}"
     );
     assert!(leak["stack"][0].as_str().unwrap().contains("llama_batch_init"), "{leak}");
+    assert_eq!(leak["reachable"], false);
     example("0.2.39", "reload_model.py", 0);
 }
 

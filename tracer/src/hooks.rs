@@ -4,7 +4,7 @@ use std::ffi::{c_int, c_void};
 
 use crate::ranges::Range;
 use crate::sys::{self, keeping_errno};
-use crate::table::{Kind, Origin, StackId};
+use crate::table::{Block, Kind, Origin, StackId};
 use crate::thread::Inside;
 use crate::{Table, active, unwind};
 
@@ -36,6 +36,9 @@ pub unsafe trait Host {
 
     /// Called once a block or a mapping is in the table, with no lock held.
     fn on_recorded(_birth: u64) {}
+
+    /// Called for each block that is freed, with what the table had of it.
+    fn on_freed(_block: Option<Block>) {}
 
     /// Called for pages that come or go, whether or not they are recorded.
     fn on_mapping(_pages: Range, _is_mapped: bool, _is_the_allocators: bool) {}
@@ -93,10 +96,10 @@ pub fn reallocate<H: Host>(old: Pointer, size: usize, call: impl FnOnce() -> Poi
 }
 
 #[inline(always)]
-pub fn release(block: Pointer, call: impl FnOnce()) {
+pub fn release<H: Host>(block: Pointer, call: impl FnOnce()) {
     let inside = Inside::enter();
     if let Some(table) = active::table().filter(|_| inside.is_some()) {
-        table.blocks.remove(block.addr());
+        H::on_freed(table.blocks.remove(block.addr()));
     }
     call();
 }
@@ -227,7 +230,7 @@ macro_rules! export_hooks {
                 }
                 free(block: Pointer) -> () {
                     if !block.is_null() {
-                        hooks::release(block, || <$host>::free(block))
+                        hooks::release::<$host>(block, || <$host>::free(block))
                     }
                 }
                 mmap(at: Pointer, size: usize, access: c_int, flags: c_int, fd: c_int, offset: i64) -> Pointer {

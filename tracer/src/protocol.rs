@@ -7,7 +7,7 @@ use std::sync::atomic::{AtomicU32, AtomicU64};
 
 use crate::Table;
 use crate::sys::Zeroed;
-use crate::table::Origin;
+use crate::table::{Origin, StackId};
 
 /// Holds the name of the abstract socket that the harness listens on, a space, and the libraries to preload.
 pub const SOCKET_VARIABLE: &CStr = c"PLATEAU_WATCH";
@@ -63,7 +63,7 @@ impl Message {
     }
 
     pub fn origin(&self) -> Origin {
-        let [native, interpreted] = self.origin.map(crate::table::StackId);
+        let [native, interpreted] = self.origin.map(StackId);
         Origin { native, interpreted }
     }
 
@@ -82,6 +82,8 @@ pub enum Flag {
     OwnPythonAllocator,
     /// The interpreter is freeing everything on its way out.
     Finalizing,
+    /// Much of its heap is older than its table, as after a fork.
+    Late,
 }
 
 #[derive(Debug, Clone, Copy, Default)]
@@ -92,12 +94,35 @@ pub struct Statistics {
     pub jemalloc: [u64; 6],
 }
 
+/// What CPython's collector has freed when the shim ran it, by the Python stack that made it.
+#[repr(C)]
+pub struct Garbage([(AtomicU32, AtomicU64); 4096]);
+
+impl Garbage {
+    /// Stacks may share a place. It goes to one whose block outweighs all before it.
+    pub fn add(&self, stack: StackId, bytes: u64) {
+        let (owner, total) = &self.0[stack.0 as usize % self.0.len()];
+        if total.fetch_add(bytes, Relaxed) <= bytes {
+            owner.store(stack.0, Relaxed);
+        }
+    }
+
+    pub fn by_stack(&self) -> impl Iterator<Item = (StackId, u64)> {
+        self.0
+            .iter()
+            .map(|(owner, total)| (StackId(owner.load(Relaxed)), total.load(Relaxed)))
+            .filter(|(_, bytes)| *bytes > 0)
+    }
+}
+
 #[repr(C)]
 pub struct Shared {
     /// Set by the harness. The thread that gets there swaps it for the maximum, so each pause happens once.
     pub pause_at: AtomicU64,
-    /// What CPython's collector has freed when the shim ran it.
-    pub garbage_bytes: AtomicU64,
+    pub garbage: Garbage,
+    /// The address of the main thread's descriptor, and the minor version of its CPython or 0.
+    pub main_thread: AtomicU64,
+    pub python: AtomicU32,
     flags: AtomicU32,
     statistics: [AtomicU64; 7],
     pub table: Table,

@@ -72,8 +72,9 @@ impl Drop for Inside {
     }
 }
 
+/// The address of its descriptor.
 #[inline]
-pub(crate) fn current() -> usize {
+pub fn current() -> usize {
     // SAFETY: it only reads a register.
     unsafe { libc::pthread_self() as usize }
 }

@@ -10,7 +10,7 @@ mod work;
 
 pub use ledger::{Buffer, KvSize, Ledger, LedgerEntry, MappingKind, MappingTotal, Stage};
 pub(crate) use record::{
-    Birth, Boundary, Cohort, Gauge, Quantity, Reading, Record, Retention, Runtime, Site,
+    Birth, Boundary, Cohort, Gauge, Holding, Quantity, Reading, Record, Retention, Runtime, Site,
 };
 pub use sample::{ClassChange, HeapStats, RoundEnd, Sample, SizeClass, Throughput};
 pub(crate) use stacks::{Code, Frame, FrameId, StackId, Stacks};

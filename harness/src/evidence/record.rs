@@ -76,6 +76,34 @@ pub(crate) struct Site {
     pub cohorts: Vec<Cohort>,
     /// Empty where calls are not known.
     pub births: Vec<Birth>,
+    #[serde(default)]
+    pub holding: Option<Holding>,
+}
+
+/// What keeps blocks alive.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub(crate) enum Holding {
+    Held {
+        /// The holders that most of them share, from the root on.
+        steps: Vec<String>,
+        /// Whether each is held by the next. That is a linked list, or else stale pointers in their padding.
+        is_chain: bool,
+    },
+    Lost,
+    /// Python objects that have more references than there are pointers to them.
+    LostReference,
+    /// Python objects that only hold each other.
+    Cycle,
+}
+
+impl Holding {
+    pub fn is_reachable(&self) -> bool {
+        matches!(self, Self::Held { .. })
+    }
+
+    pub fn steps(&self) -> &[String] {
+        if let Self::Held { steps, .. } = self { steps } else { &[] }
+    }
 }
 
 /// What a gauge measures.

@@ -238,6 +238,7 @@ impl Program {
             is_of_a_thread: false,
             cohorts,
             births: Vec::new(),
+            holding: None,
         };
         let (is_traced, is_paused) = (mode != Mode::Proc, matches!(mode, Mode::Marks(_)));
         let reading = |time: &f64| Reading {

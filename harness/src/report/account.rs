@@ -4,6 +4,7 @@ use serde::Serialize;
 
 use super::chart::sparkline;
 use super::finding::{CallPath, Finding};
+use super::holding;
 use crate::judge::Verdict;
 use crate::units::{count, number, rough_time, size};
 
@@ -21,6 +22,9 @@ pub(super) struct Account<'a> {
     pub summary: &'a str,
     /// The user's line and its code, its callers, and the lines of libraries under it.
     pub place: Vec<String>,
+    /// Who holds it, in a line, and as the steps from the root.
+    pub holder: Option<String>,
+    pub held_by: &'a [String],
     pub stack: &'a [String],
     pub details: Vec<String>,
     /// The points of a small plot.
@@ -68,6 +72,7 @@ fn place(finding: &Finding, is_for_terminal: bool) -> Vec<String> {
             finding
                 .container
                 .iter()
+                .filter(|_| finding.held_by.is_none())
                 .map(|line| format!("a list or table grows with it at {}", file_first(line))),
         )
         .chain(libraries.map(|(line, bytes)| format!("allocated by {}{}", file_first(line), share(*bytes))))
@@ -105,6 +110,8 @@ impl<'a> Account<'a> {
             verdict: finding.verdict(),
             summary: &finding.summary,
             place: place(finding, is_for_terminal),
+            holder: finding.holding.as_ref().map(holding::words),
+            held_by: finding.held_by.as_deref().unwrap_or_default(),
             stack: &finding.stack,
             details: details.into_iter().flatten().collect(),
             history: sparkline(&finding.history),

@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use crate::evidence::{Phase, Unit};
+use crate::evidence::{Holding, Phase, Unit};
 use crate::judge::{Cause, Verdict};
 
 #[derive(Debug, Clone, Default, Serialize)]
@@ -28,6 +28,12 @@ pub struct Finding {
     pub location: Option<String>,
     /// Innermost first, without allocator and container plumbing.
     pub stack: Vec<String>,
+    /// Whether anything still points to its blocks; `None` if that could not be told.
+    pub reachable: Option<bool>,
+    /// From the root to the block: names where there are any, and otherwise the line that allocated each holder.
+    pub held_by: Option<Vec<String>>,
+    #[serde(skip)]
+    pub(super) holding: Option<Holding>,
     /// Each way through the user's own code that is part of it, largest first.
     pub paths: Vec<CallPath>,
     /// Each stack that is part of it, largest first.

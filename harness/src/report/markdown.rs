@@ -43,7 +43,12 @@ impl Report {
                 Some(&account.place).filter(|place| !place.is_empty()).map(|place| fenced(&place.join("\n"))),
             );
             blocks.push(list(
-                account.details.iter().map(|detail| escape(detail)).chain([escape(account.advice)]),
+                account
+                    .holder
+                    .iter()
+                    .chain(&account.details)
+                    .map(|detail| escape(detail))
+                    .chain([escape(account.advice)]),
             ));
             if !account.stack.is_empty() {
                 let stack = fenced(&account.stack.join("\n"));

@@ -5,6 +5,7 @@ mod chart;
 mod facts;
 mod finding;
 mod flame;
+mod holding;
 mod html;
 mod location;
 mod markdown;

@@ -48,6 +48,7 @@ impl Report {
             let shown =
                 if index == 0 || account.verdict != Verdict::Clean { usize::MAX } else { BRIEF_PLACE };
             lines.extend(account.place.iter().take(shown).map(|line| format!("    {line}")));
+            lines.extend(account.holder.iter().map(|holder| format!("  {holder}")));
             lines.extend(account.details.iter().map(|detail| format!("  {detail}")));
             if accounts[..index].iter().all(|earlier| earlier.advice != account.advice) {
                 lines.push(format!("  {}", account.advice));

@@ -1,10 +1,11 @@
 //! A judgement in words.
 
 use super::finding::Finding;
+use super::holding;
 use super::location::locate;
 use super::result::{Report, Rerun, Sensitivity};
 use super::run::Run;
-use crate::evidence::{Evidence, Experiment, Gap, Quantity, Unit};
+use crate::evidence::{Evidence, Experiment, Gap, Holding, Quantity, Unit};
 use crate::judge::{self, Case, Cause, Judgement, Source, Trend, Verdict};
 use crate::thresholds::LEAST_MARKED_READINGS;
 use crate::units::{count, size};
@@ -152,12 +153,21 @@ fn finding(case: &Case, evidence: &Evidence, available_bytes: Option<u64>) -> Fi
         }
         _ => case.object.clone(),
     };
+    let holding = holding::of(case, evidence);
+    let is_open = case.trend != Trend::Level && case.source == Source::Heap;
     Finding {
         cause: case.cause,
         verdict: Some(case.verdict()),
         summary: summary(case, has_rate),
         evidence: grounds(case),
-        advice: advice(case),
+        advice: holding
+            .as_ref()
+            .filter(|_| is_open)
+            .and_then(holding::advice)
+            .map_or_else(|| advice(case), String::from),
+        reachable: holding.as_ref().map(Holding::is_reachable),
+        held_by: holding.as_ref().map(|holding| holding.steps().to_vec()).filter(|steps| !steps.is_empty()),
+        holding,
         bytes: case.bytes,
         blocks: case.blocks,
         per: has_rate.then_some(unit),

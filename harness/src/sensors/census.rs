@@ -25,6 +25,7 @@ struct Seen {
     birth: u64,
     size: usize,
     key: Key,
+    is_resized: bool,
     /// The reading that first saw it.
     born: u32,
 }
@@ -44,6 +45,8 @@ struct Region {
 #[derive(Default)]
 pub(crate) struct Census {
     readings: u32,
+    /// The last reading that found the program starting up.
+    steady_since: u32,
     slots: Vec<Option<Seen>>,
     regions: HashMap<usize, Region>,
     dead: HashMap<Key, Vec<Cohort>>,
@@ -75,6 +78,7 @@ impl Census {
     pub fn take(&mut self, table: &Table, mappings: &Mappings, is_steady: bool) -> Count {
         let (blocks, mut count) = (table.blocks.slots(), Count::default());
         let is_steady = is_steady && self.readings > 0;
+        self.steady_since = if is_steady { self.steady_since } else { self.readings };
         self.slots.resize(blocks.len(), None);
         for (slot, block) in blocks.enumerate() {
             if self.slots[slot].map(|seen| (seen.birth, seen.size))
@@ -104,6 +108,7 @@ impl Census {
             birth,
             size,
             key: Key { origin, is_mapping: kind == Kind::Mapping },
+            is_resized: kind == Kind::Resized,
             born: self.readings,
         });
         let old = std::mem::replace(&mut self.slots[slot], new);
@@ -120,6 +125,47 @@ impl Census {
             }
         }
         self.changed.extend([old, new].into_iter().flatten().map(|seen| seen.key).filter(|_| is_steady));
+    }
+
+    /// Whether a block was made during the work, and has lasted. A buffer that grows is new each time.
+    fn is_kept(&self, seen: &Seen) -> bool {
+        seen.born > 0
+            && (seen.born + 1 < self.readings || seen.is_resized)
+            && self.changed.contains(&seen.key)
+    }
+
+    fn kept(&self) -> impl Iterator<Item = (Seen, u64)> {
+        let kept = |(slot, seen): (usize, &Option<Seen>)| {
+            seen.filter(|seen| self.is_kept(seen)).map(|seen| (seen, self.bytes(slot, &seen)))
+        };
+        self.slots.iter().enumerate().filter_map(kept)
+    }
+
+    pub fn kept_bytes(&self) -> HashMap<Key, u64> {
+        let mut sites = HashMap::new();
+        self.kept().for_each(|(seen, bytes)| *sites.entry(seen.key).or_default() += bytes);
+        sites
+    }
+
+    /// The same since start-up, of the sites that seem to grow: by blocks of many ages, or by a larger one than ever.
+    pub fn rising_bytes(&self) -> HashMap<Key, u64> {
+        let mut sites: HashMap<Key, (u64, u32, u32)> = HashMap::new();
+        for (seen, bytes) in self.kept().filter(|(seen, _)| seen.born > self.steady_since) {
+            let (total, first, last) = sites.entry(seen.key).or_insert((0, seen.born, seen.born));
+            (*total, *first, *last) = (*total + bytes, seen.born.min(*first), seen.born.max(*last));
+        }
+        let largest_freed = |key: &Key| self.dead.get(key)?.iter().map(|cohort| cohort.bytes).max();
+        sites.retain(|key, (bytes, first, last)| {
+            3 * (*last - *first) >= self.readings - self.steady_since
+                || largest_freed(key).is_some_and(|freed| *bytes > freed && first == last)
+        });
+        sites.into_iter().map(|(key, (bytes, ..))| (key, bytes)).collect()
+    }
+
+    /// The site of a block that is now in `slot`, if it is among [`Self::kept_bytes`].
+    pub fn site_that_kept(&self, slot: usize, block: &Block) -> Option<Key> {
+        let seen = self.slots.get(slot)?.filter(|seen| seen.birth == block.birth && self.is_kept(seen))?;
+        Some(seen.key)
     }
 
     pub fn sites(&self) -> HashMap<Key, Lives> {

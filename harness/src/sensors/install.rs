@@ -76,6 +76,12 @@ pub(crate) fn mappings() -> [Vec<ops::Range<usize>>; 2] {
     })
 }
 
+/// Where those are noted. The notes hold addresses, and keep nothing alive.
+pub(crate) fn notes() -> ops::Range<usize> {
+    let start = (&raw const MAPPINGS).addr();
+    start..start + size_of_val(&MAPPINGS)
+}
+
 /// Runs a call into jemalloc, so that what it maps is known to be its own.
 pub(crate) fn in_allocator<T>(call: impl FnOnce() -> T) -> T {
     let _inside = Inside::enter();
@@ -147,6 +153,6 @@ unsafe impl GlobalAlloc for Installed {
 
     unsafe fn dealloc(&self, block: *mut u8, layout: Layout) {
         // SAFETY: the caller's.
-        hooks::release(block.cast(), || unsafe { Jemalloc.dealloc(block, layout) });
+        hooks::release::<Self>(block.cast(), || unsafe { Jemalloc.dealloc(block, layout) });
     }
 }

@@ -21,9 +21,11 @@ const LARGEST_SCAN: usize = 64 << 30;
 pub(crate) struct Mapping {
     pub addresses: Range<usize>,
     pub kind: MappingKind,
+    pub is_writable: bool,
     /// Its file, if it has one, and that file's device and inode.
     pub path: Option<String>,
     pub file_id: (u64, u64),
+    pub offset: u64,
     pub rss_bytes: u64,
     swapped_bytes: u64,
 }
@@ -83,8 +85,11 @@ impl Mappings {
             Mapping {
                 addresses: addresses(map),
                 kind,
+                is_writable: map.perms.contains(MMPermissions::WRITE),
+
                 path: path(map),
                 file_id,
+                offset: map.offset,
                 rss_bytes: figure("Rss"),
                 swapped_bytes: figure("Swap"),
             }
@@ -105,10 +110,22 @@ impl Mappings {
         files
     }
 
+    pub fn overlapping(&self, range: Range<usize>) -> impl Iterator<Item = &Mapping> {
+        let first = self.all.partition_point(|mapping| mapping.addresses.end <= range.start);
+        self.all[first..].iter().take_while(move |mapping| mapping.addresses.start < range.end)
+    }
+
+    /// A quick test that most numbers and most text fail.
+    pub fn may_contain(&self, address: usize) -> bool {
+        address >> 48 == 0 && self.all.first().is_some_and(|first| address >= first.addresses.start)
+    }
+
+    pub fn containing(&self, address: usize) -> Option<&Mapping> {
+        self.may_contain(address).then(|| self.overlapping(address..address + 1).next())?
+    }
+
     /// The memory that `range` takes: resident or swapped out, and not a file's on disk.
     pub fn used_bytes(&self, range: &Range<usize>) -> u64 {
-        let first = self.all.partition_point(|mapping| mapping.addresses.end <= range.start);
-        let overlapping = self.all[first..].iter().take_while(|mapping| mapping.addresses.start < range.end);
         let used = |mapping: &Mapping| {
             let (whole, total) = (&mapping.addresses, mapping.rss_bytes + mapping.swapped_bytes);
             let part = whole.start.max(range.start)..whole.end.min(range.end);
@@ -119,22 +136,30 @@ impl Mappings {
                 .and_then(|part| self.count_pages(part));
             counted.unwrap_or((total as f64 * part.len() as f64 / whole.len() as f64) as u64).min(total)
         };
-        overlapping.filter(|mapping| mapping.kind != MappingKind::File).map(used).sum()
+        self.overlapping(range.clone()).filter(|mapping| mapping.kind != MappingKind::File).map(used).sum()
     }
 
     fn count_pages(&self, range: Range<usize>) -> Option<u64> {
+        let mut used = 0;
+        self.visit_pages(range.clone(), |is_used| used += usize::from(is_used))?;
+        Some((used * page_size()).min(range.len()) as u64)
+    }
+
+    /// Says of each page whether it is resident or swapped out.
+    pub fn visit_pages(&self, range: Range<usize>, mut visit: impl FnMut(bool)) -> Option<()> {
         const ENTRY: usize = size_of::<u64>();
-        let (page, mut buffer, mut used) = (page_size(), [0; 1 << 15], 0);
+        let (page, mut buffer) = (page_size(), [0; 1 << 12]);
         let pages = range.start / page..range.end.div_ceil(page);
         for start in pages.clone().step_by(buffer.len() / ENTRY) {
             let length = (ENTRY * (pages.end - start)).min(buffer.len());
             self.pagemap.as_ref()?.read_exact_at(&mut buffer[..length], (ENTRY * start) as u64).ok()?;
-            let is_used = |entry: &&[u8; ENTRY]| match PageInfo::parse_info(u64::from_ne_bytes(**entry)) {
-                PageInfo::MemoryPage(flags) => flags.contains(procfs::process::MemoryPageFlags::PRESENT),
-                PageInfo::SwapPage(_) => true,
-            };
-            used += buffer[..length].as_chunks().0.iter().filter(is_used).count();
+            for entry in buffer[..length].as_chunks().0 {
+                visit(match PageInfo::parse_info(u64::from_ne_bytes(*entry)) {
+                    PageInfo::MemoryPage(flags) => flags.contains(procfs::process::MemoryPageFlags::PRESENT),
+                    PageInfo::SwapPage(_) => true,
+                });
+            }
         }
-        Some((used * page).min(range.len()) as u64)
+        Some(())
     }
 }

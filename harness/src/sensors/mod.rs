@@ -3,10 +3,14 @@
 pub(crate) mod calls;
 pub(crate) mod census;
 mod code;
+pub(crate) mod glibc;
+pub(crate) mod holders;
+pub(crate) mod image;
 pub mod install;
 mod jemalloc;
 pub(crate) mod ledger;
 pub(crate) mod mappings;
+pub(crate) mod memory;
 mod probe;
 pub(crate) mod process;
 pub(crate) mod recorder;

@@ -7,6 +7,7 @@ use plateau_tracer::table::Origin;
 
 use super::calls::Calls;
 use super::census::Census;
+use super::holders::{Heap, Holders, Pace};
 use super::mappings::Mappings;
 use super::process::{Process, Status};
 use super::symbols::Resolver;
@@ -28,6 +29,7 @@ pub(crate) struct Recorder {
     readings: Vec<Reading>,
     gauges: HashMap<(Quantity, Of), Gauge>,
     census: Census,
+    holders: Holders,
 }
 
 impl Recorder {
@@ -95,6 +97,11 @@ impl Recorder {
         }
     }
 
+    /// Finds who holds what has been kept since the last search, if that is more than `least_bytes`.
+    pub fn find_holders(&mut self, heap: &Heap, least_bytes: u64, pace: Pace) {
+        self.holders.update(heap, &self.census, least_bytes, pace);
+    }
+
     /// Without a resolver there are no sites, and no gauges of sites.
     pub fn record(&self, mut resolver: Option<Resolver>, calls: &Calls) -> Record {
         let gauge = |((_, of), gauge): (&(Quantity, Of), &Gauge)| {
@@ -116,6 +123,7 @@ impl Recorder {
                     is_of_a_thread,
                     cohorts,
                     births: calls.births(blocks.into_iter()),
+                    holding: self.holders.of(key, &mut resolver),
                 }
             };
             self.census.sites().into_iter().map(site).collect()

@@ -12,6 +12,8 @@ use plateau_tracer::Table;
 use plateau_tracer::table::{self, Language, Origin};
 
 use super::code;
+use super::image::Image;
+use super::memory::Memory;
 use crate::evidence::{Code, Frame, FrameId, StackId, Stacks};
 use crate::names::demangle;
 
@@ -74,6 +76,18 @@ impl Resolver<'_> {
         let is_of_a_thread = plumbing.any(|frame| code::starts_a_thread(&frame.function));
         *self.resolved.stacks.entry(origin).or_insert((stacks.add(frames), is_of_a_thread))
     }
+
+    /// A block, by the line that allocated it.
+    pub fn line(&mut self, origin: Origin) -> Option<String> {
+        let (stack, stacks) = (self.stack(origin).0, &self.symbols.stacks);
+        let with_source = stacks.allocator(stack).filter(|frame| stacks.frame(*frame).source.is_some());
+        let frame = Some(stacks.frame(with_source.or(stacks.path(stack).first().copied())?))
+            .filter(|frame| frame.code != Code::Plumbing)?;
+        Some(match &frame.source {
+            Some((file, line)) => format!("a block from {}:{line}", file.rsplit('/').next()?),
+            None => format!("a block from {frame}"),
+        })
+    }
 }
 
 impl Symbols {
@@ -91,10 +105,7 @@ impl Symbols {
     fn native(&mut self, file: PathBuf, return_address: u32) -> Vec<FrameId> {
         let Self { stacks, addresses } = self;
         let look_up = |(file, _): &(PathBuf, u32)| {
-            let new = || Symbolizer::builder().enable_auto_reload(false).enable_demangling(false).build();
-            let frames = SYMBOLIZER.with_borrow_mut(|symbolizer| {
-                symbolize(symbolizer.get_or_insert_with(new), file, return_address)
-            });
+            let frames = with_symbolizer(|symbolizer| symbolize(symbolizer, file, return_address));
             let is_tracer = |frame: &Frame| {
                 frame.function.starts_with("plateau_tracer::")
                     || frame.function.contains("plateau_harness::sensors::")
@@ -109,6 +120,32 @@ impl Symbols {
     }
 }
 
+fn with_symbolizer<T>(call: impl FnOnce(&Symbolizer) -> T) -> T {
+    let new = || Symbolizer::builder().enable_auto_reload(false).enable_demangling(false).build();
+    SYMBOLIZER.with_borrow_mut(|symbolizer| call(symbolizer.get_or_insert_with(new)))
+}
+
+/// A rebuild during a hunt replaces this program's file, but the kernel still has the one that runs.
+fn source(file: &Path) -> Source<'static> {
+    let is_this_program = std::env::current_exe().is_ok_and(|program| program == file);
+    Source::Elf(Elf::new(if is_this_program { Path::new("/proc/self/exe") } else { file }))
+}
+
+/// The variable that holds `address`, which is in the data of a program or a library.
+pub(super) fn name_global(memory: &Memory, address: usize) -> String {
+    let Some(image) = Image::all(memory).find(|image| image.contains(address)) else {
+        return "a global".into();
+    };
+    let (file, offset) = (Path::new(image.path), Input::VirtOffset(address.wrapping_sub(image.bias) as u64));
+    let name = with_symbolizer(|symbolizer| match symbolizer.symbolize_single(&source(file), offset) {
+        Ok(Symbolized::Sym(symbol)) if Some(symbol.offset) < symbol.size => {
+            format!("`{}`, ", demangle(&symbol.name))
+        }
+        _ => String::new(),
+    });
+    format!("{name}a global of {}", image.name())
+}
+
 fn symbolize(symbolizer: &Symbolizer, file: &Path, return_address: u32) -> Vec<Frame> {
     let module = file.file_name().unwrap_or_default().to_string_lossy();
     let frame = |function: String, info: Option<&CodeInfo>| {
@@ -121,11 +158,10 @@ fn symbolize(symbolizer: &Symbolizer, file: &Path, return_address: u32) -> Vec<F
             code,
         }
     };
-    // A rebuild during a hunt replaces this program's file, but the kernel still has the one that runs.
-    let is_this_program = std::env::current_exe().is_ok_and(|program| program == file);
-    let source = Source::Elf(Elf::new(if is_this_program { Path::new("/proc/self/exe") } else { file }));
     // A return address is just past the call, and may belong to the next line.
-    match symbolizer.symbolize_single(&source, Input::VirtOffset(return_address.saturating_sub(1).into())) {
+    match symbolizer
+        .symbolize_single(&source(file), Input::VirtOffset(return_address.saturating_sub(1).into()))
+    {
         // Without debug information the nearest exported name is found, even if it ended long before.
         Ok(Symbolized::Sym(symbol)) if symbol.size.is_none_or(|size| size == 0 || symbol.offset < size) => {
             let inlined = symbol

@@ -4,9 +4,11 @@
 use std::ffi::{CStr, c_char, c_int, c_uint, c_void};
 use std::sync::OnceLock;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
-use std::sync::atomic::{AtomicBool, AtomicU32};
+use std::sync::atomic::{AtomicBool, AtomicU32, AtomicUsize};
 
 use plateau_tracer::protocol::Flag;
+use plateau_tracer::table::Block;
+use plateau_tracer::thread;
 
 use crate::link::shared;
 use crate::symbols::{address, function};
@@ -31,6 +33,8 @@ struct Collector {
 
 static COLLECTOR: OnceLock<Collector> = OnceLock::new();
 static HAS_RUN: AtomicBool = AtomicBool::new(false);
+/// The thread that is running the collector for a reading, or 0.
+static COLLECTING: AtomicUsize = AtomicUsize::new(0);
 /// 0 unless a collection is wanted. Then it counts the allocations of other threads.
 static WAITED: AtomicU32 = AtomicU32::new(0);
 
@@ -73,10 +77,10 @@ impl Collector {
     fn run(&self) {
         let Some(shared) = shared() else { return };
         let state = (self.lock)();
-        let before = shared.table.blocks.heap_bytes();
         (self.clear_type_cache)();
+        COLLECTING.store(thread::current(), Relaxed);
         (self.collect)();
-        shared.garbage_bytes.fetch_add(before.saturating_sub(shared.table.blocks.heap_bytes()), Relaxed);
+        COLLECTING.store(0, Relaxed);
         // SAFETY: it gives null or a static string.
         let allocator =
             self.allocator_name.and_then(|name| unsafe { Some(CStr::from_ptr(name().as_ref()?)) });
@@ -85,6 +89,16 @@ impl Collector {
             shared.set(Flag::OwnPythonAllocator);
         }
         (self.unlock)(state);
+    }
+}
+
+#[inline]
+pub fn note_freed(block: &Block) {
+    if let collecting @ 1.. = COLLECTING.load(Relaxed)
+        && collecting == thread::current()
+        && let Some(shared) = shared()
+    {
+        shared.garbage.add(block.origin.interpreted, block.size as u64);
     }
 }
 

@@ -31,14 +31,14 @@ struct Layout {
     wide: usize,
 }
 
-fn layout(version: &str) -> Option<Layout> {
+fn layout(minor: u32) -> Option<Layout> {
     let old = Layout { to_frame: &[24], previous: 24, code: 32, instruction: None, ascii: 48, wide: 72 };
     let new = Layout { to_frame: &[72], previous: 8, code: 0, instruction: Some(56), ascii: 40, wide: 56 };
-    match version.strip_prefix("3.")?.split('.').next()? {
-        "8" | "9" | "10" => Some(old),
-        "11" => Some(Layout { to_frame: &[56, 8], previous: 48, instruction: Some(56), ..old }),
-        "12" => Some(Layout { to_frame: &[56, 0], ..new }),
-        "13" | "14" => Some(new),
+    match minor {
+        8..=10 => Some(old),
+        11 => Some(Layout { to_frame: &[56, 8], previous: 48, instruction: Some(56), ..old }),
+        12 => Some(Layout { to_frame: &[56, 0], ..new }),
+        13 | 14 => Some(new),
         _ => None,
     }
 }
@@ -66,14 +66,14 @@ unsafe fn read<T>(address: usize) -> T {
 }
 
 /// If this version can be read, the function at which native frames stop saying anything.
-pub fn start(version: &str) -> Option<usize> {
+pub fn start(minor: u32) -> Option<usize> {
     const BASIC_SIZE: usize = 32;
     const MEMBERS: usize = 240;
     const MEMBER_SIZE: usize = 40;
     const MEMBER_OFFSET: usize = 16;
     // SAFETY: these are the documented signatures, and `PyTypeObject` and `PyMemberDef` are public layouts.
     let python = unsafe {
-        let (layout, code_type) = (layout(version)?, address(c"PyCode_Type")?);
+        let (layout, code_type) = (layout(minor)?, address(c"PyCode_Type")?);
         let members = || {
             (read::<usize>(code_type + MEMBERS)..)
                 .step_by(MEMBER_SIZE)
@@ -108,9 +108,11 @@ pub fn capture(stacks: &Stacks) -> StackId {
     }
 }
 
+/// The interpreter's own start counts too.
 pub fn is_importing(stacks: &Stacks) -> bool {
     let mut frames = std::iter::successors(stacks.split(capture(stacks)), |(_, rest)| stacks.split(*rest));
-    frames.any(|(frame, _)| stacks.text(frame.text()).take(IMPORT.len()).eq(IMPORT.bytes()))
+    PYTHON.get().is_some_and(|python| (python.is_initialized)() == 0)
+        || frames.any(|(frame, _)| stacks.text(frame.text()).take(IMPORT.len()).eq(IMPORT.bytes()))
 }
 
 impl Python {

@@ -21,6 +21,10 @@ pub fn is_present() -> bool {
     version().is_some()
 }
 
+pub fn minor_version() -> Option<u32> {
+    version()?.strip_prefix("3.")?.split('.').next()?.parse().ok()
+}
+
 pub fn is_free_threaded() -> bool {
     version().is_some_and(|version| version.contains("free-threading"))
 }
@@ -30,9 +34,9 @@ pub fn start() {
         // Such a build has only its own allocator, and refuses to start if it is asked for another.
         // SAFETY: the program has no other thread yet.
         unsafe { std::env::remove_var("PYTHONMALLOC") };
-    } else if let Some(version) = version() {
+    } else if let Some(minor) = minor_version() {
         use_malloc();
-        frames::start(version).into_iter().for_each(unwind::hide_interpreter);
+        frames::start(minor).into_iter().for_each(unwind::hide_interpreter);
         collector::start();
     }
 }

@@ -9,6 +9,7 @@ use plateau_tracer::sys::Mapped;
 use super::driver::{self, Driver, Loader};
 use crate::evidence::{Boundary, Experiment, Quantity, Reading, Record, Stacks, Work};
 use crate::sensors::calls::Calls;
+use crate::sensors::holders::{Heap, Pace, Places};
 use crate::sensors::mappings::Mappings;
 use crate::sensors::recorder::{Of, Recorder};
 use crate::sensors::symbols::{self, Resolved, Resolver, Symbols};
@@ -17,6 +18,8 @@ use crate::targets::driven::{Lab, label};
 use crate::targets::hunt::{Guard, Halt};
 use crate::targets::progress::Ticker;
 use crate::workload::{Round, Workload};
+
+const SEARCH_STACK: usize = 256 << 10;
 
 struct Running {
     driver: Driver,
@@ -118,6 +121,21 @@ impl Lab for LocalLab<'_, '_> {
     fn records(&mut self) -> (Work, Vec<Record>, Stacks) {
         let Running { driver, table, recorder, resolved, .. } =
             self.running.as_mut().expect("an experiment has begun");
+        // Stack frames below this one will hold the search's own copies of addresses.
+        let (subject, frame) = ((&raw const driver.subject).addr(), (&raw const recorder).addr());
+        let mut ignored = vec![install::notes(), frame.saturating_sub(SEARCH_STACK)..frame];
+        ignored.sort_by_key(|range| range.start);
+        let places = Places {
+            thread: plateau_tracer::thread::current(),
+            subject: subject..subject + size_of_val(&driver.subject),
+            ignored,
+            is_partly_traced: false,
+        };
+        recorder.find_holders(
+            &Heap { process: &self.probe.process, table, python: None, places },
+            0,
+            Pace::Now,
+        );
         let resolver = Resolver { symbols: &mut self.symbols, resolved, table, program: &self.program };
         let (_, calls) = driver.trace.as_ref().expect("the driver traces");
         let record = Record {

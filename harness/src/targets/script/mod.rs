@@ -60,6 +60,7 @@ pub(crate) fn watch(program: &Program, hunt: &Hunt) -> Result<Report> {
         ));
     };
     let seconds = start.elapsed().as_secs_f64();
+    target.tree().find_holders();
     target.stop();
 
     let (mut tree, mut report) = (target.tree(), Report::new(Provenance::here()));

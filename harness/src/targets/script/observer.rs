@@ -100,11 +100,18 @@ impl Observer {
                 waiting.ask_to_prepare()
             }
             Some(Topic::Paused) => pause_at(tree, pid, follower.schedule.next_pause()),
-            Some(Topic::Prepared) => match follower.preparing.take() {
-                Some(mark) => self.read_at_mark(mark, pid, tree),
-                None if !has_marks => self.read_unmarked(pid, tree),
-                None => {}
-            },
+            Some(Topic::Prepared) => {
+                match follower.preparing.take() {
+                    Some(mark) => self.read_at_mark(mark, pid, tree),
+                    None if !has_marks => self.read_unmarked(pid, tree),
+                    None => {}
+                }
+                if has_marks
+                    || self.followers.get(&pid).is_some_and(|follower| follower.schedule.is_at_work())
+                {
+                    tree.find_holders_in(pid);
+                }
+            }
             _ => {}
         }
     }

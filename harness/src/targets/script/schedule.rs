@@ -48,11 +48,19 @@ pub(super) struct Schedule {
     readings: usize,
     cost: f64,
     state: State,
+    is_loading_code: bool,
 }
 
 impl Schedule {
     pub fn new(now: Progress) -> Self {
-        Self { steady_since: now, last: now, readings: 0, cost: 0.0, state: State::Running }
+        Self {
+            steady_since: now,
+            last: now,
+            readings: 0,
+            cost: 0.0,
+            state: State::Running,
+            is_loading_code: false,
+        }
     }
 
     /// Start-up is not judged, so it is not read either. A loop that builds something is start-up too, and
@@ -73,6 +81,7 @@ impl Schedule {
     /// loaded is nearly always start-up too, so it is read only once it has gone on for long.
     pub fn on_pause(&mut self, now: Progress, is_loading_code: bool) -> bool {
         let is_steady = !self.skips(now);
+        self.is_loading_code = is_loading_code;
         let is_wanted = is_steady
             && (!is_loading_code || now.allocations - self.steady_since.allocations > 4 * now.live_blocks);
         self.last = if is_wanted { self.last } else { now };
@@ -115,6 +124,11 @@ impl Schedule {
         (self.last, self.state, self.readings) = (now, State::Running, self.readings + 1);
         self.cost = (now.seconds - paused_since.unwrap_or(began)).min(PATIENCE);
         paused_since.map_or(0.0, |_| self.cost)
+    }
+
+    /// Whether it has been doing the same for long enough to be judged.
+    pub fn is_at_work(&self) -> bool {
+        self.readings > LEAST_UNMARKED_READINGS && !self.is_loading_code
     }
 
     /// The allocation at which it should pause next. A reading takes time in proportion to the live blocks.

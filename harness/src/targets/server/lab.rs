@@ -314,6 +314,7 @@ impl Lab for ServerLab<'_> {
 
     fn records(&mut self) -> (Work, Vec<Record>, Stacks) {
         let mut tree = self.target.tree();
+        tree.find_holders();
         let records = tree.records();
         (
             self.running.as_ref().expect("an experiment has begun").run.work,

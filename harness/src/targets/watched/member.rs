@@ -5,19 +5,23 @@ use std::io;
 use std::os::fd::AsRawFd;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
+use std::sync::atomic::Ordering::Relaxed;
 
 use plateau_tracer::protocol::{Flag, Message, Shared};
 use plateau_tracer::sys::Mapped;
 
+use super::garbage::Garbage;
 use super::program::{Contents, is_a_collector};
 use crate::evidence::{Boundary, Ledger, MappingKind, Quantity, Reading, Record, Retention, Runtime};
 use crate::sensors::calls::Calls;
+use crate::sensors::holders::{Heap, Pace, Places};
 use crate::sensors::ledger;
 use crate::sensors::mappings::Mappings;
 use crate::sensors::process::{Process, Status};
 use crate::sensors::recorder::{Of, Recorder};
 use crate::sensors::shared_files::{Held, SharedFiles, StrayFiles};
 use crate::sensors::symbols::{Resolved, Resolver, Symbols};
+use crate::thresholds::{BLOCK_TOLERANCE, NOTABLE};
 
 /// The memory that a shim shares.
 pub(super) struct Attached {
@@ -213,18 +217,38 @@ impl Member {
         self.name = self.process.name().unwrap_or(std::mem::take(&mut self.name));
     }
 
-    pub(super) fn note_closing(&mut self, message: &Message, symbols: &mut Symbols) {
-        let resolver = |attached: &Attached| {
-            let mut resolver = Resolver {
-                symbols,
-                resolved: &mut self.resolved,
-                table: &attached.shared.table,
-                program: &self.program,
-            };
-            resolver.stack(message.origin()).0
+    /// A collected heap is not made of blocks, so pointers in it cannot be followed.
+    pub fn find_holders(&mut self, pace: Pace) {
+        let is_searchable = self.traced().is_some() && !self.contents.has_collector;
+        let Some(Attached { shared, .. }) = self.attached.as_ref().filter(|_| is_searchable) else { return };
+        let places = Places {
+            thread: shared.main_thread.load(Relaxed) as usize,
+            is_partly_traced: shared.has(Flag::Late),
+            ..Places::default()
         };
-        let stack = self.attached.as_ref().map(resolver);
+        let python = Some(shared.python.load(Relaxed)).filter(|minor| *minor > 0);
+        let heap = Heap { process: &self.process, table: &shared.table, python, places };
+        let least_bytes = if self.makes_marks { 0 } else { BLOCK_TOLERANCE / NOTABLE };
+        if !shared.has(Flag::Finalizing) {
+            self.recorder.find_holders(&heap, least_bytes, pace);
+        }
+    }
+
+    fn resolver<'a>(&'a mut self, symbols: &'a mut Symbols) -> Option<(&'a Shared, Resolver<'a>)> {
+        let shared = &*self.attached.as_ref()?.shared;
+        Some((
+            shared,
+            Resolver { symbols, resolved: &mut self.resolved, table: &shared.table, program: &self.program },
+        ))
+    }
+
+    pub(super) fn note_closing(&mut self, message: &Message, symbols: &mut Symbols) {
+        let stack = self.resolver(symbols).map(|(_, mut resolver)| resolver.stack(message.origin()).0);
         self.files.closing(&self.process.path(format!("fd/{}", message.number)), stack);
+    }
+
+    pub(super) fn add_garbage_to(&mut self, garbage: &mut Garbage, symbols: &mut Symbols) {
+        self.resolver(symbols).into_iter().for_each(|(shared, resolver)| garbage.add(shared, resolver));
     }
 
     pub(super) fn add_to(&self, ledger: &mut Ledger) {

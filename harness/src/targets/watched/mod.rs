@@ -1,5 +1,6 @@
 //! Another program and its children, started under the shim or already running.
 
+mod garbage;
 pub(crate) mod guardian;
 mod launch;
 mod listener;

@@ -8,16 +8,15 @@ use std::time::Instant;
 
 use plateau_tracer::protocol::Message;
 
+use super::garbage::Garbage;
 use super::member::{Attached, Member};
 use super::program::Contents;
 use crate::evidence::{HeapStats, Ledger, Reading, Record, RoundEnd, Sample, Work};
+use crate::sensors::holders::Pace;
 use crate::sensors::process::{Process, Status};
 use crate::sensors::sockets;
 use crate::sensors::symbols::Symbols;
 use crate::thresholds::{BRIEF_PROCESS, LEAST_MARKED_READINGS, SHUTDOWN};
-use crate::units::size;
-
-const NOTABLE_GARBAGE: u64 = 16 << 20;
 
 /// Sums over the processes at one moment.
 #[derive(Debug, Clone, Default)]
@@ -57,7 +56,7 @@ pub(crate) struct Tree {
     ended: Vec<(Record, f64)>,
     /// Why processes are not traced, each with the longest that such a process has lived.
     untraced: BTreeMap<String, f64>,
-    garbage_bytes: u64,
+    garbage: Garbage,
     pub peak_table_bytes: Option<u64>,
 }
 
@@ -74,7 +73,7 @@ impl Tree {
             symbols,
             ended,
             untraced,
-            garbage_bytes: 0,
+            garbage: Garbage::default(),
             peak_table_bytes: None,
         }
     }
@@ -130,7 +129,7 @@ impl Tree {
             self.ended.push((member.record(&mut self.symbols), end));
             note_untraced(&mut self.untraced, &member, self.has_guardian);
         }
-        self.garbage_bytes += member.shared().map_or(0, |shared| shared.garbage_bytes.load(Relaxed));
+        member.add_garbage_to(&mut self.garbage, &mut self.symbols);
         if let Some(oldest) = self.members.values_mut().min_by_key(|member| member.serial) {
             oldest.files.adopt(member.files);
         }
@@ -203,6 +202,20 @@ impl Tree {
                 member.read(Reading { seconds: seconds - member.stopped_seconds, ..reading });
             }
         }
+    }
+
+    /// For a process that stands still meanwhile.
+    pub fn find_holders_in(&mut self, pid: u32) {
+        if let Some(member) = self.members.get_mut(&pid) {
+            let began = Instant::now();
+            member.find_holders(Pace::AsTimeAllows);
+            member.stopped_seconds += began.elapsed().as_secs_f64();
+        }
+    }
+
+    /// For when the work is over, and the processes are still there.
+    pub fn find_holders(&mut self) {
+        self.members.values_mut().for_each(|member| member.find_holders(Pace::Now));
     }
 
     /// With the counts of the last reading.
@@ -291,7 +304,7 @@ impl Tree {
         })
     }
 
-    pub fn notes(&self) -> Vec<String> {
+    pub fn notes(&mut self) -> Vec<String> {
         let mut untraced = self.untraced.clone();
         self.members.values().for_each(|member| note_untraced(&mut untraced, member, self.has_guardian));
         let lasting =
@@ -302,17 +315,9 @@ impl Tree {
                  touch or from pages that its allocator keeps."
             )
         });
-        let live =
-            self.members.values().filter_map(Member::shared).map(|shared| shared.garbage_bytes.load(Relaxed));
-        let garbage = Some(live.sum::<u64>() + self.garbage_bytes).filter(|bytes| *bytes >= NOTABLE_GARBAGE);
-        let garbage = garbage.map(|bytes| {
-            format!(
-                "Python's collector was run for the readings, and freed {} in all. Left alone, garbage in reference \
-                 cycles stays much longer: break the cycles, or call gc.collect().",
-                size(bytes)
-            )
-        });
-        notes.chain(garbage).collect()
+        let (notes, mut garbage) = (Vec::from_iter(notes), self.garbage.clone());
+        self.members.values_mut().for_each(|member| member.add_garbage_to(&mut garbage, &mut self.symbols));
+        notes.into_iter().chain(garbage.note()).collect()
     }
 
     fn longest_life(&self) -> f64 {

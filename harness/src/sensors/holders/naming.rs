@@ -1,0 +1,178 @@
+//! A way through the graph, in the program's own names.
+//!
+//! Only the names of variables, attributes and types are read. The keys of any other dict are the user's data.
+
+use std::collections::HashMap;
+
+use plateau_tracer::table::Origin;
+
+use super::frames::Variable;
+use super::graph::{Graph, NodeId, Role};
+use super::python::{Object, Python, Shape};
+use super::search::Root;
+use crate::sensors::symbols;
+
+/// Of a longer way, such as one down a linked list, the start says all.
+const MAX_NODES: usize = 48;
+
+#[derive(Debug, Clone, PartialEq, Eq, Hash)]
+pub(super) enum Step {
+    Named(String),
+    /// A native block, which is known by the line that allocated it.
+    Block(Origin),
+}
+
+pub(super) struct Namer<'a> {
+    graph: &'a Graph<'a>,
+    /// Many ways share their start.
+    attributes: HashMap<(NodeId, NodeId), Option<String>>,
+    globals: HashMap<usize, String>,
+}
+
+fn is_identifier(name: &str) -> bool {
+    name.len() <= 80
+        && name.starts_with(|first: char| !first.is_numeric())
+        && name.chars().all(|character| character.is_alphanumeric() || character == '_')
+}
+
+fn describe(Variable { name, function, file }: Variable, relation: &str) -> String {
+    format!("`{name}`, {relation} {function} in {}", file.rsplit('/').next().unwrap_or_default())
+}
+
+fn type_name(python: &Python, object: &Object) -> String {
+    match object.kind.name.as_str() {
+        _ if object.kind.shape == Shape::Type => format!("class {}", python.name_of_type(object)),
+        "functools._lru_cache_wrapper" => "functools.cache or lru_cache".into(),
+        name => name.into(),
+    }
+}
+
+impl<'a> Namer<'a> {
+    pub fn new(graph: &'a Graph) -> Self {
+        Self { graph, attributes: HashMap::new(), globals: HashMap::new() }
+    }
+
+    /// The root, and each holder from there. The last node is left out unless it is a Python object.
+    pub fn steps(&mut self, root: &Root, path: &[NodeId]) -> Vec<Step> {
+        let (first, is_a_node) = match root {
+            Root::Subject => ("the subject".into(), false),
+            Root::Module { name: module, .. } => {
+                let name = path.get(1).and_then(|next| self.attribute(path[0], *next));
+                (
+                    name.map_or(format!("the globals of {module}"), |name| {
+                        format!("`{name}`, a global of {module}")
+                    }),
+                    true,
+                )
+            }
+            Root::Frames => {
+                let local = path.get(1).and_then(|next| self.local(path[0], *next));
+                (local.unwrap_or("a function that is running".into()), true)
+            }
+            Root::Global(address) => {
+                let name = || symbols::name_global(self.graph.memory, *address);
+                (self.globals.entry(*address).or_insert_with(name).clone(), false)
+            }
+            Root::ThreadLocal => ("a thread-local variable".into(), false),
+            Root::Stack | Root::Doubtful => ("a thread's stack".into(), false),
+        };
+        let mut steps = vec![Step::Named(first)];
+        // The native memory under the last of Python's objects is that object's own business.
+        let last_object =
+            path.iter().rposition(|node| self.graph.object(*node).is_some()).filter(|index| *index > 0);
+        for index in usize::from(is_a_node)..last_object.map_or(path.len(), |last| last + 1).min(MAX_NODES) {
+            // The name by which the root holds this is in the first step.
+            let before = if is_a_node && index == 1 { &[] } else { &path[..index] };
+            // Between two objects, native blocks are the first one's own, as a deque's are.
+            if last_object.is_some()
+                && self.graph.object(path[index]).is_none()
+                && path[..index].iter().any(|node| self.graph.object(*node).is_some())
+            {
+                continue;
+            }
+            steps.extend(self.step(before, path[index], index + 1 == path.len()));
+        }
+        // What a running function holds is kept by that, whatever keeps its thread.
+        let is_local = |step: &Step| matches!(step, Step::Named(name) if name.contains("`, a local of "));
+        let is_native = !matches!(root, Root::Module { .. });
+        steps.split_off(steps.iter().rposition(is_local).filter(|_| is_native).unwrap_or(0))
+    }
+
+    fn step(&mut self, before: &[NodeId], node: NodeId, is_last: bool) -> Vec<Step> {
+        let graph = self.graph;
+        let Some((python, object)) = graph.python.as_ref().zip(graph.object(node)) else {
+            let is_holder = !is_last && matches!(graph.node(node).role, Role::Native);
+            return Vec::from_iter(
+                graph.blocks.get(node as usize).filter(|_| is_holder).map(|block| Step::Block(block.origin)),
+            );
+        };
+        let back = |count: usize| graph.object(*before.iter().nth_back(count)?);
+        let is_namespace = |owner: Option<&Object>, dict: &Object| {
+            owner.is_some_and(|owner| python.namespace(owner) == dict.address)
+        };
+        let is_closure = object.kind.shape == Shape::Tuple
+            && back(0)
+                .and_then(|function| python.field(function, "__closure__"))
+                .is_some_and(|field| python.memory.word(field) == object.address);
+        if !is_last && (is_namespace(back(0), object) || is_closure) {
+            return Vec::new();
+        }
+        let kind = type_name(python, object);
+        let Some(&holder) = before.last() else { return vec![Step::Named(kind)] };
+        let enclosed = back(1)
+            .filter(|function| function.kind.shape == Shape::Function)
+            .and_then(|function| python.enclosed(function, object.address));
+        if let Some(variable) = enclosed
+            .map(|variable| describe(variable, "in the closure of"))
+            .or_else(|| self.local(holder, node))
+        {
+            return [variable]
+                .into_iter()
+                .chain((object.kind.shape != Shape::Cell).then_some(kind))
+                .map(Step::Named)
+                .collect();
+        }
+        let has_names =
+            back(0).is_some_and(|holder| holder.kind.shape != Shape::Dict || is_namespace(back(1), holder));
+        let attribute = has_names.then(|| self.attribute(holder, node)).flatten();
+        vec![Step::Named(attribute.map_or(kind.clone(), |name| format!("`.{name}`: {kind}")))]
+    }
+
+    /// The name by which a namespace or an instance holds a node.
+    fn attribute(&mut self, holder: NodeId, node: NodeId) -> Option<String> {
+        let (python, object, address) =
+            (self.graph.python.as_ref()?, self.graph.object(holder)?, self.graph.object(node)?.address);
+        let find = || {
+            let mut name = None;
+            python.entries(object, |key, value| {
+                if value == address && name.is_none() {
+                    name = python.text(key);
+                }
+            });
+            let is_it = |(_, offset): &(String, usize)| {
+                python.memory.word(object.address.wrapping_add(*offset)) == address
+            };
+            name.or_else(|| python.members(&object.kind).find(is_it).map(|(name, _)| name))
+                .filter(|name| is_identifier(name))
+        };
+        self.attributes.entry((holder, node)).or_insert_with(find).clone()
+    }
+
+    /// The variable by which a frame holds a node. Frames are in a thread's stack, a generator or a frame object.
+    fn local(&self, holder: NodeId, node: NodeId) -> Option<String> {
+        let (graph, python) = (self.graph, self.graph.python.as_ref()?);
+        let has_frames = match &graph.node(holder).role {
+            Role::Object(object) => {
+                ["frame", "generator", "coroutine", "async_generator"].contains(&object.kind.name.as_str())
+            }
+            role => matches!(role, Role::Frames),
+        };
+        let (addresses, mut variable) = (has_frames.then(|| graph.node(holder).addresses.clone())?, None);
+        graph.memory.scan(addresses.clone(), |slot, word| {
+            if variable.is_none() && graph.target(word) == Some(node) {
+                variable = python.local(slot, addresses.start);
+            }
+        });
+        variable.map(|variable| describe(variable, "a local of"))
+    }
+}

@@ -1,0 +1,356 @@
+//! CPython's objects, read from outside. Offsets are those of its 64-bit builds, 3.8 to 3.14.
+
+use std::cell::RefCell;
+use std::collections::HashMap;
+use std::ops::Range;
+use std::rc::Rc;
+
+use crate::sensors::memory::{Memory, WORD};
+
+const TYPE: usize = 8;
+const SIZE: usize = 16;
+/// Before a container are two links of the collector's, and before those perhaps two words for its attributes.
+const LINKS: usize = 16;
+
+/// Of a string.
+const STATE: usize = 32;
+const IS_COMPACT_ASCII: usize = 3 << 5;
+
+const TP_NAME: usize = 24;
+const TP_BASIC_SIZE: usize = 32;
+const TP_ITEM_SIZE: usize = 40;
+const TP_FLAGS: usize = 168;
+const TP_MEMBERS: usize = 240;
+const TP_BASE: usize = 256;
+const TP_DICT: usize = 264;
+const TP_DICT_OFFSET: usize = 288;
+/// Where the parts that only a class has may be.
+const HEAP_TYPE_FIELDS: Range<usize> = 416..1024;
+
+const HAS_INLINE_VALUES: usize = 1 << 2;
+const HAS_MANAGED_WEAKREFS: usize = 1 << 3;
+const HAS_MANAGED_DICT: usize = 1 << 4;
+const IS_READY: usize = 1 << 12;
+const IS_COLLECTED: usize = 1 << 14;
+const IS_METATYPE: usize = 1 << 31;
+
+/// More than this in a length means that the object changed under the reading.
+const MAX_ITEMS: usize = 1 << 27;
+const LONGEST_TEXT: usize = 1024;
+
+/// The built-in type that decides how an object is read.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(super) enum Shape {
+    Dict,
+    List,
+    Tuple,
+    Text,
+    /// It holds no pointer.
+    Plain,
+    Weak,
+    Module,
+    Type,
+    Code,
+    Function,
+    Cell,
+    Other,
+}
+
+pub(super) struct Type {
+    address: usize,
+    pub name: String,
+    pub shape: Shape,
+    flags: usize,
+    basic_size: usize,
+    item_size: usize,
+}
+
+#[derive(Clone)]
+pub(super) struct Object {
+    pub address: usize,
+    pub kind: Rc<Type>,
+}
+
+pub(super) struct Python<'a> {
+    pub memory: &'a Memory<'a>,
+    pub minor: u32,
+    types: RefCell<HashMap<usize, Option<Rc<Type>>>>,
+}
+
+impl<'a> Python<'a> {
+    pub fn new(memory: &'a Memory, minor: u32) -> Option<Self> {
+        (8..=14).contains(&minor).then(|| Self { memory, minor, types: RefCell::default() })
+    }
+
+    fn word(&self, address: usize) -> usize {
+        self.memory.word(address)
+    }
+
+    /// The object's count of references. The upper bits are flags in later versions.
+    pub fn references(&self, address: usize) -> u32 {
+        self.word(address) as u32
+    }
+
+    pub fn object_at(&self, address: usize) -> Option<Object> {
+        let head = self.word(address);
+        let is_count = (1..1 << 22).contains(&head) || head as u32 >= 999_999_999 && (head >> 32) as u16 == 0;
+        let kind =
+            (is_count && address.is_multiple_of(WORD)).then(|| self.type_at(self.word(address + TYPE)))??;
+        Some(Object { address, kind })
+    }
+
+    /// The object that a block of `malloc`'s is.
+    pub fn object_in(&self, block: &Range<usize>) -> Option<Object> {
+        [0, LINKS, 2 * LINKS].into_iter().filter(|offset| offset + SIZE <= block.len()).find_map(|offset| {
+            // A compact string is smaller than its type says.
+            let fits =
+                |kind: &Type| kind.shape == Shape::Text || offset + kind.basic_size <= block.len() + WORD;
+            self.object_at(block.start + offset)
+                .filter(|object| self.header(&object.kind) == offset && fits(&object.kind))
+        })
+    }
+
+    /// For an object whose block is not known.
+    pub fn extent(&self, Object { address, kind }: &Object) -> Range<usize> {
+        let items = if kind.shape == Shape::Tuple { self.length(*address) * kind.item_size } else { 0 };
+        address - self.header(kind)
+            ..address + if kind.shape == Shape::Text { 3 * WORD } else { kind.basic_size + items }
+    }
+
+    fn header(&self, kind: &Type) -> usize {
+        let managed = match self.minor {
+            ..=10 => 0,
+            11 => HAS_MANAGED_DICT,
+            _ => HAS_MANAGED_DICT | HAS_MANAGED_WEAKREFS,
+        };
+        LINKS * (usize::from(kind.flags & IS_COLLECTED != 0) + usize::from(kind.flags & managed != 0))
+    }
+
+    fn length(&self, address: usize) -> usize {
+        Some(self.word(address + SIZE)).filter(|length| *length < MAX_ITEMS).unwrap_or(0)
+    }
+
+    fn type_at(&self, address: usize) -> Option<Rc<Type>> {
+        if let Some(known) = self.types.borrow().get(&address) {
+            return known.clone();
+        }
+        self.memory.mappings.containing(address)?;
+        let kind = self.read_type(address).map(Rc::new);
+        self.types.borrow_mut().insert(address, kind.clone());
+        kind
+    }
+
+    /// The type of a type's type is sooner or later `type`, which is its own.
+    fn read_type(&self, address: usize) -> Option<Type> {
+        let mut metatypes =
+            std::iter::successors(Some(address), |kind| Some(self.word(kind.wrapping_add(TYPE))))
+                .skip(1)
+                .take(5);
+        let flags = self.word(address + TP_FLAGS);
+        let is_type = flags & IS_READY != 0
+            && self.word(self.word(address + TYPE).wrapping_add(TP_FLAGS)) & IS_METATYPE != 0
+            && metatypes.any(|kind| kind != 0 && self.word(kind.wrapping_add(TYPE)) == kind);
+        let name = |kind: usize| self.c_string(self.word(kind + TP_NAME));
+        let shape = |kind| match name(kind).as_str() {
+            "dict" => Some(Shape::Dict),
+            "list" => Some(Shape::List),
+            "tuple" => Some(Shape::Tuple),
+            "str" => Some(Shape::Text),
+            "bytes" | "int" | "float" if kind == address => Some(Shape::Plain),
+            "weakref" | "weakproxy" | "weakcallableproxy" => Some(Shape::Weak),
+            "weakref.ReferenceType" | "weakref.ProxyType" | "weakref.CallableProxyType" => Some(Shape::Weak),
+            "module" => Some(Shape::Module),
+            "type" => Some(Shape::Type),
+            "code" => Some(Shape::Code),
+            "function" => Some(Shape::Function),
+            "cell" => Some(Shape::Cell),
+            _ => None,
+        };
+        // Only a built-in type, which derives from `object` alone, is known by its name.
+        let is_built_in = |kind: &usize| self.word(kind + TP_FLAGS) & 1 << 9 == 0;
+        is_type.then(|| Type {
+            address,
+            name: name(address),
+            shape: self.bases(address).filter(is_built_in).find_map(shape).unwrap_or(Shape::Other),
+            flags,
+            basic_size: self.word(address + TP_BASIC_SIZE).min(MAX_ITEMS),
+            item_size: self.word(address + TP_ITEM_SIZE).min(WORD),
+        })
+    }
+
+    fn bases(&self, kind: usize) -> impl Iterator<Item = usize> {
+        std::iter::successors(Some(kind), |kind| Some(self.word(kind + TP_BASE)).filter(|base| *base != 0))
+            .take(64)
+    }
+
+    fn c_string(&self, address: usize) -> String {
+        let bytes = (0..LONGEST_TEXT)
+            .map(|index| self.memory.byte(address.wrapping_add(index)))
+            .take_while(|byte| *byte != 0);
+        String::from_utf8_lossy(&Vec::from_iter(bytes)).into()
+    }
+
+    pub fn name_of_type(&self, kind: &Object) -> String {
+        self.c_string(self.word(kind.address + TP_NAME))
+    }
+
+    /// A compact `str`.
+    pub fn text(&self, address: usize) -> Option<String> {
+        self.object_at(address).filter(|object| object.kind.shape == Shape::Text)?;
+        let (state, length) = (self.word(address + STATE), self.length(address));
+        let (width, is_compact, is_ascii) = (state >> 2 & 7, state >> 5 & 1 == 1, state >> 6 & 1 == 1);
+        let start = address + [[72, 48], [56, 40]][usize::from(self.minor >= 12)][usize::from(is_ascii)];
+        let character = |index: usize| {
+            let bytes = (0..width).rev().map(|byte| self.memory.byte(start + index * width + byte));
+            char::from_u32(bytes.fold(0, |code, byte| code << 8 | u32::from(byte)))
+        };
+        (is_compact && length <= LONGEST_TEXT).then(|| (0..length).map(character).collect())?
+    }
+
+    pub fn items(&self, Object { address, kind }: &Object) -> Range<usize> {
+        let is_list = kind.shape == Shape::List;
+        // Since 3.14 a tuple keeps its hash before its items.
+        let start =
+            if is_list { self.word(address + 24) } else { address + if self.minor >= 14 { 32 } else { 24 } };
+        start..start.saturating_add(WORD * self.length(*address))
+    }
+
+    /// The words of `block` that may be references. The collector's links, which join every container to every
+    /// other, are not, and neither is what a weak reference points to.
+    pub fn strong_parts(&self, Object { address, kind }: &Object, block: Range<usize>) -> [Range<usize>; 3] {
+        let (before, body) =
+            (block.start..address.saturating_sub(LINKS).max(block.start), address + TYPE..block.end);
+        match kind.shape {
+            Shape::Plain => [0..0, 0..0, 0..0],
+            Shape::Text if self.word(address + STATE) & IS_COMPACT_ASCII == IS_COMPACT_ASCII => {
+                [0..0, 0..0, 0..0]
+            }
+            // Only the first byte of its state is set, which can turn a stale pointer into a good one.
+            Shape::Text => [
+                before,
+                body.start..address + SIZE,
+                address + STATE + WORD..body.end.min(address + kind.basic_size),
+            ],
+            Shape::Code => [before, body.start..body.end.min(address + kind.basic_size), 0..0],
+            // Its referent is at 16, its callback at 24, and its neighbours in the referent's list at 40 and 48.
+            Shape::Weak => [before, address + 24..address + 32, address + 56..body.end],
+            _ => [before, body, 0..0],
+        }
+    }
+
+    /// The blocks that hold an object's items, whose spare room has stale pointers.
+    pub fn arrays(&self, object: &Object) -> [usize; 2] {
+        match object.kind.shape {
+            Shape::Dict => [32, 40].map(|offset| self.word(object.address + offset)),
+            Shape::List => [self.items(object).start, 0],
+            _ => [self.values(object).unwrap_or(0), 0],
+        }
+    }
+
+    /// Visits the keys and values of a dict, or of the attributes that an instance keeps without one.
+    pub fn entries(&self, object: &Object, mut visit: impl FnMut(usize, usize)) {
+        let (keys, values) = match (object.kind.shape, self.values(object)) {
+            (Shape::Dict, _) => (self.word(object.address + 32), self.word(object.address + 40)),
+            (_, Some(values)) => (self.shared_keys(&object.kind).unwrap_or(0), values),
+            _ => return,
+        };
+        let (count, first, size) = match self.minor {
+            _ if keys == 0 => return,
+            ..=10 => {
+                let slots = self.word(keys + 8).min(MAX_ITEMS);
+                let index =
+                    [0xFF, 0xFFFF].into_iter().position(|most| slots <= most).map_or(4, |power| 1 << power);
+                (self.word(keys + 32), keys + 40 + slots * index, 3 * WORD)
+            }
+            _ => {
+                let [index_bits, kind] = [9, 10].map(|offset| self.memory.byte(keys + offset));
+                (
+                    self.word(keys + 24),
+                    keys + 32 + (1 << index_bits.min(40)),
+                    if kind == 0 { 3 * WORD } else { 2 * WORD },
+                )
+            }
+        };
+        // Since 3.13, split values start with a word of counts.
+        let split = Some(values)
+            .filter(|values| *values != 0)
+            .map(|values| values + WORD * usize::from(self.minor >= 13));
+        for index in 0..if count < MAX_ITEMS { count } else { 0 } {
+            let key = first + (index + 1) * size - 2 * WORD;
+            let value = self.word(split.map_or(key + WORD, |values| values + index * WORD));
+            if value != 0 {
+                visit(self.word(key), value);
+            }
+        }
+    }
+
+    fn values(&self, Object { address, kind }: &Object) -> Option<usize> {
+        let values = match self.minor {
+            _ if kind.flags & HAS_MANAGED_DICT == 0 => 0,
+            ..=10 => 0,
+            11 => self.word(address - 4 * WORD),
+            // A tagged pointer, in the place of its dict.
+            12 => Some(self.word(address - 3 * WORD)).filter(|word| word & 1 == 1).map_or(0, |word| word + 1),
+            _ => {
+                let inline = address + kind.basic_size;
+                if kind.flags & HAS_INLINE_VALUES != 0 && self.memory.byte(inline + 3) != 0 {
+                    inline
+                } else {
+                    0
+                }
+            }
+        };
+        (values != 0).then_some(values)
+    }
+
+    /// They follow a class's name, its slots and its qualified name.
+    fn shared_keys(&self, kind: &Type) -> Option<usize> {
+        let is_name = |field: &usize| {
+            self.object_at(self.word(*field)).is_some_and(|object| object.kind.shape == Shape::Text)
+        };
+        let name = HEAP_TYPE_FIELDS.step_by(WORD).map(|offset| kind.address + offset).find(is_name)?;
+        Some(self.word(name + 3 * WORD))
+    }
+
+    /// The address of its `__dict__`, or 0.
+    pub fn namespace(&self, Object { address, kind }: &Object) -> usize {
+        match self.word(kind.address + TP_DICT_OFFSET) as isize {
+            _ if kind.shape == Shape::Type => self.word(address + TP_DICT),
+            _ if self.minor >= 11 && kind.flags & HAS_MANAGED_DICT != 0 => self.word(address - 3 * WORD),
+            offset @ 1.. => self.word(address + offset as usize),
+            _ => 0,
+        }
+    }
+
+    /// The name and offset of each attribute that is a field, as `__slots__` are.
+    pub fn members(&self, kind: &Type) -> impl Iterator<Item = (String, usize)> {
+        const MEMBER: usize = 40;
+        let tables =
+            self.bases(kind.address).map(|base| self.word(base + TP_MEMBERS)).filter(|table| *table != 0);
+        let members = tables.flat_map(|table| {
+            (table..).step_by(MEMBER).take(1024).take_while(|member| self.word(*member) != 0)
+        });
+        members.map(|member| (self.c_string(self.word(member)), self.word(member + 16)))
+    }
+
+    /// The address of the field of this name.
+    pub fn field(&self, object: &Object, name: &str) -> Option<usize> {
+        self.members(&object.kind)
+            .find(|(member, _)| member == name)
+            .map(|(_, offset)| object.address + offset)
+    }
+
+    /// The value of a dict at a key that is text.
+    pub fn get(&self, dict: &Object, name: &str) -> Option<usize> {
+        let mut found = None;
+        self.entries(dict, |key, value| {
+            if found.is_none()
+                && self.length(key) == name.len()
+                && self.text(key).is_some_and(|key| key == name)
+            {
+                found = Some(value);
+            }
+        });
+        found
+    }
+}

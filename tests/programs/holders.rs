@@ -25,7 +25,7 @@ fn a_c_global_is_named_and_a_dropped_pointer_is_lost() {
                     .arg(fault)
                     .json(1)
             };
-            assert_eq!(held_by(&watch("list"))[0], "`list`, a global of subject");
+            assert!(held_by(&watch("list"))[0].contains("`list`, a global of subject"));
             let lost = &watch("malloc")["findings"][0];
             assert_eq!([&lost["reachable"], &lost["held_by"]], [&json!(false), &Value::Null]);
         }

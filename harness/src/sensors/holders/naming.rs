@@ -14,6 +14,7 @@ use crate::sensors::symbols;
 
 /// Of a longer way, such as one down a linked list, the start says all.
 const MAX_NODES: usize = 48;
+const MAX_GLOBALS: usize = 3;
 
 #[derive(Debug, Clone, PartialEq, Eq, Hash)]
 pub(super) enum Step {
@@ -69,9 +70,17 @@ impl<'a> Namer<'a> {
                 let local = path.get(1).and_then(|next| self.local(path[0], *next));
                 (local.unwrap_or("a function that is running".into()), true)
             }
-            Root::Global(address) => {
-                let name = || symbols::name_global(self.graph.memory, *address);
-                (self.globals.entry(*address).or_insert_with(name).clone(), false)
+            // One of several may be a stale copy, and it cannot be told which.
+            Root::Global(addresses) => {
+                let name = |address: &usize| {
+                    self.globals
+                        .entry(*address)
+                        .or_insert_with(|| symbols::name_global(self.graph.memory, *address))
+                        .clone()
+                };
+                let mut names = Vec::from_iter(addresses.iter().take(MAX_GLOBALS).map(name));
+                names.dedup();
+                (names.join(", or "), false)
             }
             Root::ThreadLocal => ("a thread-local variable".into(), false),
             Root::Stack | Root::Doubtful => ("a thread's stack".into(), false),

@@ -19,6 +19,7 @@ const IS_COMPACT_ASCII: usize = 3 << 5;
 const TP_NAME: usize = 24;
 const TP_BASIC_SIZE: usize = 32;
 const TP_ITEM_SIZE: usize = 40;
+const TP_DEALLOC: usize = 48;
 const TP_FLAGS: usize = 168;
 const TP_MEMBERS: usize = 240;
 const TP_BASE: usize = 256;
@@ -60,6 +61,8 @@ pub(super) struct Type {
     address: usize,
     pub name: String,
     pub shape: Shape,
+    /// Whether it has fields of an extension's, among which may be padding and borrowed pointers.
+    pub is_foreign: bool,
     flags: usize,
     basic_size: usize,
     item_size: usize,
@@ -168,8 +171,19 @@ impl<'a> Python<'a> {
         };
         // Only a built-in type, which derives from `object` alone, is known by its name.
         let is_built_in = |kind: &usize| self.word(kind + TP_FLAGS) & 1 << 9 == 0;
+        let is_foreign = |kind: usize| {
+            let file = self
+                .memory
+                .mappings
+                .containing(self.word(kind + TP_DEALLOC))
+                .and_then(|code| code.path.as_deref()?.rsplit_once('/'));
+            file.is_some_and(|(folder, name)| {
+                !folder.ends_with("lib-dynload") && !name.trim_start_matches("lib").starts_with("python")
+            })
+        };
         is_type.then(|| Type {
             address,
+            is_foreign: self.bases(address).any(is_foreign),
             name: name(address),
             shape: self.bases(address).filter(is_built_in).find_map(shape).unwrap_or(Shape::Other),
             flags,

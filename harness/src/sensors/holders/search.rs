@@ -33,8 +33,8 @@ pub(super) enum Root {
     },
     /// The node holds Python's frames.
     Frames,
-    /// The pointer is at this address.
-    Global(usize),
+    /// The pointers are at these addresses.
+    Global(Vec<usize>),
     ThreadLocal,
     Stack,
     Doubtful,
@@ -151,16 +151,22 @@ impl Search {
         for (node, root) in roots {
             if offer(ways, &mut queue, node, Way { cost: root.cost(), from: None }) {
                 self.roots.insert(node, root);
+            } else if let (Some(Root::Global(known)), Root::Global(more)) = (self.roots.get_mut(&node), root)
+            {
+                known.extend(more);
             }
         }
         let is_native = |node: NodeId| matches!(graph.node(node).role, Role::Native);
+        let is_unchecked = |node: NodeId| is_native(node) || is_foreign(graph, node);
         while let Some(Reverse((cost, node))) = queue.pop() {
             let Some(way) = ways[node as usize].filter(|way| way.cost == cost) else { continue };
             // One native block below an object is that object's own, as a set's table is.
-            let may_borrow = is_native(node) && way.from.is_none_or(is_native);
+            let may_borrow = is_unchecked(node) && (way.from.is_none_or(is_unchecked) || !is_native(node));
             let is_code = graph.object(node).is_some_and(|object| object.kind.shape == Shape::Code);
-            for &next in
-                graph.edges(node).iter().filter(|next| !is_native(node) || !self.accounted[**next as usize])
+            for &next in graph
+                .edges(node)
+                .iter()
+                .filter(|next| !is_unchecked(node) || !self.accounted[**next as usize])
             {
                 // Before 3.11, code keeps a dead frame that still points to its last caller.
                 let step = if may_borrow && graph.object(next).is_some() || is_code { BORROWED } else { 1 };
@@ -212,12 +218,18 @@ impl Search {
     }
 }
 
-/// Whether each node is an object whose references are all from other objects. Any other pointer to it is
+fn is_foreign(graph: &Graph, node: NodeId) -> bool {
+    graph.object(node).is_some_and(|object| object.kind.is_foreign)
+}
+
+/// Whether each node is an object whose references are all from Python's own objects. Any other pointer to it is
 /// stale or borrowed, as those in the interpreter's lists of free objects are.
 fn accounted_for(graph: &Graph) -> Vec<bool> {
     let (nodes, mut pointers) = (0..graph.nodes.len() as NodeId, vec![0; graph.nodes.len()]);
-    let from_objects =
-        nodes.clone().filter(|node| graph.object(*node).is_some()).flat_map(|node| graph.edges(node));
+    let from_objects = nodes
+        .clone()
+        .filter(|node| graph.object(*node).is_some() && !is_foreign(graph, *node))
+        .flat_map(|node| graph.edges(node));
     from_objects.for_each(|node| pointers[*node as usize] += 1);
     let references = |node| Some(graph.python.as_ref()?.references(graph.object(node)?.address));
     nodes.map(|node| references(node) == Some(pointers[node as usize])).collect()
@@ -244,7 +256,10 @@ fn native_roots(graph: &mut Graph, places: &Places) -> Vec<(NodeId, Root)> {
                     .iter()
                     .find(|own| (start + 1..=end).contains(own))
                     .map_or(if mapping.path.is_some() { end } else { start }, |own| *own);
-                areas.extend([(start..own_end, Root::Global as RootAt), (own_end..end, |_| Root::Doubtful)]);
+                areas.extend([
+                    (start..own_end, (|address| Root::Global(vec![address])) as RootAt),
+                    (own_end..end, |_| Root::Doubtful),
+                ]);
             }
             MappingKind::Stack => areas.push((start..end, |_| Root::Stack)),
             _ => {}

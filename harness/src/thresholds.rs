@@ -114,6 +114,10 @@ pub const LEAST_REQUESTS: u64 = 256;
 pub const SERVER_HORIZON: Horizon = Horizon { requests: 2500, steps: 0, tokens: 0, budget_share: 1.0 / 6.0 };
 pub const ENGINE_HORIZON: Horizon =
     Horizon { requests: 200, steps: 2000, tokens: 40_000, budget_share: 1.0 / 12.0 };
+/// The shares of the budget for which a user's own load is run: while nothing rises, while something rises
+/// steadily and may be a cache that fills, and while it is undecided.
+#[cfg(feature = "cli")]
+pub const LOAD_SHARES: [f64; 3] = [1.0 / 60.0, 1.0 / 20.0, 1.0 / 6.0];
 /// A subject that counts no tokens gets there by this many times the requests. Nothing runs further.
 pub const FURTHEST: u64 = 25;
 /// A trial stops before leaked threads or descriptors reach the usual limits.

@@ -9,6 +9,7 @@ mod plan;
 mod reports;
 mod sensitivity;
 mod serve;
+mod services;
 #[path = "../support/mod.rs"]
 mod support;
 mod tools;

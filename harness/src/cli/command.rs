@@ -3,8 +3,8 @@
 /// Options and variables whose names end in one of these have private values.
 const PRIVATE_ENDINGS: [&str; 9] =
     ["key", "keys", "token", "secret", "password", "auth", "header", "prompt", "system"];
-/// llama.cpp's prompt, system prompt and hub token, and curl's header.
-const PRIVATE_SHORT_OPTIONS: [&str; 4] = ["-p", "-sys", "-hft", "-H"];
+/// llama.cpp's prompt, system prompt and hub token, curl's header, and the harness's own that hold requests.
+const PRIVATE_OPTIONS: [&str; 6] = ["-p", "-sys", "-hft", "-H", "--body", "--load"];
 /// Their `-p` names a plugin.
 const PROGRAMS_WITH_A_PUBLIC_P: [&str; 2] = ["pytest", "py.test"];
 
@@ -41,7 +41,7 @@ pub fn redact(arguments: impl Iterator<Item = String>) -> Vec<String> {
         let is_name =
             name.chars().all(|character| character.is_ascii_alphanumeric() || "-_".contains(character));
         is_name && PRIVATE_ENDINGS.iter().any(|end| name.to_lowercase().ends_with(end))
-            || PRIVATE_SHORT_OPTIONS.contains(&name)
+            || PRIVATE_OPTIONS.contains(&name)
     };
     let (mut hide_next, mut is_p_public) = (false, false);
     let redact_one = |argument: String| {
@@ -55,6 +55,9 @@ pub fn redact(arguments: impl Iterator<Item = String>) -> Vec<String> {
             _ if hidden => "REDACTED".into(),
             (Some((name, _)), _) if is_private(name) => format!("{name}=REDACTED"),
             (_, Some((scheme, host))) => format!("{scheme}://REDACTED@{host}"),
+            _ if argument.contains('?') && argument.contains('/') && argument.contains('=') => {
+                format!("{}?REDACTED", argument.split('?').next().unwrap_or_default())
+            }
             _ => argument,
         }
     };

@@ -3,6 +3,7 @@
 mod command;
 mod compare;
 mod hunt;
+mod llama_server;
 mod options;
 mod outputs;
 mod plan;

@@ -101,11 +101,11 @@ impl LoadArgs {
         }
     }
 
-    /// Whether any size of the load is not its default.
-    pub fn has_sizes(&self) -> bool {
-        let sizes = |hunt: Hunt| (hunt.workload.to_string(), hunt.workload.requests, hunt.rounds);
-        sizes(Hunt { rounds: self.rounds, ..Hunt::new(self.workload(1, 1)) })
-            != sizes(Hunt::new(Workload::new(1, 1)))
+    /// Whether any size of the load is not its default, apart from a number of rounds that is used.
+    pub fn has_sizes(&self, uses_rounds: bool) -> bool {
+        let (sizes, usual) =
+            (|workload: &Workload| (workload.to_string(), workload.requests), Hunt::new(Workload::new(1, 1)));
+        sizes(&self.workload(1, 1)) != sizes(&usual.workload) || !uses_rounds && self.rounds != usual.rounds
     }
 
     /// Gives a round of the documents workload four questions for each document that the pool holds.

@@ -1,18 +1,22 @@
 //! `harness watch`.
 
 use std::ffi::OsString;
+use std::path::Path;
 use std::process::ExitCode;
 
-use anyhow::{Result, anyhow, ensure};
+use anyhow::{Context, Result, anyhow, ensure};
 use clap::{ArgGroup, Args};
+use plateau_models::read_text;
 
 use super::command::{quote, redact};
+use super::llama_server::PromptCache;
 use super::options::{LoadArgs, names};
 use super::outputs::ReportArgs;
 use super::prompts;
-use crate::targets::script;
-use crate::targets::server::{self, Client, VOCABULARY};
+use crate::targets::address::Address;
+use crate::targets::server::{self, Body, Client, VOCABULARY};
 use crate::targets::watched::{Allocator, Program, guardian};
+use crate::targets::{loaded, script};
 use crate::workload::Pattern;
 
 /// Each request in flight is a thread and a socket.
@@ -21,13 +25,22 @@ const MAX_REQUESTS: usize = 1_000_000;
 /// A server is assumed to take at least this many tokens in a request.
 const LEAST_CONTEXT: usize = 128;
 
-/// Hunt another program, unmodified: a script, or an OpenAI-compatible server
+/// Hunt another program, unmodified: a script or a service
 #[derive(Args)]
 #[command(group = ArgGroup::new("program").required(true).args(["pid", "command"]))]
 pub struct Watch {
     /// Drive the server that answers here, such as http://127.0.0.1:8080
     #[arg(long)]
     url: Option<String>,
+    /// POST this to exactly that URL, and not OpenAI's requests; {prompt} in it becomes each prompt
+    #[arg(long, value_name = "TEXT|@FILE", requires = "url", conflicts_with = "model")]
+    body: Option<String>,
+    /// Your own command that loads the program; each run of it is a round
+    #[arg(long = "load", value_name = "COMMAND", conflicts_with_all = ["body", "api_key", "header", "model"])]
+    own_load: Option<OsString>,
+    /// A header for each request; may be repeated
+    #[arg(short = 'H', long, value_name = "NAME: VALUE", requires = "url")]
+    header: Vec<String>,
     /// The server's key
     #[arg(long, value_name = "KEY", requires = "url")]
     api_key: Option<String>,
@@ -51,9 +64,14 @@ pub struct Watch {
 
 impl Watch {
     pub fn run(self) -> Result<ExitCode> {
-        let outputs =
-            self.reports.check(self.command.iter().map(Into::into).chain(self.load.prompts.clone()))?;
-        let client = self.url.as_deref().map(|url| Client::new(url, self.api_key, self.model)).transpose()?;
+        let inputs = self.command.iter().map(Into::into).chain(self.load.prompts.clone());
+        let outputs = self.reports.check(inputs.chain(self.body_file().map(Into::into)))?;
+        let address = self.url.as_deref().map(Address::parse).transpose()?;
+        let client = address
+            .clone()
+            .filter(|_| self.own_load.is_none())
+            .map(|address| self.client(address))
+            .transpose()?;
         ensure!(
             self.load.parallel <= MAX_PARALLEL,
             "--parallel is {}, and a server is sent at most {MAX_PARALLEL} at once",
@@ -66,7 +84,7 @@ impl Watch {
         ensure!(self.load.workload != Some(Pattern::Reload), "a server cannot be made to reload its model");
         ensure!(
             client.is_some() || (self.load.workload, &self.load.prompts) == (None, &None),
-            "--workload and --prompts need --url"
+            "--workload and --prompts need --url, and no --load"
         );
 
         // The server's context is unknown, so no workload goes beyond what was asked for.
@@ -80,18 +98,22 @@ impl Watch {
             self.load.use_prompts(&mut workload, characters.collect());
         }
         let mut hunt = self.load.hunt(workload)?;
-        hunt.cache_limit = hunt.cache_limit.or_else(|| llama_server_cap(&self.command, self.pid));
+        let prompt_cache = PromptCache::of(&self.command, self.pid).filter(|_| hunt.cache_limit.is_none());
+        hunt.cache_limit = hunt.cache_limit.or(prompt_cache.as_ref().map(PromptCache::cap_bytes));
 
         let words = redact(self.command.iter().map(|word| word.to_string_lossy().into_owned()));
         let (program, subject) = match self.pid {
             Some(pid) => (Program::Pid(pid), format!("process {pid}")),
             None => (Program::Command(self.command, self.allocator), quote(words.iter().map(String::as_str))),
         };
-        let mut report = match &client {
-            Some(client) => server::watch(&program, client, &hunt)?,
-            None => script::watch(&program, &hunt)?,
+        let mut report = match (&client, &self.own_load) {
+            (Some(client), _) => server::watch(&program, client, &hunt)?,
+            (_, Some(load)) => loaded::watch(&program, address.as_ref(), load, &hunt)?,
+            _ => script::watch(&program, &hunt)?,
         };
-        report.next_command = self.load.next_command(&report, self.pid.is_some() || hunt.duration.is_some());
+        let is_timed = self.pid.is_some() || hunt.duration.is_some() || self.own_load.is_some();
+        report.next_command = self.load.next_command(&report, is_timed);
+        prompt_cache.inspect(|cache| cache.explain(&mut report));
         let has_crashed =
             |failure: &String| ["by SIGABRT", "by SIGSEGV"].iter().any(|how| failure.contains(how));
         if self.allocator == Allocator::Jemalloc && report.failure.as_ref().is_some_and(has_crashed) {
@@ -99,9 +121,9 @@ impl Watch {
                         RTLD_DEEPBIND does. Leave out --allocator jemalloc.";
             report.notes.push(note.into());
         }
-        let ignores_load = client.is_none() && self.load.has_sizes();
+        let ignores_load = client.is_none() && self.load.has_sizes(self.own_load.is_some());
         report.notes.extend(ignores_load.then(|| {
-            "Without --url the program drives itself, so the sizes given for the load were not used.".into()
+            "The harness sent no requests of its own, so the sizes given for them were not used.".into()
         }));
         report.provenance.subject = Some(subject);
         report.provenance.seed = client.is_some().then_some(self.load.seed);
@@ -110,27 +132,23 @@ impl Watch {
             client.map(|_| format!("{}, {} requests", hunt.workload, hunt.workload.requests));
         outputs.write(report)
     }
-}
 
-/// The cap on llama-server's prompt cache, if that is the program: `--cache-ram`, its variable, or its default.
-fn llama_server_cap(command: &[OsString], pid: Option<u32>) -> Option<u64> {
-    const DEFAULT_MIB: &str = "8192";
-    let running = pid.and_then(|pid| std::fs::read(format!("/proc/{pid}/cmdline")).ok()).unwrap_or_default();
-    let given = command.iter().map(|word| word.to_string_lossy());
-    let words: Vec<_> = given.chain(running.split(|byte| *byte == 0).map(String::from_utf8_lossy)).collect();
-    words.iter().find(|word| word.rsplit('/').next() == Some("llama-server"))?;
-    let option = words
-        .windows(2)
-        .rfind(|pair| ["--cache-ram", "-cram"].contains(&&*pair[0]))
-        .map(|pair| pair[1].to_string());
-    let mebibytes =
-        option.or_else(|| std::env::var("LLAMA_ARG_CACHE_RAM").ok()).unwrap_or(DEFAULT_MIB.into());
-    // -1 is no cap, and 0 no cache.
-    mebibytes
-        .parse::<u32>()
-        .ok()
-        .filter(|mebibytes| *mebibytes > 0)
-        .map(|mebibytes| u64::from(mebibytes) << 20)
+    fn body_file(&self) -> Option<&Path> {
+        self.body.as_deref()?.strip_prefix('@').map(Path::new)
+    }
+
+    fn client(&self, address: Address) -> Result<Client> {
+        let text = self.body_file().map(read_text).transpose()?.or(self.body.clone());
+        let header = |line: &String| {
+            let parsed = line
+                .split_once(':')
+                .and_then(|(name, value)| name.trim().parse().ok().zip(value.trim().parse().ok()));
+            parsed.context("a header is NAME: VALUE, on one line; so is a key")
+        };
+        let key = self.api_key.as_ref().map(|key| format!("authorization: Bearer {key}"));
+        let headers = self.header.iter().chain(&key).map(header).collect::<Result<_>>()?;
+        Client::new(address, text.as_deref().map(Body::new).transpose()?, headers, self.model.clone())
+    }
 }
 
 /// What `watch` starts a command through

@@ -38,6 +38,8 @@ pub(crate) enum Gap {
     Dropped(u64),
     /// Requests to this address are answered by a process that is not watched.
     OtherServer(String),
+    /// The user's load made the program no busier than it is by itself.
+    IdleUnderLoad,
     /// A planned workload was not run.
     Skipped(usize),
     /// There were only so many marks.

@@ -55,6 +55,27 @@ pub(crate) fn next(
     more.map(Step::Continue).or_else(|| inquiry.control(last.workload?)).or_else(|| inquiry.workload())
 }
 
+/// Whether to run a load of the user's again. Its work cannot be counted, so its time stands in for that.
+#[cfg(feature = "cli")]
+pub(crate) fn wants_more_load(scope: &Scope, trial: &Trial, judgement: &Judgement) -> bool {
+    use crate::thresholds::{LEAST_MARKED_READINGS, LOAD_SHARES};
+    let open = || judgement.findings.iter().filter(|case| case.trend != Trend::Level);
+    let (grown, rounds) = (open().map(|case| case.bytes).sum::<u64>(), trial.work.rounds);
+    let [when_flat, when_steady, when_undecided] =
+        LOAD_SHARES.map(|share| trial.seconds < share * scope.budget_seconds);
+    let has_many_handles = open().any(|case| case.source.is_count() && case.blocks > MOST_LEAKED_HANDLES);
+    let is_spent = trial.seconds >= scope.budget_seconds || grown >= scope.room_bytes || has_many_handles;
+    match () {
+        _ if rounds <= scope.rounds || rounds < LEAST_MARKED_READINGS as u64 => true,
+        _ if is_spent => false,
+        _ if rounds < LEAST_ROUNDS => true,
+        _ if open().any(|case| case.verdict() == Verdict::Leak) => when_steady,
+        _ if open().next().is_some() => when_undecided || rounds < 3 * LEAST_ROUNDS,
+        _ if judgement.faint.iter().any(|case| case.trend == Trend::Rising) => when_steady,
+        _ => when_flat,
+    }
+}
+
 struct Inquiry<'a> {
     scope: &'a Scope,
     evidence: &'a Evidence,

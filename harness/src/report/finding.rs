@@ -12,6 +12,9 @@ pub struct Finding {
     /// `None` is inconclusive. A cause that is usually a leak may not have been settled as one.
     #[serde(skip)]
     pub(super) verdict: Option<Verdict>,
+    /// Whether it may be a cache that has yet to reach a declared cap.
+    #[serde(skip)]
+    pub(crate) is_under_cap: bool,
     /// What grew and how fast, in a sentence.
     pub summary: String,
     /// What the run and its controls showed.

@@ -69,7 +69,8 @@ impl Report {
                 "{address} is answered by a process that is not watched, as under `docker run` or behind a proxy; run the \
                  harness where the server runs, or give the server's own --pid and --url"
             ),
-            Gap::Skipped(_) => format!(
+            Gap::IdleUnderLoad => "the program was no busier under the load than without it; check where the load sends its requests".into(),
+Gap::Skipped(_) => format!(
                 "the budget ran out before {} had been run",
                 count(self.skipped.len() as u64, "workload")
             ),
@@ -158,6 +159,7 @@ fn finding(case: &Case, evidence: &Evidence, available_bytes: Option<u64>) -> Fi
     Finding {
         cause: case.cause,
         verdict: Some(case.verdict()),
+        is_under_cap: case.under_cap.is_some(),
         summary: summary(case, has_rate),
         evidence: grounds(case),
         advice: holding
@@ -278,8 +280,8 @@ fn advice(case: &Case) -> String {
     if case.under_cap.is_some() {
         let smaller = (case.bytes >> 22).max(1);
         return format!(
-            "To settle it, lower the cache's cap to {smaller} MiB (for llama-server: --cache-ram {smaller}) and run again \
-             with --cache-limit {smaller}MiB, or run for long enough to pass the cap."
+            "To settle it, lower the cache's cap to {smaller} MiB and run again with --cache-limit {smaller}MiB, or \
+             run for long enough to pass the cap."
         );
     }
     match case.cause {

@@ -85,6 +85,18 @@ impl Process {
         (status.address_space_bytes > 0).then_some(status)
     }
 
+    /// /proc counts only in ticks.
+    #[cfg(feature = "cli")]
+    pub fn cpu_seconds(&self) -> Option<f64> {
+        let (mut clock, mut time) = (0, libc::timespec { tv_sec: 0, tv_nsec: 0 });
+        // SAFETY: each gets a place for its result.
+        let is_read = unsafe {
+            libc::clock_getcpuclockid(self.pid as i32, &mut clock) == 0
+                && libc::clock_gettime(clock, &mut time) == 0
+        };
+        is_read.then_some(time.tv_sec as f64 + time.tv_nsec as f64 / 1e9)
+    }
+
     pub fn entries(&self, folder: &str) -> Vec<PathBuf> {
         fs::read_dir(self.path(folder)).into_iter().flatten().flatten().map(|entry| entry.path()).collect()
     }

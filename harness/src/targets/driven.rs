@@ -4,9 +4,8 @@ use std::time::{Duration, Instant};
 
 use super::hunt::{Halt, Hunt};
 use crate::evidence::{Evidence, Experiment, Record, Stacks, Trial, Work};
-use crate::investigate::{Scope, Step, next};
+use crate::investigate::{Step, next};
 use crate::judge::judge;
-use crate::sensors::process::available_memory;
 use crate::thresholds::{Horizon, LEAST_ROUNDS, READING_STEP};
 use crate::workload::{Round, Workload};
 
@@ -47,15 +46,7 @@ pub(super) struct Investigation<'a> {
 impl Investigation<'_> {
     /// Without a deadline, the load that was asked for is still to be run, and the budget starts after it.
     pub fn run(&mut self, lab: &mut dyn Lab, mut deadline: Option<Instant>) -> Result<(), Halt> {
-        let scope = Scope {
-            horizon: self.horizon,
-            new_rounds: self.workloads.iter().map(|workload| workload.new_rounds() as u64).collect(),
-            rounds: self.hunt.rounds as u64,
-            budget_seconds: self.hunt.budget.as_secs_f64(),
-            cache_limit: self.hunt.cache_limit,
-            // A control needs as much again, and the machine has other things to do.
-            room_bytes: available_memory().unwrap_or(u64::MAX).min(self.hunt.max_rss.unwrap_or(u64::MAX)) / 4,
-        };
+        let scope = self.hunt.scope(self.horizon, self.workloads);
         let (mut start, mut is_running) = (Instant::now(), false);
         loop {
             let left = deadline

@@ -5,9 +5,11 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
 use crate::evidence::{Evidence, Gap};
+use crate::investigate::Scope;
 use crate::judge::{Settings, judge};
 use crate::report::Report;
 use crate::sensors::process::available_memory;
+use crate::thresholds::Horizon;
 use crate::units::size;
 use crate::workload::Workload;
 
@@ -97,6 +99,18 @@ impl Hunt {
     pub(super) fn guard(&self, rss_bytes: u64) -> Guard {
         let default = available_memory().map_or(u64::MAX, |available| rss_bytes + available / 10 * 9);
         Guard { interrupt: self.interrupt.clone(), max_rss: self.max_rss.unwrap_or(default) }
+    }
+
+    pub(super) fn scope(&self, horizon: Horizon, workloads: &[Workload]) -> Scope {
+        Scope {
+            horizon,
+            new_rounds: workloads.iter().map(|workload| workload.new_rounds() as u64).collect(),
+            rounds: self.rounds as u64,
+            budget_seconds: self.budget.as_secs_f64(),
+            cache_limit: self.cache_limit,
+            // A control needs as much again, and the machine has other things to do.
+            room_bytes: available_memory().unwrap_or(u64::MAX).min(self.max_rss.unwrap_or(u64::MAX)) / 4,
+        }
     }
 
     pub(super) fn settings(&self) -> Settings {

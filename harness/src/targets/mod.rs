@@ -1,7 +1,11 @@
 //! What is run: a subject in this process, a server, or a program that drives itself.
 
+#[cfg(feature = "cli")]
+pub(crate) mod address;
 mod driven;
 mod hunt;
+#[cfg(feature = "cli")]
+pub(crate) mod loaded;
 mod local;
 mod progress;
 #[cfg(feature = "cli")]

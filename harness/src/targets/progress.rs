@@ -34,6 +34,17 @@ impl Ticker {
     }
 }
 
+#[cfg(feature = "cli")]
+impl Ticker {
+    /// Shows what another program wrote, for good. Reports do not get it.
+    pub fn say(&self, text: &str) {
+        if !text.is_empty() {
+            let clear = if self.is_terminal { "\r\x1b[K" } else { "" };
+            let _ = writeln!(io::stderr(), "{clear}{}", crate::report::text::printable(text));
+        }
+    }
+}
+
 impl Drop for Ticker {
     fn drop(&mut self) {
         if self.is_terminal && self.interval.is_some() {

@@ -1,14 +1,18 @@
-//! Requests to an OpenAI-compatible server. They go only to the URL given: no proxy, and no redirect.
+//! Requests to a server, in OpenAI's form or the user's own. They go only to the URL given: no proxy, and no
+//! redirect.
 
-use std::io::{BufRead, BufReader, Read};
+use std::io::{BufReader, Read};
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, bail, ensure};
 use serde_json::{Value, json};
 use ureq::Agent;
-use ureq::http::Uri;
+use ureq::http::{HeaderName, HeaderValue};
 
+use super::body::Body;
+use super::reply::{Failure, Reply, Secrets, Stream};
 use super::stress::Stress;
+use crate::targets::address::Address;
 use crate::workload::{Cancel, Job, Pattern};
 
 /// A request may wait behind many long prompts.
@@ -33,6 +37,8 @@ pub(super) enum Kind {
     Schema,
     /// Chat that must call a tool.
     Tool,
+    /// The user's own body.
+    Own,
     Stress(Stress),
 }
 
@@ -45,33 +51,18 @@ pub(super) struct Ask<'a> {
     pub hang_up: Option<Cancel>,
 }
 
-#[derive(Debug, Default)]
-pub(super) struct Reply {
-    pub prompt_tokens: Option<u64>,
-    pub cached_tokens: u64,
-    pub generated_tokens: u64,
-    /// Known only for a stream.
-    pub first_token: Option<Duration>,
-}
-
-#[derive(Debug)]
-pub(super) struct Failure {
-    pub status: Option<u16>,
-    pub message: String,
-}
-
-impl<E: std::error::Error> From<E> for Failure {
-    fn from(cause: E) -> Self {
-        Self { status: None, message: cause.to_string() }
+impl<'a> Ask<'a> {
+    fn trial(kind: Kind, text: &'a str) -> Self {
+        Self { kind, text, max_tokens: 1, stream: false, reuse_prefix: false, hang_up: None }
     }
 }
 
 #[derive(Clone)]
 pub(crate) struct Client {
     agent: Agent,
-    /// Ends in `/v1`.
-    pub base: String,
-    api_key: Option<String>,
+    pub address: Address,
+    body: Option<Body>,
+    headers: Vec<(HeaderName, HeaderValue)>,
     model: Option<String>,
     /// The kinds that the server answers, each with the tokens of its empty prompt.
     kinds: Vec<(Kind, f64)>,
@@ -79,17 +70,13 @@ pub(crate) struct Client {
 }
 
 impl Client {
-    pub fn new(url: &str, api_key: Option<String>, model: Option<String>) -> Result<Self> {
-        let url = if url.contains("://") { url.to_owned() } else { format!("http://{url}") };
-        let is_plain_http = url.parse::<Uri>().is_ok_and(|uri| {
-            uri.scheme_str() == Some("http")
-                && uri.host().is_some_and(|host| !host.is_empty())
-                && uri.query().is_none()
-        });
-        ensure!(is_plain_http, "--url must be a plain HTTP address such as http://127.0.0.1:8080");
-        let root = ["/", "/completions", "/chat", "/v1"]
-            .iter()
-            .fold(url.as_str(), |url, ending| url.trim_end_matches(ending));
+    pub fn new(
+        address: Address,
+        body: Option<Body>,
+        headers: Vec<(HeaderName, HeaderValue)>,
+        model: Option<String>,
+    ) -> Result<Self> {
+        ensure!(body.is_some() || address.uri().query().is_none(), "--url can have a query only with --body");
         let agent = Agent::config_builder()
             .proxy(None)
             .max_redirects(0)
@@ -97,40 +84,63 @@ impl Client {
             .max_idle_connections(0)
             .build()
             .into();
-        Ok(Self {
-            agent,
-            base: format!("{root}/v1"),
-            api_key,
-            model,
-            kinds: Vec::new(),
-            tokens_per_word: 1.0,
-        })
+        Ok(Self { agent, address, body, headers, model, kinds: Vec::new(), tokens_per_word: 1.0 })
     }
 
-    pub(super) fn port(&self) -> u16 {
-        self.base.parse::<Uri>().ok().and_then(|uri| uri.port_u16()).unwrap_or(80)
+    pub(super) fn has_own_body(&self) -> bool {
+        self.body.is_some()
+    }
+
+    /// `path` is one of OpenAI's. The user's own body goes to exactly the address.
+    fn url(&self, path: &str) -> String {
+        let url = self.address.uri().to_string();
+        let root = ["/", "/completions", "/chat", "/v1"]
+            .iter()
+            .fold(url.as_str(), |url, ending| url.trim_end_matches(ending));
+        if self.has_own_body() { url } else { format!("{root}/{path}") }
     }
 
     fn authorized<B>(&self, request: ureq::RequestBuilder<B>, timeout: Duration) -> ureq::RequestBuilder<B> {
         let request = request.config().timeout_global(Some(timeout)).build();
-        self.api_key
-            .iter()
-            .fold(request, |request, key| request.header("authorization", format!("Bearer {key}")))
+        self.headers.iter().fold(request, |request, (name, value)| request.header(name, value))
     }
 
     /// The status of a request for the list of models, and the first model on it. `None` if nothing answers.
-    pub(super) fn models(&self) -> Option<(u16, Option<String>)> {
-        let mut response = self
-            .authorized(self.agent.get(format!("{}/models", self.base)), Duration::from_secs(10))
-            .call()
-            .ok()?;
+    fn models(&self) -> Option<(u16, Option<String>)> {
+        let mut response =
+            self.authorized(self.agent.get(self.url("v1/models")), Duration::from_secs(10)).call().ok()?;
         let list: Value = serde_json::from_str(&response.body_mut().read_to_string().unwrap_or_default())
             .unwrap_or_default();
         Some((response.status().as_u16(), list["data"][0]["id"].as_str().map(String::from)))
     }
 
+    /// Whether it answers as anything but busy.
+    pub(super) fn is_ready(&self) -> bool {
+        match self.body {
+            Some(_) => {
+                self.address.is_open()
+                    && !self
+                        .send(&Ask::trial(Kind::Own, &WORDS.join(" ")))
+                        .is_err_and(|failure| failure.status == Some(503))
+            }
+            None => self.models().is_some_and(|(status, _)| status != 503),
+        }
+    }
+
+    /// Makes the server do a little, without giving it work.
+    pub(super) fn poke(&self) {
+        _ = if self.has_own_body() { self.address.is_open() } else { self.models().is_some() };
+    }
+
     /// Finds which requests the server takes, and how many tokens a word is. Returns notes on those it refuses.
     pub(super) fn calibrate(&mut self, asked: Pattern) -> Result<Vec<String>> {
+        if let Some(body) = &self.body {
+            if let Err(Failure { message, .. }) = self.send(&Ask::trial(Kind::Own, &WORDS.join(" "))) {
+                bail!("{} does not take the request; check --url and --body. {message}", self.address);
+            }
+            let note = "--body has no {prompt}, so every request was the same, and what grows with new inputs was not seen.";
+            return Ok(Vec::from_iter((!body.varies()).then(|| note.into())));
+        }
         self.model = self.model.take().or_else(|| self.models()?.1);
         let (mut refusals, all_words) = (Vec::new(), WORDS.join(" "));
         self.kinds.clear();
@@ -143,17 +153,7 @@ impl Client {
             if kind == Kind::Tool && asked != Pattern::Mixed {
                 continue;
             }
-            let tokens = |text| {
-                self.send(&Ask {
-                    kind,
-                    text,
-                    max_tokens: 1,
-                    stream: false,
-                    reuse_prefix: false,
-                    hang_up: None,
-                })
-                .map(|reply| reply.prompt_tokens)
-            };
+            let tokens = |text| self.send(&Ask::trial(kind, text)).map(|reply| reply.prompt_tokens);
             match tokens(WORDS[0]).and_then(|short| Ok(short.zip(tokens(&all_words)?))) {
                 Ok(Some((short, long))) if long > short => {
                     self.tokens_per_word = (long - short) as f64 / (WORDS.len() - 1) as f64;
@@ -165,7 +165,11 @@ impl Client {
             }
         }
         if self.kinds.is_empty() {
-            bail!("{} answers no request; check --url, --api-key and --model. {}", self.base, refusals[0]);
+            bail!(
+                "{} answers no request of OpenAI's API; check --url, --api-key and --model, or give --body. {}",
+                self.address,
+                refusals[0]
+            );
         }
         Ok(refusals)
     }
@@ -176,6 +180,10 @@ impl Client {
 
     /// Endpoints and streaming take turns. Schemas, tools and stress are slow or noisy, so few workloads have them.
     pub(super) fn kind_of(&self, pattern: Pattern, job: &Job) -> (Kind, bool) {
+        if self.has_own_body() {
+            let stress = Stress::of(pattern, job.number).filter(|stress| *stress == Stress::Malformed);
+            return (stress.map_or(Kind::Own, Kind::Stress), false);
+        }
         let is_wanted = |kind: &Kind| match kind {
             Kind::Schema => matches!(pattern, Pattern::Tiny | Pattern::Mixed),
             Kind::Tool => pattern == Pattern::Mixed,
@@ -215,32 +223,17 @@ impl Client {
             _ => PATIENCE,
         };
         let start = Instant::now();
-        let request = self
-            .authorized(self.agent.post(format!("{}/{path}", self.base.trim_end_matches("/v1"))), timeout)
-            .content_type("application/json");
+        let request = self.authorized(self.agent.post(self.url(path)), timeout);
+        let request = match self.headers.iter().any(|(name, _)| name == "content-type") {
+            true => request,
+            false => request.content_type(self.body.as_ref().map_or("application/json", Body::content_type)),
+        };
         let request = match ask.kind {
             Kind::Stress(Stress::UnfinishedUpload) => request.header("content-length", body.len() + 1),
             _ => request,
         };
-        let outcome = request.send(body).map_err(Failure::from).and_then(|response| {
-            let (status, mut body) =
-                (response.status().as_u16(), response.into_body().into_reader().take(MAX_REPLY_BYTES));
-            if status == 200 && ask.stream {
-                return read_stream(BufReader::new(body), start, ask.hang_up.is_some());
-            }
-            let mut bytes = Vec::new();
-            body.read_to_end(&mut bytes)?;
-            let text = String::from_utf8_lossy(&bytes);
-            match serde_json::from_str::<Value>(&text) {
-                Ok(reply) if status == 200 && reply["choices"].is_array() => {
-                    Ok(usage(&reply["usage"], Reply::default()))
-                }
-                _ => Err(Failure {
-                    status: Some(status),
-                    message: format!("HTTP {status}: {}", self.explanation(&text, ask.text)),
-                }),
-            }
-        });
+        let outcome =
+            request.send(body).map_err(Failure::from).and_then(|response| self.read(response, ask, start));
         match outcome {
             // A server may drop the connection of a body that is too large. If it has died, the next request tells.
             _ if is_large => Ok(Reply::default()),
@@ -253,20 +246,50 @@ impl Client {
         }
     }
 
-    /// The server's own words, unless they repeat the prompt or the key.
-    fn explanation(&self, body: &str, prompt: &str) -> String {
-        let reply: Value = serde_json::from_str(body).unwrap_or_default();
-        let message = [&reply["error"]["message"], &reply["error"], &reply["detail"]]
-            .into_iter()
-            .find_map(Value::as_str)
-            .unwrap_or(body);
-        let start = &prompt[..prompt.floor_char_boundary(24)];
-        let secrets = self.api_key.as_deref().into_iter().chain(Some(start).filter(|start| start.len() > 8));
-        let end = secrets.filter_map(|secret| message.find(secret)).min().unwrap_or(message.len());
-        message[..end].lines().next().unwrap_or_default().chars().take(200).collect()
+    fn read(
+        &self,
+        response: ureq::http::Response<ureq::Body>,
+        ask: &Ask,
+        start: Instant,
+    ) -> Result<Reply, Failure> {
+        let keys =
+            self.headers.iter().filter_map(|(_, value)| value.to_str().ok()?.split_whitespace().last());
+        let prompt = Some(&ask.text[..ask.text.floor_char_boundary(24)]).filter(|start| start.len() > 8);
+        let (secrets, is_openai) = (&Secrets(keys.chain(prompt).collect()), !self.has_own_body());
+        let (status, is_events) =
+            (response.status(), response.body().mime_type() == Some("text/event-stream"));
+        let mut body = response.into_body().into_reader().take(MAX_REPLY_BYTES);
+        if status.is_success() && (ask.stream || is_events) {
+            return Stream { start, hangs_up: ask.hang_up.is_some(), is_openai, secrets }
+                .read(BufReader::new(body));
+        }
+        if status.is_success() && !is_openai && ask.hang_up.is_some() {
+            return Ok(Reply::default());
+        }
+        let mut bytes = Vec::new();
+        body.read_to_end(&mut bytes)?;
+        let text = String::from_utf8_lossy(&bytes);
+        let reply: Value = serde_json::from_str(&text).unwrap_or_default();
+        if status.is_success() && (!is_openai || reply["choices"].is_array()) {
+            return Ok(Reply::default().with_usage(&reply["usage"]));
+        }
+        Err(Failure {
+            status: Some(status.as_u16()),
+            message: format!("HTTP {}: {}", status.as_u16(), secrets.quote(&text)),
+        })
     }
 
     fn request(&self, ask: &Ask) -> (&'static str, String) {
+        if let Some(body) = self.body.as_ref().map(|body| body.with(ask.text)) {
+            return (
+                "",
+                if ask.kind == Kind::Own {
+                    body
+                } else {
+                    body[..body.floor_char_boundary(body.len() / 2)].into()
+                },
+            );
+        }
         // The last two are llama.cpp's, and servers that do not know them ignore them.
         let mut body = json!({
             "model": self.model.as_deref().unwrap_or("default"), "max_tokens": ask.max_tokens, "temperature": 0, "stream": ask.stream,
@@ -286,7 +309,7 @@ impl Client {
         }
         let (path, field, content) = match ask.kind {
             Kind::Stress(stress) => return stress.request(&body["model"]),
-            Kind::Completion => ("v1/completions", "prompt", json!(ask.text)),
+            Kind::Completion | Kind::Own => ("v1/completions", "prompt", json!(ask.text)),
             Kind::Chat | Kind::Schema | Kind::Tool => {
                 ("v1/chat/completions", "messages", json!([{"role": "user", "content": ask.text}]))
             }
@@ -294,42 +317,4 @@ impl Client {
         body[field] = content;
         (path, body.to_string())
     }
-}
-
-fn usage(usage: &Value, counted: Reply) -> Reply {
-    Reply {
-        prompt_tokens: usage["prompt_tokens"].as_u64().or(counted.prompt_tokens),
-        cached_tokens: usage["prompt_tokens_details"]["cached_tokens"]
-            .as_u64()
-            .unwrap_or(counted.cached_tokens),
-        generated_tokens: usage["completion_tokens"].as_u64().unwrap_or(counted.generated_tokens),
-        ..counted
-    }
-}
-
-fn read_stream(stream: impl BufRead, start: Instant, hang_up: bool) -> Result<Reply, Failure> {
-    let (mut reply, mut has_finished) = (Reply::default(), false);
-    let broken = |message: &str| Err(Failure { status: None, message: message.into() });
-    for line in stream.split(b'\n') {
-        let line = line?;
-        let Some(data) = line.strip_prefix(b"data:") else { continue };
-        let event: Value = serde_json::from_slice(data).unwrap_or_default();
-        if event.get("error").is_some() {
-            return broken("the stream ended with an error");
-        }
-        has_finished |= data.trim_ascii() == b"[DONE]" || event["choices"][0]["finish_reason"].is_string();
-        let choice = &event["choices"][0];
-        if [&choice["text"], &choice["delta"]["content"]]
-            .iter()
-            .any(|text| text.as_str().is_some_and(|text| !text.is_empty()))
-        {
-            reply.first_token.get_or_insert_with(|| start.elapsed());
-            reply.generated_tokens += 1;
-            if hang_up {
-                return Ok(reply);
-            }
-        }
-        reply = usage(&event["usage"], reply);
-    }
-    if has_finished { Ok(reply) } else { broken("the stream stopped before it was finished") }
 }

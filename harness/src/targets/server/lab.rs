@@ -7,24 +7,20 @@ use std::time::{Duration, Instant};
 
 use anyhow::Result;
 
-use super::client::{Ask, Client, Failure, Reply};
+use super::client::{Ask, Client};
+use super::reply::{Failure, Reply};
 use super::tally::Tally;
 use crate::evidence::series::Series;
-use crate::evidence::{Boundary, Experiment, Ledger, Reading, Record, Sample, Stacks, Throughput, Work};
+use crate::evidence::{Experiment, Ledger, Record, Sample, Stacks, Throughput, Work};
 use crate::report::Run;
 use crate::targets::driven::{Lab, label};
 use crate::targets::hunt::{Guard, Halt, Hunt};
 use crate::targets::progress::Ticker;
 use crate::targets::speed::FirstTokens;
-use crate::targets::watched::{End, MAX_SAMPLES, Program, Target};
+use crate::targets::watched::{MAX_SAMPLES, POLL, Program, SETTLING, START_UP, Target};
 use crate::units::count;
-use crate::workload::{Job, Round, Workload};
+use crate::workload::{Job, Pattern, Round, Workload};
 
-const POLL: Duration = Duration::from_millis(10);
-/// A large model can take minutes to load.
-const START_UP: Duration = Duration::from_secs(900);
-/// How long a server may go on tidying up after a round's last reply.
-const SETTLING: Duration = Duration::from_secs(3);
 /// How many times its longest wait so far a server may take over a reply.
 const SLOWDOWN: u32 = 20;
 
@@ -80,9 +76,9 @@ impl<'a> ServerLab<'a> {
     pub fn wait_until_ready(&mut self) -> Result<(), Halt> {
         let patience = if matches!(self.program, Program::Command(..)) { START_UP } else { SETTLING };
         let start = Instant::now();
-        while self.client.models().is_none_or(|(status, _)| status == 503) {
+        while !self.client.is_ready() {
             self.check()?;
-            let address = &self.client.base;
+            let address = &self.client.address;
             if start.elapsed() > patience {
                 return Err(Halt::Failed(format!(
                     "nothing answered at {address} in {} s",
@@ -93,6 +89,14 @@ impl<'a> ServerLab<'a> {
             thread::sleep(5 * POLL);
         }
         Ok(())
+    }
+
+    /// Gives notes on what the server does not take.
+    pub fn calibrate(&mut self, asked: Pattern) -> Result<Vec<String>> {
+        self.client.calibrate(asked).inspect_err(|_| {
+            thread::sleep(10 * POLL);
+            self.ticker.say(&self.target.last_lines());
+        })
     }
 
     pub fn close(&mut self) {
@@ -111,12 +115,7 @@ impl<'a> ServerLab<'a> {
     }
 
     fn check(&mut self) -> Result<(), Halt> {
-        self.guard.check(self.target.tree().totals().status.rss_bytes)?;
-        match self.target.end() {
-            None => Ok(()),
-            Some(End::Success) => Err(Halt::Failed("the server exited".into())),
-            Some(End::NotStarted(how) | End::Failure(how)) => Err(Halt::Failed(how)),
-        }
+        self.target.check(&self.guard)
     }
 
     /// Sends the jobs from as many threads as the workload has slots, and samples after each reply.
@@ -176,6 +175,11 @@ impl<'a> ServerLab<'a> {
     fn record(&mut self, job: &Job, outcome: Result<Reply, Failure>) {
         let Running { workload, experiment, start, run: Run { work, .. }, samples } =
             self.running.as_mut().expect("an experiment has begun");
+        if outcome.is_err() && self.tally.requests.failed == 0 {
+            // A service often answers with only a status, and logs the reason just after.
+            thread::sleep(10 * POLL);
+            self.ticker.say(&self.target.last_lines());
+        }
         let reply = self.tally.count(job, outcome);
         let prefill_tokens = reply.prompt_tokens.unwrap_or(job.prompt_len as u64);
         *work = Work {
@@ -209,31 +213,6 @@ impl<'a> ServerLab<'a> {
             label(*experiment),
             round + 1
         ));
-    }
-
-    /// Waits until the server's heap and threads stop changing.
-    fn settle(&self) {
-        let state = || {
-            thread::sleep(POLL);
-            let totals = self.target.tree().totals();
-            (totals.heap_bytes.unwrap_or(totals.status.anonymous_bytes), totals.status.threads)
-        };
-        let (start, mut recent) = (Instant::now(), [state(), state(), state()]);
-        while recent != [recent[0]; 3] && start.elapsed() < SETTLING {
-            recent = [recent[1], recent[2], state()];
-        }
-    }
-
-    /// Has each process collect its garbage and publish its allocator's figures. It takes an allocation to
-    /// set that off, so the server is given a reason for one. A worker that misses it does so at its next.
-    fn prepare(&self) {
-        self.target.tree().ask_to_prepare();
-        self.client.models();
-        let start = Instant::now();
-        while self.target.tree().is_preparing() && start.elapsed() < SETTLING {
-            thread::sleep(POLL);
-        }
-        self.settle();
     }
 
     fn close_run(&mut self) {
@@ -277,7 +256,7 @@ impl Lab for ServerLab<'_> {
             target.tree().symbols = std::mem::take(&mut self.target.tree().symbols);
             self.target = target;
             self.wait_until_ready()?;
-            self.client.calibrate(workload.pattern).map_err(|error| Halt::Failed(error.to_string()))?;
+            self.calibrate(workload.pattern).map_err(|error| Halt::Failed(error.to_string()))?;
         }
         self.target.tree().start_afresh();
         let start_bytes = self.target.tree().totals().sample().level();
@@ -300,15 +279,10 @@ impl Lab for ServerLab<'_> {
     }
 
     fn read(&mut self) {
-        self.settle();
-        self.prepare();
         let Running { run, .. } = self.running.as_mut().expect("an experiment has begun");
-        let mut tree = self.target.tree();
-        let pids = tree.pids();
-        tree.read(&pids, Reading { boundary: Boundary::Round, work: run.work, ..Reading::default() });
-        run.rounds.push(tree.round_end(run.work.rounds - 1, run.work.steps));
+        run.rounds.push(self.target.read_at_rest(run.work, || self.client.poke()));
         if self.runs.is_empty() {
-            self.ledger = tree.ledger();
+            self.ledger = self.target.tree().ledger();
         }
     }
 

@@ -1,11 +1,14 @@
-//! Hunts an OpenAI-compatible server, with the same workloads and controls as a subject in this process.
+//! Hunts a server, with the same workloads and controls as a subject in this process.
 
+mod body;
 mod client;
 mod lab;
+mod reply;
 mod stress;
 mod tally;
 
 use anyhow::{Result, bail, ensure};
+pub(crate) use body::Body;
 pub(crate) use client::Client;
 use lab::ServerLab;
 
@@ -23,9 +26,9 @@ pub(crate) const VOCABULARY: u32 = client::WORDS.len() as u32;
 pub(crate) fn watch(program: &Program, client: &Client, hunt: &Hunt) -> Result<Report> {
     let is_started_here = matches!(program, Program::Command(..));
     ensure!(
-        !is_started_here || client.models().is_none(),
+        !is_started_here || !client.address.is_open(),
         "something already answers at {}: stop it, or watch it with --pid",
-        client.base
+        client.address
     );
     let (mut lab, mut report) = (ServerLab::open(program, client, hunt)?, Report::new(Provenance::here()));
     if let Err(halt) = lab.wait_until_ready() {
@@ -35,11 +38,12 @@ pub(crate) fn watch(program: &Program, client: &Client, hunt: &Hunt) -> Result<R
         hunt.conclude(&mut report, Evidence::default(), Some(halt));
         return Ok(report);
     }
-    report.notes = lab.client.calibrate(hunt.workload.pattern)?;
+    report.notes = lab.calibrate(hunt.workload.pattern)?;
     report.provenance.model = lab.client.model().map(String::from);
     lab.target.tree().totals();
-    if !lab.target.tree().listens_on(client.port()) {
-        let evidence = Evidence { gaps: vec![Gap::OtherServer(client.base.clone())], ..Evidence::default() };
+    if !lab.target.tree().listens_on(client.address.port()) {
+        let evidence =
+            Evidence { gaps: vec![Gap::OtherServer(client.address.to_string())], ..Evidence::default() };
         hunt.conclude(&mut report, evidence, None);
         return Ok(report);
     }
@@ -69,7 +73,10 @@ pub(crate) fn watch(program: &Program, client: &Client, hunt: &Hunt) -> Result<R
         .iter_mut()
         .filter(|finding| finding.per.is_some() && finding.workload.as_deref().is_some_and(is_brief_and_tiny))
     {
-        finding.evidence += "; that workload adds requests with a JSON schema, and malformed ones";
+        finding.evidence += match client.has_own_body() {
+            true => "; that workload adds malformed requests",
+            false => "; that workload adds requests with a JSON schema, and malformed ones",
+        };
     }
     report.findings.extend(lab.tally.finding());
     Ok(report)

@@ -1,6 +1,6 @@
 //! What became of the requests sent to a server.
 
-use super::client::{Failure, Reply};
+use super::reply::{Failure, Reply};
 use crate::report::{Finding, Requests};
 use crate::units::{count, number};
 use crate::workload::Job;

@@ -1,16 +1,20 @@
 //! Another program and its children, started under the shim or already running.
 
 mod garbage;
+mod guarded;
 pub(crate) mod guardian;
 mod launch;
 mod listener;
 mod member;
 mod program;
+mod rest;
 mod tree;
 
+pub(crate) use guarded::{End, Guarded};
+pub(super) use launch::Target;
 pub(crate) use launch::{Allocator, Program};
-pub(super) use launch::{End, Target};
 pub(super) use listener::Waiting;
+pub(super) use rest::{POLL, SETTLING, START_UP};
 pub(super) use tree::Tree;
 
 /// Beyond this a run's samples are thinned out.

@@ -304,6 +304,21 @@ impl Tree {
         })
     }
 
+    pub fn listens(&self) -> bool {
+        self.members
+            .values()
+            .any(|member| sockets::listening_ports(&member.process).is_some_and(|ports| !ports.is_empty()))
+    }
+
+    /// This and the next are of the processes that are still there.
+    pub fn cpu_seconds(&self) -> f64 {
+        self.members.values().filter_map(|member| member.process.cpu_seconds()).sum()
+    }
+
+    pub fn allocations(&self) -> u64 {
+        self.members.values().filter_map(Member::traced).map(|shared| shared.table.allocations()).sum()
+    }
+
     pub fn notes(&mut self) -> Vec<String> {
         let mut untraced = self.untraced.clone();
         self.members.values().for_each(|member| note_untraced(&mut untraced, member, self.has_guardian));

@@ -1,0 +1,229 @@
+//! Watches a service under the user's own load command, each run of which is a round. It allows no control.
+
+use std::ffi::OsStr;
+use std::thread;
+use std::time::{Duration, Instant};
+
+use anyhow::{Result, bail, ensure};
+
+use super::address::Address;
+use super::driven::next_reading;
+use super::hunt::{Guard, Halt, Hunt};
+use super::progress::Ticker;
+use super::watched::{End, Guarded, POLL, Program, SETTLING, START_UP, Target};
+use crate::evidence::{Evidence, Experiment, Gap, Sample, Trial, Work};
+use crate::investigate::wants_more_load;
+use crate::judge::judge;
+use crate::report::{Provenance, Report, Run};
+use crate::thresholds::SERVER_HORIZON;
+
+/// How long the program is watched with no load, to see what it does by itself.
+const IDLE_TIME: Duration = Duration::from_millis(500);
+/// A load that fails at first is tried again for this long, since a server may listen before it can answer.
+const FIRST_ANSWER: Duration = Duration::from_secs(20);
+/// A load has reached a program that it makes this many times as busy, or busy for this share of the time.
+const BUSIER: f64 = 2.0;
+const BUSY_SHARE: f64 = 0.05;
+
+/// The time that has passed, the processor time that the program took in it, and its allocations.
+#[derive(Default, Clone, Copy)]
+struct Activity([f64; 3]);
+
+impl Activity {
+    fn exceeds(self, idle: Self) -> bool {
+        let ([seconds, cpu, allocations], [idle_seconds, idle_cpu, idle_allocations]) = (self.0, idle.0);
+        let is_more = |loaded: f64, idle: f64| loaded / seconds > BUSIER * idle / idle_seconds;
+        cpu > BUSY_SHARE * seconds || is_more(cpu, idle_cpu) || is_more(allocations, idle_allocations)
+    }
+}
+
+struct Loaded<'a> {
+    load: &'a OsStr,
+    address: Option<&'a Address>,
+    hunt: &'a Hunt,
+    target: Target,
+    is_started_here: bool,
+    guard: Guard,
+    ticker: Ticker,
+    run: Run,
+    activity: Activity,
+    report: Report,
+    evidence: Evidence,
+}
+
+pub(crate) fn watch(
+    program: &Program,
+    address: Option<&Address>,
+    load: &OsStr,
+    hunt: &Hunt,
+) -> Result<Report> {
+    let is_started_here = matches!(program, Program::Command(..));
+    if let Some(address) = address.filter(|_| is_started_here) {
+        ensure!(
+            !address.is_open(),
+            "something already answers at {address}: stop it, or watch it with --pid"
+        );
+    }
+    let target = Target::open(program, false)?;
+    let guard = hunt.guard(target.tree().totals().status.rss_bytes);
+    let (run, activity, evidence) = Default::default();
+    let (ticker, report) = (Ticker::new(true), Report::new(Provenance::here()));
+    let mut loaded = Loaded {
+        load,
+        address,
+        hunt,
+        target,
+        is_started_here,
+        guard,
+        ticker,
+        run,
+        activity,
+        report,
+        evidence,
+    };
+    let outcome = match loaded.warm_up() {
+        Ok(Ok(())) => loaded.rounds(),
+        Ok(Err(how)) => bail!("the command of --load failed: {how}"),
+        Err(halt) if matches!(loaded.target.end(), Some(End::NotStarted(_))) => bail!("{halt}"),
+        Err(halt) => Err(halt),
+    };
+    loaded.gather();
+    loaded.target.stop();
+
+    let Loaded { target, run, mut report, evidence, .. } = loaded;
+    (report.notes, report.runs) = (target.tree().notes(), vec![run]);
+    report.tracer_bytes = target.tree().peak_table_bytes;
+    hunt.conclude(&mut report, evidence, outcome.err());
+    Ok(report)
+}
+
+impl Loaded<'_> {
+    fn check(&mut self) -> Result<(), Halt> {
+        self.target.check(&self.guard)
+    }
+
+    fn wait(&mut self, time: Duration) -> Result<(), Halt> {
+        thread::sleep(time);
+        self.check()
+    }
+
+    fn measure<T>(&mut self, work: impl FnOnce(&mut Self) -> T) -> (T, Activity) {
+        let now = |this: &Self| {
+            let tree = this.target.tree();
+            [tree.seconds(), tree.cpu_seconds(), tree.allocations() as f64]
+        };
+        let (before, result, after) = (now(self), work(self), now(self));
+        (result, Activity(std::array::from_fn(|index| (after[index] - before[index]).abs())))
+    }
+
+    /// Without an address, a program is ready when it listens, or else when it has gone quiet.
+    fn wait_until_ready(&mut self) -> Result<(), Halt> {
+        let (start, mut last_busy) = (Instant::now(), Instant::now());
+        let patience = if self.is_started_here { START_UP } else { SETTLING };
+        while start.elapsed() < patience {
+            let (outcome, Activity([seconds, cpu, _])) = self.measure(|this| this.wait(10 * POLL));
+            outcome?;
+            last_busy = if cpu > BUSY_SHARE * seconds { Instant::now() } else { last_busy };
+            let seems_ready =
+                || !self.is_started_here || last_busy.elapsed() > SETTLING || self.target.tree().listens();
+            if self.address.map_or_else(seems_ready, Address::is_open) {
+                return Ok(());
+            }
+            self.ticker.show(format_args!("waiting for the program to listen"));
+        }
+        Err(Halt::Failed(format!("the program did not listen in {} s", patience.as_secs())))
+    }
+
+    /// The inner error is the load's own. Its first output is shown, so that the user sees what it got.
+    fn warm_up(&mut self) -> Result<Result<(), String>, Halt> {
+        self.wait_until_ready()?;
+        let mut deadline = Instant::now() + FIRST_ANSWER;
+        loop {
+            match self.run_load()? {
+                (End::Success, output) => break self.ticker.say(&output),
+                (End::Failure(_), _) if self.is_started_here && Instant::now() < deadline => {}
+                (End::Failure(how) | End::NotStarted(how), _) => return Ok(Err(how)),
+            }
+            let (outcome, Activity([seconds, cpu, _])) = self.measure(|this| this.wait(IDLE_TIME));
+            outcome?;
+            if cpu > BUSY_SHARE * seconds && self.target.tree().seconds() < START_UP.as_secs_f64() {
+                deadline = Instant::now() + FIRST_ANSWER;
+            }
+        }
+        Ok(Ok(()))
+    }
+
+    fn run_load(&mut self) -> Result<(End, String), Halt> {
+        let load = Guarded::start(Guarded::shell(self.load), false);
+        let (mut load, start) =
+            (load.map_err(|cause| Halt::Failed(format!("cannot run --load: {cause}")))?, Instant::now());
+        loop {
+            let end = load.end();
+            // A load that lost its server has failed too, and the server's end says more.
+            let is_failure = matches!(end, Some(End::Failure(_)));
+            self.wait(if is_failure { 30 * POLL } else { (start.elapsed() / 8).min(5 * POLL) })?;
+            if let Some(end) = end {
+                return Ok((end, load.last_lines()));
+            }
+            self.ticker.show(format_args!("round {} of the load", self.run.work.rounds + 1));
+        }
+    }
+
+    fn rounds(&mut self) -> Result<(), Halt> {
+        self.target.tree().start_afresh();
+        self.run.start_bytes = self.target.tree().totals().sample().level();
+        let (start, scope, mut due) = (Instant::now(), self.hunt.scope(SERVER_HORIZON, &[]), 1);
+        for rounds in 1.. {
+            (self.run.work, self.run.seconds) =
+                (Work { rounds, ..Work::default() }, start.elapsed().as_secs_f64());
+            if rounds >= due {
+                due = next_reading(rounds);
+                self.read();
+                let is_soaking = self.hunt.duration.is_some_and(|duration| start.elapsed() < duration);
+                let judgement = judge(&self.evidence, self.hunt.settings());
+                if !is_soaking && !wants_more_load(&scope, &self.evidence.trials[0], &judgement) {
+                    break;
+                }
+            }
+            let (outcome, Activity(more)) = self.measure(Self::run_load);
+            self.activity.0.iter_mut().zip(more).for_each(|(total, more)| *total += more);
+            if let (End::Failure(how) | End::NotStarted(how), _) = outcome? {
+                self.ticker.say(&self.target.last_lines());
+                return Err(Halt::Failed(format!("the load failed in round {}: {how}", rounds + 1)));
+            }
+        }
+        let (outcome, idle) = self.measure(|this| this.wait(IDLE_TIME));
+        self.evidence.gaps.extend((!self.activity.exceeds(idle)).then_some(Gap::IdleUnderLoad));
+        let elsewhere = self.address.filter(|address| !self.target.tree().listens_on(address.port()));
+        self.evidence.gaps.extend(elsewhere.map(|address| Gap::OtherServer(address.to_string())));
+        outcome
+    }
+
+    fn read(&mut self) {
+        let Run { work, seconds, rounds, calls, .. } = &mut self.run;
+        let mut end = self.target.read_at_rest(*work, || _ = self.address.map(Address::is_open));
+        end.call = work.rounds;
+        calls.push(Sample {
+            call: end.call,
+            round: end.round,
+            seconds: *seconds,
+            ..self.target.tree().totals().sample()
+        });
+        rounds.push(end);
+        self.report.ledger = self.target.tree().ledger();
+        self.gather();
+    }
+
+    fn gather(&mut self) {
+        let (mut tree, Run { work, seconds, .. }) = (self.target.tree(), &self.run);
+        tree.find_holders();
+        let trial = Trial {
+            workload: None,
+            experiment: Experiment::Observed,
+            work: *work,
+            seconds: *seconds,
+            records: tree.records(),
+        };
+        (self.evidence.trials, self.evidence.stacks) = (vec![trial], tree.symbols.stacks.snapshot());
+    }
+}

@@ -108,6 +108,11 @@ pub unsafe fn free(block: Pointer) {
     }
 }
 
+#[cfg(target_arch = "x86_64")]
+pub fn is_found() -> bool {
+    next().is_some()
+}
+
 /// Whether the allocator's own library holds `address`.
 pub fn defines(address: usize) -> bool {
     next().is_some_and(|next| library_of(next.malloc as usize) == library_of(address))

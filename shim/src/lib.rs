@@ -1,24 +1,29 @@
 //! The library that `harness watch` preloads into another program. It puts the tracer on top of the
 //! program's own allocator, with a table that the harness can read, and exports the two marks.
 //!
-//! It keeps no thread and no descriptor, so the program's own counts stay its own.
+//! When it is preloaded it keeps no thread and no descriptor, so the program's own counts stay its own.
 
 mod allocator;
 mod exec;
 mod files;
+#[cfg(target_arch = "x86_64")]
+mod imports;
 mod link;
 mod operators;
 mod python;
+mod session;
 mod symbols;
+#[cfg(target_arch = "x86_64")]
+mod visit;
 
 use std::ffi::{CStr, c_char};
+use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 
 use link::{contact, shared};
 use plateau_tracer::hooks::Pointer;
 use plateau_tracer::protocol::{Flag, Message, Topic};
 use plateau_tracer::table::{Block, StackId};
-use plateau_tracer::unwind::{self, modules};
 use plateau_tracer::{Host, Table};
 
 struct Shim;
@@ -54,7 +59,14 @@ unsafe impl Host for Shim {
 
     #[inline]
     fn on_freed(block: Option<Block>) {
-        block.inspect(python::collector::note_freed);
+        match block {
+            Some(block) => python::collector::note_freed(&block),
+            None => {
+                _ = shared()
+                    .filter(|shared| shared.has(Flag::Visited))
+                    .map(|shared| shared.older_freed.fetch_add(1, Relaxed))
+            }
+        }
     }
 
     /// The harness's clock is the count of allocations, so the program stops where it has been told to.
@@ -88,44 +100,18 @@ plateau_tracer::export_hooks!(Shim);
 #[used]
 static START: extern "C" fn() = start;
 
+/// The harness reads it, to know that the loader has done its work.
+#[unsafe(no_mangle)]
+static PLATEAU_IS_LOADED: AtomicBool = AtomicBool::new(false);
+
 extern "C" fn start() {
+    PLATEAU_IS_LOADED.store(true, Relaxed);
     exec::start();
     if link::find_harness() {
-        unwind::hide_library(start as *const () as usize);
-        allocator::start();
-        python::start();
-        // SAFETY: the handlers touch only what is the tracer's.
-        unsafe {
-            libc::pthread_atfork(
-                Some(modules::before_fork),
-                Some(modules::after_fork_in_parent),
-                Some(in_child),
-            )
-        };
-        attach(false);
+        python::choose_allocator();
+        session::prepare();
+        session::begin_preloaded(false);
     }
-}
-
-/// A child starts with an empty table: what it inherits is not growth of its own.
-extern "C" fn in_child() {
-    modules::after_fork_in_child();
-    python::collector::forget_request();
-    attach(true);
-}
-
-/// Without a harness to talk to, the program runs untraced.
-fn attach(is_late: bool) {
-    let flags = [
-        (Flag::Python, python::is_present()),
-        (Flag::OwnPythonAllocator, python::is_free_threaded()),
-        (Flag::OwnMalloc, !symbols::is_ours(c"malloc")),
-        (Flag::Late, is_late),
-    ];
-    let _ = link::attach(|shared| {
-        flags.into_iter().filter(|(_, is_set)| *is_set).for_each(|(flag, _)| shared.set(flag));
-        shared.python.store(python::minor_version().unwrap_or(0), Relaxed);
-        shared.main_thread.store(plateau_tracer::thread::current() as u64, Relaxed);
-    });
 }
 
 /// This runs inside `malloc`, where Python's collector cannot.

@@ -6,9 +6,9 @@ use std::io::{self, Read};
 use std::os::fd::{AsRawFd, FromRawFd};
 use std::os::linux::net::SocketAddrExt;
 use std::os::unix::net::{SocketAddr, UnixStream};
-use std::sync::OnceLock;
 use std::sync::atomic::AtomicPtr;
 use std::sync::atomic::Ordering::{Acquire, Release};
+use std::time::Duration;
 
 use plateau_tracer::protocol::{Message, PREPARE, SOCKET_VARIABLE, Shared, TABLE_NAME, Topic};
 use plateau_tracer::sys::{Mapped, keeping_errno};
@@ -20,7 +20,10 @@ unsafe extern "C" {
 
 const CANCEL_DISABLE: c_int = 1;
 
-static HARNESS: OnceLock<SocketAddr> = OnceLock::new();
+/// A harness that has been stopped must not hold up a process that it only visits for longer than this.
+const LONGEST_WAIT: Duration = Duration::from_secs(2);
+
+static HARNESS: AtomicPtr<SocketAddr> = AtomicPtr::new(std::ptr::null_mut());
 static SHARED: AtomicPtr<Shared> = AtomicPtr::new(std::ptr::null_mut());
 
 #[inline]
@@ -38,8 +41,18 @@ pub fn settings() -> Option<(&'static [u8], &'static [u8])> {
 }
 
 pub fn find_harness() -> bool {
-    let address = settings().and_then(|(name, _)| SocketAddr::from_abstract_name(name).ok());
-    address.is_some_and(|address| HARNESS.set(address).is_ok())
+    settings().and_then(|(name, _)| set_harness(name)).is_some()
+}
+
+pub fn set_harness(name: &[u8]) -> Option<()> {
+    HARNESS.store(Box::into_raw(SocketAddr::from_abstract_name(name).ok()?.into()), Release);
+    Some(())
+}
+
+/// A connection that ends when the harness lets go, or dies.
+#[cfg(target_arch = "x86_64")]
+pub fn lifeline() -> io::Result<UnixStream> {
+    send(&Message::new(Topic::Lifeline, 0, b""))
 }
 
 /// Makes this process's table, shows it to the harness, and starts recording.
@@ -85,14 +98,24 @@ pub fn contact(message: &Message) -> bool {
     })
 }
 
-fn exchange(message: &Message) -> io::Result<u8> {
-    let mut stream = UnixStream::connect_addr(HARNESS.get().ok_or(io::ErrorKind::NotConnected)?)?;
+fn send(message: &Message) -> io::Result<UnixStream> {
+    // SAFETY: it is null, or was leaked.
+    let stream = UnixStream::connect_addr(
+        unsafe { HARNESS.load(Acquire).as_ref() }.ok_or(io::ErrorKind::NotConnected)?,
+    )?;
     let bytes = std::ptr::from_ref(message).cast();
     // SAFETY: a message is plain bytes.
     if unsafe { libc::send(stream.as_raw_fd(), bytes, size_of::<Message>(), libc::MSG_NOSIGNAL) } < 0 {
         return Err(io::Error::last_os_error());
     }
-    let mut reply = [0];
+    Ok(stream)
+}
+
+fn exchange(message: &Message) -> io::Result<u8> {
+    let (mut stream, mut reply) = (send(message)?, [0]);
+    if crate::symbols::is_loaded_late() {
+        stream.set_read_timeout(Some(LONGEST_WAIT))?;
+    }
     while stream.read(&mut reply).is_err_and(|error| error.kind() == io::ErrorKind::Interrupted) {}
     Ok(reply[0])
 }

@@ -2,20 +2,42 @@
 
 use std::ffi::{CStr, c_void};
 use std::ptr::NonNull;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
 
-fn look_up(library: *mut c_void, name: &CStr) -> Option<NonNull<c_void>> {
+static IS_LOADED_LATE: AtomicBool = AtomicBool::new(false);
+
+#[cfg(target_arch = "x86_64")]
+pub fn note_loaded_late() {
+    IS_LOADED_LATE.store(true, Relaxed);
+}
+
+pub fn is_loaded_late() -> bool {
+    IS_LOADED_LATE.load(Relaxed)
+}
+
+pub fn look_up(library: *mut c_void, name: &CStr) -> Option<usize> {
     // SAFETY: the handle is valid. Reading the error clears it, so that the program does not find one of ours.
     unsafe { NonNull::new(libc::dlsym(library, name.as_ptr())).or_else(|| (libc::dlerror(), None).1) }
+        .map(|address| address.addr().get())
 }
 
 /// The first definition in the program.
 pub fn address(name: &CStr) -> Option<usize> {
-    look_up(libc::RTLD_DEFAULT, name).map(|address| address.addr().get())
+    look_up(libc::RTLD_DEFAULT, name)
 }
 
-/// The definition that the shim hides.
+/// The definition that the shim hides. If it was loaded late that is the first in any library, since the program's
+/// own may be only a stub that leads back to the shim.
 pub fn next_address(name: &CStr) -> Option<usize> {
-    look_up(libc::RTLD_NEXT, name).map(|address| address.addr().get())
+    #[cfg(target_arch = "x86_64")]
+    if is_loaded_late() {
+        let defines = |library: &crate::imports::Library| {
+            library.while_open(|handle| look_up(handle, name)).filter(|address| library.contains(*address))
+        };
+        return crate::imports::Library::all().iter().skip(1).find_map(defines);
+    }
+    look_up(libc::RTLD_NEXT, name)
 }
 
 /// The definition in a library that has been loaded, even privately.
@@ -23,7 +45,7 @@ pub fn address_in(library: &CStr, name: &CStr) -> Option<usize> {
     // SAFETY: it loads nothing, and so runs nothing.
     let library =
         NonNull::new(unsafe { libc::dlopen(library.as_ptr(), libc::RTLD_LAZY | libc::RTLD_NOLOAD) })?;
-    look_up(library.as_ptr(), name).map(|address| address.addr().get())
+    look_up(library.as_ptr(), name)
 }
 
 /// # Safety

@@ -1,5 +1,6 @@
 //! The two programs, end to end, with no network and no outside files.
 
+mod attach;
 mod bad_input;
 mod convert;
 mod downloads;

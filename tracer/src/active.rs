@@ -26,12 +26,14 @@ pub fn start(table: &'static Table) {
     ACTIVE.0.store(std::ptr::from_ref(table).cast_mut(), Release);
 }
 
-/// Stops recording, and gives the table's memory back. It stays mapped, and reads as empty.
+/// Stops recording, and gives the table's memory back.
 pub fn stop() {
-    if let Some(table) = table() {
-        ACTIVE.0.swap(null_mut(), AcqRel);
-        table.release();
-    }
+    pause().inspect(|table| table.release());
+}
+
+/// Stops recording, and gives the table.
+pub fn pause() -> Option<&'static Table> {
+    table().inspect(|_| _ = ACTIVE.0.swap(null_mut(), AcqRel))
 }
 
 /// Says whether the calling thread's new allocations are to be left out. One thread can be, at a time.

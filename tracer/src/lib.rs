@@ -2,7 +2,7 @@
 //!
 //! [`export_hooks!`] defines the C functions, on top of a [`Host`]'s allocator. They write to a [`Table`],
 //! which is shared memory that another process can read at any moment, even after a crash. All of this
-//! runs inside `malloc`, so it uses no heap and no thread-local storage.
+//! runs inside `malloc`, so it uses no heap, and no thread-local storage of the loader's.
 
 mod active;
 mod cache;
@@ -14,7 +14,7 @@ pub mod table;
 pub mod thread;
 pub mod unwind;
 
-pub use active::{ignore_this_thread, is_recording, start, stop};
+pub use active::{ignore_this_thread, is_recording, pause, start, stop};
 pub use cache::mix;
 pub use hooks::Host;
 pub use table::Table;

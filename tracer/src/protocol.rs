@@ -26,6 +26,8 @@ pub enum Topic {
     Prepared,
     /// The number is a descriptor of a file in memory that it has written, and is about to close.
     Closing,
+    /// From a process that is visited. The visit lasts as long as the connection.
+    Lifeline,
 }
 
 /// The reply to a mark or a pause that asks the process to collect its garbage, publish its allocator's
@@ -57,8 +59,15 @@ impl Message {
     }
 
     pub fn topic(&self) -> Option<Topic> {
-        let topics =
-            [Topic::Started, Topic::Call, Topic::Round, Topic::Paused, Topic::Prepared, Topic::Closing];
+        let topics = [
+            Topic::Started,
+            Topic::Call,
+            Topic::Round,
+            Topic::Paused,
+            Topic::Prepared,
+            Topic::Closing,
+            Topic::Lifeline,
+        ];
         topics.into_iter().find(|topic| *topic as u64 == self.topic)
     }
 
@@ -84,6 +93,8 @@ pub enum Flag {
     Finalizing,
     /// Much of its heap is older than its table, as after a fork.
     Late,
+    /// It was running before the shim was loaded.
+    Visited,
 }
 
 #[derive(Debug, Clone, Copy, Default)]
@@ -120,6 +131,8 @@ pub struct Shared {
     /// Set by the harness. The thread that gets there swaps it for the maximum, so each pause happens once.
     pub pause_at: AtomicU64,
     pub garbage: Garbage,
+    /// In a visit, how many blocks from before it have been freed.
+    pub older_freed: AtomicU64,
     /// The address of the main thread's descriptor, and the minor version of its CPython or 0.
     pub main_thread: AtomicU64,
     pub python: AtomicU32,

@@ -53,6 +53,9 @@ pub struct Watch {
     /// Watch a running process from /proc alone, for --duration or a minute
     #[arg(long)]
     pid: Option<u32>,
+    /// Load the tracer into that process, for stacks and holders; for --duration or 40 s
+    #[arg(long, requires = "pid", conflicts_with = "command")]
+    attach: bool,
     /// The command to start
     #[arg(last = true)]
     command: Vec<OsString>,
@@ -103,7 +106,9 @@ impl Watch {
 
         let words = redact(self.command.iter().map(|word| word.to_string_lossy().into_owned()));
         let (program, subject) = match self.pid {
-            Some(pid) => (Program::Pid(pid), format!("process {pid}")),
+            Some(pid) => {
+                (if self.attach { Program::Attach(pid) } else { Program::Pid(pid) }, format!("process {pid}"))
+            }
             None => (Program::Command(self.command, self.allocator), quote(words.iter().map(String::as_str))),
         };
         let mut report = match (&client, &self.own_load) {

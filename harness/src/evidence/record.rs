@@ -29,6 +29,9 @@ pub(crate) struct Reading {
     pub live_blocks: u64,
     /// The places in the code that have been on an allocation's stack so far.
     pub known_frames: u64,
+    /// In a process that was attached to, how many blocks from before that have been freed.
+    #[serde(default)]
+    pub older_freed: u64,
 }
 
 impl Reading {

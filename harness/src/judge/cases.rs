@@ -31,6 +31,8 @@ pub(crate) struct Case {
     pub is_faint: bool,
     /// It was still rising when the program went on to a longer phase.
     pub is_of_an_earlier_phase: bool,
+    /// As many blocks from before the tracer went as it kept, so it may be a full cache that replaces them.
+    pub may_replace: bool,
     /// It began to rise so late that the run ended before it could be judged.
     pub is_cut_short: bool,
     pub follows_largest_call: bool,
@@ -256,13 +258,22 @@ impl Scene<'_> {
         };
         let per = Some(()).filter(|()| self.unit == Unit::Request).and_then(|()| fitted());
         let per = per.filter(|unit| self.window.span(*unit) > 0.0).unwrap_or(self.unit);
+        let half = curve::index_at(&self.window.progress, 1.0 - PLATEAU);
+        let replaced =
+            self.window.readings[self.window.len() - 1].older_freed - self.window.readings[half].older_freed;
+        let late_blocks = total(&|suspect| suspect.blocks) as f64 * (1.0 - self.window.progress[half]);
+        let may_replace = main.site.is_some()
+            && trend == Trend::Rising
+            && replaced > 0
+            && replaced as f64 >= MAJORITY * late_blocks;
         Case {
             source: main.source,
-            trend,
+            trend: if may_replace { Trend::Undecided } else { trend },
             cause: None,
             is_faint: false,
             is_of_an_earlier_phase: false,
             is_cut_short: false,
+            may_replace,
             follows_largest_call: main.follows_largest_call,
             evicts: main.evicts,
             is_of_a_thread: main.site.is_some_and(|site| site.is_of_a_thread),

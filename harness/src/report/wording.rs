@@ -254,6 +254,9 @@ fn grounds(case: &Case) -> String {
         _ if case.experiment == Experiment::Survey => {
             "it rose between rounds, and the run ended before that could be traced".into()
         }
+        _ if case.may_replace => format!(
+            "it rose for {length}, but as many blocks from before the attach were freed: it may be a full cache"
+        ),
         _ if case.is_cut_short => {
             format!("it began to rise in the last {:.1} seconds, and the run ended", case.seconds)
         }

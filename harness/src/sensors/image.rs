@@ -55,3 +55,37 @@ impl<'a> Image<'a> {
         self.segments(libc::PT_LOAD).any(|segment| segment.contains(&address))
     }
 }
+
+#[cfg(all(feature = "cli", target_arch = "x86_64"))]
+impl Image<'_> {
+    pub fn code(&self) -> impl Iterator<Item = Range<usize>> {
+        let mappings =
+            self.segments(libc::PT_LOAD).flat_map(|segment| self.memory.mappings.overlapping(segment));
+        mappings.filter(|mapping| mapping.is_code).map(|mapping| mapping.addresses.clone())
+    }
+
+    /// The address of a symbol that it gives to others.
+    pub fn exported(&self, name: &str) -> Option<usize> {
+        use super::memory::WORD;
+        const STRINGS: usize = 5;
+        const SYMBOLS: usize = 6;
+        const SYMBOL: usize = size_of::<libc::Elf64_Sym>();
+        let (memory, dynamic) = (self.memory, self.segments(libc::PT_DYNAMIC).next()?);
+        let table = |tag| {
+            let value = memory
+                .word(dynamic.clone().step_by(2 * WORD).find(|entry| memory.word(*entry) == tag)? + WORD);
+            Some(if self.contains(value) { value } else { value.wrapping_add(self.bias) })
+        };
+        // Nothing says how many symbols there are, but every linker puts their names after them.
+        let (strings, wanted) = (table(STRINGS)?, [name.as_bytes(), &[0]].concat());
+        let is_it = |symbol: &usize| {
+            let (text, section) =
+                (strings + memory.word(*symbol) as u32 as usize, memory.word(*symbol) >> 48);
+            section != 0 && wanted.iter().enumerate().all(|(index, byte)| memory.byte(text + index) == *byte)
+        };
+        (table(SYMBOLS)?..strings)
+            .step_by(SYMBOL)
+            .find(is_it)
+            .map(|symbol| self.bias.wrapping_add(memory.word(symbol + WORD)))
+    }
+}

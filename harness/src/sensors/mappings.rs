@@ -22,6 +22,7 @@ pub(crate) struct Mapping {
     pub addresses: Range<usize>,
     pub kind: MappingKind,
     pub is_writable: bool,
+    pub is_code: bool,
     /// Its file, if it has one, and that file's device and inode.
     pub path: Option<String>,
     pub file_id: (u64, u64),
@@ -87,6 +88,7 @@ impl Mappings {
                 kind,
                 is_writable: map.perms.contains(MMPermissions::WRITE),
 
+                is_code: map.perms.contains(MMPermissions::EXECUTE),
                 path: path(map),
                 file_id,
                 offset: map.offset,

@@ -43,6 +43,13 @@ impl<'a> Memory<'a> {
         self.chunk(address / CHUNK)[address % CHUNK]
     }
 
+    #[cfg(all(feature = "cli", target_arch = "x86_64"))]
+    pub fn bytes(&self, range: Range<usize>) -> Vec<u8> {
+        let (first, end) = (range.start / CHUNK, range.end.div_ceil(CHUNK));
+        let chunks = Vec::from_iter((first..end).flat_map(|number| self.chunk(number).to_vec()));
+        chunks[range.start % CHUNK..][..range.len()].into()
+    }
+
     /// Calls `visit` with the address and the value of each word that is not 0.
     pub fn scan(&self, range: Range<usize>, mut visit: impl FnMut(usize, usize)) {
         let (mut at, end) = (range.start.next_multiple_of(WORD), range.end / WORD * WORD);

@@ -2,8 +2,9 @@
 
 pub mod collector;
 pub mod frames;
+pub mod objects;
 
-use std::ffi::{CStr, c_char, c_int};
+use std::ffi::{CStr, c_char};
 
 use plateau_tracer::unwind;
 
@@ -29,30 +30,20 @@ pub fn is_free_threaded() -> bool {
     version().is_some_and(|version| version.contains("free-threading"))
 }
 
-pub fn start() {
+/// The program must have no other thread yet.
+pub fn choose_allocator() {
     if is_free_threaded() {
         // Such a build has only its own allocator, and refuses to start if it is asked for another.
-        // SAFETY: the program has no other thread yet.
+        // SAFETY: as above.
         unsafe { std::env::remove_var("PYTHONMALLOC") };
-    } else if let Some(minor) = minor_version() {
-        use_malloc();
-        frames::start(minor).into_iter().for_each(unwind::hide_interpreter);
-        collector::start();
+    } else {
+        objects::use_malloc();
     }
 }
 
-/// Does what `PYTHONMALLOC=malloc` does, which `-E` and `-I` ignore. Otherwise small objects come from
-/// arenas, and only the arenas would be seen.
-fn use_malloc() -> Option<()> {
-    const RAW: c_int = 0;
-    const MEMORY_AND_OBJECTS: [c_int; 2] = [1, 2];
-    /// `PyMemAllocatorEx`: a context and four functions.
-    type Access = extern "C" fn(c_int, &mut [usize; 5]);
-    // SAFETY: these are the documented signatures, and they may be called before the interpreter starts.
-    let (get, set): (Access, Access) =
-        unsafe { (function(address(c"PyMem_GetAllocator"))?, function(address(c"PyMem_SetAllocator"))?) };
-    let mut raw = [0; _];
-    get(RAW, &mut raw);
-    MEMORY_AND_OBJECTS.into_iter().for_each(|domain| set(domain, &mut raw));
-    Some(())
+pub fn start() {
+    if let Some(minor) = minor_version().filter(|_| !is_free_threaded()) {
+        frames::start(minor).into_iter().for_each(unwind::hide_interpreter);
+        collector::start();
+    }
 }

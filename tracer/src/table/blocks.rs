@@ -161,6 +161,17 @@ impl Blocks {
         self.unlink(shard, bucket, &mut shard.free.lock(), address)
     }
 
+    pub fn contains(&self, address: usize) -> bool {
+        let (shard, bucket) = self.home(address);
+        let _free = shard.free.lock();
+        let chain = std::iter::successors(Some(bucket.load(Relaxed)), |index| {
+            Some(self.slot(*index).next.load(Relaxed))
+        });
+        chain
+            .take_while(|index| *index != 0)
+            .any(|index| self.slot(index).address.load(Relaxed) == address as u64)
+    }
+
     /// Gives a slot to a block that is not looked up by its address.
     pub(super) fn insert_unlisted(&self, block: Block) -> Option<u32> {
         self.fill(&mut self.home(block.address).0.free.lock(), block)

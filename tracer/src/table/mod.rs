@@ -90,7 +90,8 @@ impl Table {
         });
     }
 
-    pub(crate) fn release(&self) {
+    /// Gives its memory back. It stays mapped, and reads as empty.
+    pub fn release(&self) {
         let _mappings = self.mappings.lock();
         // SAFETY: zeros are a table, and one that a thread still inside a hook can go on writing to.
         unsafe { libc::madvise((&raw const *self).cast_mut().cast(), size_of::<Self>(), libc::MADV_REMOVE) };

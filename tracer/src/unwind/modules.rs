@@ -27,34 +27,43 @@ pub fn after_fork_in_child() {
 }
 
 /// It is valid while its code has a frame on this stack, since it cannot be unloaded meanwhile.
-pub(super) struct Module {
+pub struct Module {
     /// What is added to the addresses in its file.
     pub bias: usize,
-    name: &'static CStr,
+    pub name: &'static CStr,
     segments: &'static [Segment],
 }
 
 impl Module {
     /// `None` for generated code, and while another thread forks.
-    pub fn containing(address: usize) -> Option<Self> {
-        unsafe extern "C" fn visit(info: *mut libc::dl_phdr_info, _: usize, search: *mut c_void) -> c_int {
+    pub(super) fn containing(address: usize) -> Option<Self> {
+        Self::find(|module| module.contains(address))
+    }
+
+    /// Asks `is_it` of each in turn, under the loader's lock.
+    pub fn find<F: FnMut(&Self) -> bool>(is_it: F) -> Option<Self> {
+        unsafe extern "C" fn visit<F: FnMut(&Module) -> bool>(
+            info: *mut libc::dl_phdr_info,
+            _: usize,
+            search: *mut c_void,
+        ) -> c_int {
             // SAFETY: the loader describes a module, and passes on the pointer that it was given.
-            let (module, (address, found)) = unsafe {
+            let (module, (is_it, found)) = unsafe {
                 let info = &*info;
                 let name = info.dlpi_name.as_ref().map_or(c"", |name| CStr::from_ptr(name));
                 let segments = std::slice::from_raw_parts(info.dlpi_phdr, info.dlpi_phnum.into());
                 (
                     Module { bias: info.dlpi_addr as usize, name, segments },
-                    &mut *search.cast::<(usize, Option<Module>)>(),
+                    &mut *search.cast::<(F, Option<Module>)>(),
                 )
             };
-            *found = module.contains(*address).then_some(module);
+            *found = is_it(&module).then_some(module);
             found.is_some().into()
         }
-        let mut search = (address, None::<Self>);
+        let mut search = (is_it, None::<Self>);
         IN_LOADER.fetch_update(SeqCst, SeqCst, |count| (count < FORKING).then_some(count + 1)).ok()?;
         // SAFETY: `visit` is given what it expects.
-        unsafe { libc::dl_iterate_phdr(Some(visit), (&raw mut search).cast()) };
+        unsafe { libc::dl_iterate_phdr(Some(visit::<F>), (&raw mut search).cast()) };
         IN_LOADER.fetch_sub(1, SeqCst);
         search.1
     }

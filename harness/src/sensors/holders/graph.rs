@@ -126,11 +126,9 @@ impl<'a> Graph<'a> {
         if let Some(node) = known.filter(|node| !is_guess(*node)) {
             return self.is_kept_by(node, word).then_some(node);
         }
-        let mapping = self
-            .memory
-            .mappings
-            .containing(word)
-            .filter(|mapping| mapping.kind == MappingKind::Anonymous && mapping.is_writable)?;
+        let mapping = self.memory.mappings.containing(word).filter(|mapping| {
+            mapping.path.is_none() && mapping.is_writable && mapping.kind != MappingKind::Stack
+        })?;
         let next = self.starts.get(self.starts.partition_point(|start| *start <= word));
         let limit = next.map_or(usize::MAX, |start| *start).min(mapping.addresses.end);
         let object = self

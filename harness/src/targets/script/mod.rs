@@ -21,12 +21,17 @@ const TICK: Duration = Duration::from_millis(20);
 const TIME_SHARE: u32 = 10;
 /// How long a running process is watched, unless told otherwise.
 const DEFAULT_PID_TIME: Duration = Duration::from_secs(60);
+const DEFAULT_ATTACH_TIME: Duration = Duration::from_secs(40);
 
 pub(crate) fn watch(program: &Program, hunt: &Hunt) -> Result<Report> {
-    let (mut target, is_pid) = (Target::open(program, true)?, matches!(program, Program::Pid(_)));
+    let (mut target, is_pid) = (Target::open(program, true)?, !matches!(program, Program::Command(..)));
     let (guard, mut ticker) = (hunt.guard(target.tree().totals().status.rss_bytes), Ticker::new(is_pid));
-    let duration = hunt.duration.or(is_pid.then_some(DEFAULT_PID_TIME));
-    let (mut observer, start) = (Observer::new(), Instant::now());
+    let duration = hunt.duration.or(match program {
+        Program::Command(..) => None,
+        Program::Pid(_) => Some(DEFAULT_PID_TIME),
+        Program::Attach(_) => Some(DEFAULT_ATTACH_TIME),
+    });
+    let (mut observer, start) = (Observer::new(matches!(program, Program::Attach(_))), Instant::now());
 
     let mut next_tick = start + TICK;
     let halt = loop {

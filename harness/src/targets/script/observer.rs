@@ -32,6 +32,8 @@ struct Follower {
 
 pub(super) struct Observer {
     followers: HashMap<u32, Follower>,
+    /// Whether the processes have users of their own, who must not be kept waiting.
+    is_visit: bool,
     has_marks: bool,
     work: Work,
     largest_call: u64,
@@ -58,8 +60,9 @@ fn pause_at(tree: &mut Tree, pid: u32, allocation: u64) {
 }
 
 impl Observer {
-    pub fn new() -> Self {
+    pub fn new(is_visit: bool) -> Self {
         Self {
+            is_visit,
             followers: HashMap::new(),
             has_marks: false,
             work: Work::default(),
@@ -77,7 +80,7 @@ impl Observer {
         // A process can turn out not to be traced, and its counts then go back to 0.
         let serial = 2 * serial + u64::from(is_traced);
         if self.followers.get(&pid).is_none_or(|follower| follower.serial != serial) {
-            let schedule = Schedule::new(progress(tree, pid));
+            let schedule = Schedule::new(progress(tree, pid)).gentle(self.is_visit);
             let (marks, preparing) = self
                 .followers
                 .remove(&pid)

@@ -49,6 +49,8 @@ pub(super) struct Schedule {
     cost: f64,
     state: State,
     is_loading_code: bool,
+    /// It is read by the clock alone, never in a burst, and is not stopped for a search.
+    is_gentle: bool,
 }
 
 impl Schedule {
@@ -60,7 +62,12 @@ impl Schedule {
             cost: 0.0,
             state: State::Running,
             is_loading_code: false,
+            is_gentle: false,
         }
+    }
+
+    pub fn gentle(self, is_gentle: bool) -> Self {
+        Self { is_gentle, ..self }
     }
 
     /// Start-up is not judged, so it is not read either. A loop that builds something is start-up too, and
@@ -72,7 +79,7 @@ impl Schedule {
             && kept > LOADING * (self.last.allocations - since.allocations) as f64;
         let is_starting = new_frames > novelty(now.known_frames) || new_frames > 0 && was_loading;
         if is_starting {
-            *self = Self { cost: self.cost, ..Self::new(now) };
+            *self = Self { cost: self.cost, is_gentle: self.is_gentle, ..Self::new(now) };
         }
         is_starting
     }
@@ -97,7 +104,12 @@ impl Schedule {
         }
         let steady = now.seconds - self.steady_since.seconds;
         // However slow they are, a phase gets enough readings to be judged by.
-        let time_share = if self.readings < LEAST_UNMARKED_READINGS + 4 { 1.0 / 4.0 } else { TIME_SHARE };
+        let time_share = match (self.readings < LEAST_UNMARKED_READINGS + 4, self.is_gentle) {
+            (true, false) => 1.0 / 4.0,
+            (true, true) => TIME_SHARE / 2.0,
+            (false, false) => TIME_SHARE,
+            (false, true) => 2.0 * TIME_SHARE,
+        };
         let wait = (steady * READING_STEP / 4.0).max(time_share * self.cost).max(SHORTEST_WAIT);
         match self.state {
             State::Running if now.seconds < self.last.seconds + wait => Action::Wait,
@@ -128,13 +140,17 @@ impl Schedule {
 
     /// Whether it has been doing the same for long enough to be judged.
     pub fn is_at_work(&self) -> bool {
-        self.readings > LEAST_UNMARKED_READINGS && !self.is_loading_code
+        self.readings > LEAST_UNMARKED_READINGS && !self.is_loading_code && !self.is_gentle
     }
 
     /// The allocation at which it should pause next. A reading takes time in proportion to the live blocks.
     pub fn next_pause(&self) -> u64 {
         let work = (self.last.allocations - self.steady_since.allocations).max(self.last.live_blocks / 3);
-        self.last.allocations + ((work as f64 * READING_STEP) as u64).max(FEWEST_ALLOCATIONS)
+        if self.is_gentle {
+            u64::MAX
+        } else {
+            self.last.allocations + ((work as f64 * READING_STEP) as u64).max(FEWEST_ALLOCATIONS)
+        }
     }
 }
 

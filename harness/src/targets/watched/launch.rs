@@ -34,11 +34,12 @@ named_enum! {
 pub(crate) enum Program {
     Command(Vec<OsString>, Allocator),
     Pid(u32),
+    /// A running process, into which the tracer is loaded.
+    Attach(u32),
 }
 
 struct Started {
     command: Guarded,
-    _listener: Listener,
     /// In memory, so that nothing is left behind and no folder has to allow programs.
     _libraries: Vec<File>,
 }
@@ -48,6 +49,7 @@ pub(crate) struct Target {
     /// The marks and pauses of a program that drives itself.
     pub messages: Option<Receiver<Waiting>>,
     started: Option<Started>,
+    listener: Option<Listener>,
     pid: u32,
 }
 
@@ -56,14 +58,8 @@ impl Target {
     pub fn open(program: &Program, drives_itself: bool) -> Result<Self> {
         let (command, allocator) = match program {
             Program::Command(command, allocator) => (command, allocator),
-            &Program::Pid(pid) => {
-                Process::open(pid)
-                    .ok()
-                    .and_then(|process| process.status())
-                    .with_context(|| format!("there is no running process {pid}"))?;
-                let tree = Arc::new(Mutex::new(Tree::new(pid, false)));
-                return Ok(Self { tree, messages: None, started: None, pid });
-            }
+            &Program::Pid(pid) => return Self::running(pid),
+            &Program::Attach(pid) => return Self::running(pid)?.visit(drives_itself),
         };
         let contents = [SHIM].into_iter().chain((*allocator == Allocator::Jemalloc).then_some(JEMALLOC));
         let libraries: Vec<File> =
@@ -81,8 +77,49 @@ impl Target {
         let command = Guarded::start(command, drives_itself)?;
         let (pid, tree) = (command.pid(), Arc::new(Mutex::new(Tree::new(command.pid(), true))));
         let messages = listener.serve(tree.clone(), drives_itself)?;
-        let started = Some(Started { command, _listener: listener, _libraries: libraries });
-        Ok(Self { tree, messages, started, pid })
+        let started = Some(Started { command, _libraries: libraries });
+        Ok(Self { tree, messages, started, listener: Some(listener), pid })
+    }
+
+    fn running(pid: u32) -> Result<Self> {
+        Process::open(pid)
+            .ok()
+            .and_then(|process| process.status())
+            .with_context(|| format!("there is no running process {pid}"))?;
+        Ok(Self {
+            tree: Arc::new(Mutex::new(Tree::new(pid, false))),
+            messages: None,
+            started: None,
+            listener: None,
+            pid,
+        })
+    }
+
+    /// Attaches to the process and its descendants. One that cannot be traced is judged from /proc, if another can.
+    #[cfg(target_arch = "x86_64")]
+    fn visit(mut self, drives_itself: bool) -> Result<Self> {
+        use super::attach::{attach, wait_for};
+        let listener = Listener::bind()?;
+        self.messages = listener.serve(self.tree.clone(), drives_itself)?;
+        let visit = |pid: u32| {
+            attach(&Process::open(pid)?, SHIM, &listener.name)?;
+            let has_begun = || self.tree().member(pid).is_some_and(|member| member.shared().is_some());
+            wait_for("another harness may be attached: the tracer did not start", || {
+                Ok(has_begun().then_some(()))
+            })
+        };
+        let pids = self.tree().traceable_pids();
+        let refused = Vec::from_iter(pids.iter().filter_map(|pid| Some((*pid, visit(*pid).err()?))));
+        if let Some((pid, cause)) = refused.first().filter(|_| refused.len() == pids.len()) {
+            anyhow::bail!("cannot attach to process {pid}: {cause:#}");
+        }
+        self.listener = Some(listener);
+        Ok(self)
+    }
+
+    #[cfg(not(target_arch = "x86_64"))]
+    fn visit(self, _: bool) -> Result<Self> {
+        anyhow::bail!("--attach works only on x86-64")
     }
 
     pub fn tree(&self) -> MutexGuard<'_, Tree> {
@@ -116,9 +153,9 @@ impl Target {
         self.started.as_ref().map_or(String::new(), |started| started.command.last_lines())
     }
 
-    /// Ends the program, if the harness started it.
+    /// Ends the program, if the harness started it. A visit ends only with the tree, whose tables go with it.
     pub fn stop(&mut self) {
-        (self.messages, self.started) = (None, None);
+        (self.messages, self.started, self.listener) = (None, None, None);
     }
 }
 

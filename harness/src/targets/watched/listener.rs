@@ -85,6 +85,7 @@ fn hear(mut stream: UnixStream, tree: &Mutex<Tree>, caller: Option<&Sender<Waiti
     let waiting = Waiting { pid, message: Message::from_bytes(bytes), stream };
     match (waiting.message.topic(), caller) {
         (Some(Topic::Started), _) => tree().attach(pid, waiting.message.number)?,
+        (Some(Topic::Lifeline), _) => tree().lifelines.push(waiting.stream),
         (Some(Topic::Closing), _) => tree().note_closing(pid, &waiting.message),
         // If the caller has stopped listening, this drops the stream and the process goes on.
         (_, Some(caller)) => drop(caller.send(waiting)),

@@ -125,6 +125,13 @@ impl Member {
             .or(has(Flag::OwnPythonAllocator).then_some("Python's, for small objects"))
     }
 
+    /// CPython contains mimalloc, and does not use it.
+    #[cfg(target_arch = "x86_64")]
+    pub(super) fn is_traceable(&self) -> bool {
+        let Contents { allocator, is_shell, has_collector, is_python } = self.contents;
+        (allocator.is_none() || is_python) && !is_shell && !has_collector
+    }
+
     /// Its shim's memory, if that shows its heap.
     pub fn traced(&self) -> Option<&Shared> {
         self.shared().filter(|_| self.own_allocator().is_none() && !self.contents.is_shell)
@@ -134,9 +141,11 @@ impl Member {
         let Self { name, process: Process { pid, .. }, .. } = self;
         Some(match self.own_allocator() {
             _ if self.traced().is_some() || self.contents.is_shell && was_started_here => return None,
-            _ if !was_started_here => format!("{name} (process {pid}) was already running"),
-            Some(allocator) => format!("{name} has its own allocator ({allocator})"),
-            None => format!("{name} did not load the shim, as a static, set-uid or musl program does not"),
+            Some(allocator) if was_started_here || self.attached.is_some() => {
+                format!("{name} has its own allocator ({allocator})")
+            }
+            _ if !was_started_here => format!("{name} (process {pid}) was running without the tracer"),
+            _ => format!("{name} did not load the shim, as a static, set-uid or musl program does not"),
         })
     }
 
@@ -175,6 +184,8 @@ impl Member {
         let is_traced = self.traced().is_some();
         let shared = self.attached.as_ref().filter(|_| is_traced).map(|attached| &*attached.shared);
         let recorder = &mut self.recorder;
+        let reading =
+            Reading { older_freed: shared.map_or(0, |shared| shared.older_freed.load(Relaxed)), ..reading };
         let used = recorder.begin(reading, shared.map(|shared| &shared.table), &mappings);
         self.counts = recorder.count(&self.process, &status);
         recorder.note_files(&mappings);

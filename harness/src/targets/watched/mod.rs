@@ -1,5 +1,9 @@
 //! Another program and its children, started under the shim or already running.
 
+#[cfg(target_arch = "x86_64")]
+mod attach;
+#[cfg(target_arch = "x86_64")]
+mod borrow;
 mod garbage;
 mod guarded;
 pub(crate) mod guardian;

@@ -24,6 +24,7 @@ pub(super) struct Contents {
     pub allocator: Option<&'static str>,
     pub has_collector: bool,
     pub is_shell: bool,
+    pub is_python: bool,
 }
 
 impl Contents {
@@ -36,6 +37,7 @@ impl Contents {
         Self {
             allocator: ALLOCATORS.into_iter().find(|(sign, _)| holds(sign)).map(|(_, name)| name),
             is_shell: SHELLS.iter().any(|shell| process.program().ends_with(shell)),
+            is_python: holds("Py_GetVersion"),
             has_collector: COLLECTORS.into_iter().any(holds),
         }
     }

@@ -2,6 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::io;
+use std::os::unix::net::UnixStream;
 use std::path::PathBuf;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Instant;
@@ -58,6 +59,8 @@ pub(crate) struct Tree {
     untraced: BTreeMap<String, f64>,
     garbage: Garbage,
     pub peak_table_bytes: Option<u64>,
+    /// Each visit lasts as long as its connection.
+    pub(super) lifelines: Vec<UnixStream>,
 }
 
 impl Tree {
@@ -75,6 +78,7 @@ impl Tree {
             untraced,
             garbage: Garbage::default(),
             peak_table_bytes: None,
+            lifelines: Vec::new(),
         }
     }
 
@@ -89,6 +93,13 @@ impl Tree {
 
     pub fn pids(&self) -> Vec<u32> {
         self.members.keys().copied().collect()
+    }
+
+    /// Those whose heap the shim could show.
+    #[cfg(target_arch = "x86_64")]
+    pub(super) fn traceable_pids(&mut self) -> Vec<u32> {
+        self.refresh();
+        self.members.iter().filter(|(_, member)| member.is_traceable()).map(|(pid, _)| *pid).collect()
     }
 
     pub fn member(&mut self, pid: u32) -> Option<&mut Member> {

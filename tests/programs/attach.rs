@@ -130,3 +130,22 @@ fn a_full_cache_that_replaces_older_entries_is_not_called_a_leak() {
     assert!(report["undecided"].to_string().contains("may be a full cache"), "{:#}", report["findings"]);
     assert_eq!(report["verdict"], "inconclusive");
 }
+
+#[test]
+fn without_attaching_what_glibc_keeps_is_not_called_a_leak() {
+    let folder = Folder::new();
+    let program = crate::watch::compile(&folder, &[]);
+    let watch = |fault, code| {
+        let running = Running(
+            Command::new(&program)
+                .args([fault, "clock"])
+                .env("RATE", if fault == "holes" { "0" } else { "8e6" })
+                .env("MALLOC_MMAP_THRESHOLD_", "8000000")
+                .spawn()
+                .unwrap(),
+        );
+        harness(&format!("watch --pid {}", running.0.id())).exits(code)
+    };
+    assert!(watch("holes", 3).contains("freed memory that glibc keeps"));
+    assert!(watch("none", 1).contains("--attach"));
+}

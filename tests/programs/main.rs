@@ -4,6 +4,7 @@ mod attach;
 mod bad_input;
 mod convert;
 mod downloads;
+mod gpu;
 mod holders;
 mod hunts;
 mod plan;

@@ -128,6 +128,12 @@ static void one_round(const char *fault, int round) {
         if (fork() == 0) _exit(0);
     } else if (!strcmp(fault, "fragment")) {
         fragment();
+    } else if (!strcmp(fault, "holes")) {
+        // Each block is too large for the holes before it, and a small one that stays pins it.
+        size_t size = 50000 + 300 * round;
+        void *large = touched(size);
+        sink = realloc(touched(size), 16);
+        free(large);
     } else if (!strcmp(fault, "fork")) {
         for (int i = 0; i < 4; i++) pthread_create(&threads[i], NULL, fork_and_wait, NULL);
         for (int i = 0; i < 4; i++) pthread_join(threads[i], NULL);

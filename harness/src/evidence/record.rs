@@ -135,6 +135,10 @@ pub(crate) enum Quantity {
     Children,
     /// The bytes of KV blocks that are taken while there is no request.
     KvBlocks,
+    /// Memory on GPUs.
+    Device,
+    /// What is resident of glibc's free chunks, where blocks are not traced.
+    FreeChunks,
 }
 
 impl Quantity {
@@ -192,6 +196,10 @@ pub(crate) struct Record {
     pub allocations: u64,
     /// How often its tracer had no room.
     pub dropped: u64,
+    /// Why the memory of a GPU that it had open was not read.
+    pub unread_gpu: Option<String>,
+    /// How to look into its collected heap with that runtime's own tools.
+    pub heap_tools: Option<String>,
     /// Whether the run went on without it.
     pub has_ended_early: bool,
     pub readings: Vec<Reading>,

@@ -40,6 +40,8 @@ pub(crate) enum Gap {
     OtherServer(String),
     /// The user's load made the program no busier than it is by itself.
     IdleUnderLoad,
+    /// A process had a GPU open, whose memory was not read for this reason.
+    UnreadGpu(String),
     /// A planned workload was not run.
     Skipped(usize),
     /// There were only so many marks.

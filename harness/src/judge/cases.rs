@@ -36,6 +36,7 @@ pub(crate) struct Case {
     /// It began to rise so late that the run ended before it could be judged.
     pub is_cut_short: bool,
     pub follows_largest_call: bool,
+    pub is_freed: bool,
     pub evicts: bool,
     pub is_of_a_thread: bool,
     /// What the controls showed; `None` for one that was not run, or not finished.
@@ -180,7 +181,7 @@ impl Scene<'_> {
             Source::Heap | Source::Mapping | Source::Gauge(Quantity::SharedFiles) => {
                 (NOTABLE * self.tolerance.blocks).max(NOTABLE_BYTES)
             }
-            Source::Gauge(Quantity::Resident | Quantity::Touched) => self.tolerance.pages,
+            Source::Gauge(Quantity::Resident | Quantity::Touched | Quantity::Device) => self.tolerance.pages,
             Source::Gauge(Quantity::MappedFile) if self.record.is_survey() => NOTABLE_FILE_BYTES,
             Source::Gauge(Quantity::MappedFile) => self.tolerance.pages,
             Source::Gauge(_) => return None,
@@ -218,7 +219,9 @@ impl Scene<'_> {
             let estimated: f64 = open.iter().filter(is_estimate).map(|suspect| suspect.course.pace).sum();
             let course =
                 curve::staircase(&self.window.until(last).progress, &self.kept(open)[..=last], caution);
-            course.trend == Trend::Rising && estimated <= (1.0 - MAJORITY) * pace(open)
+            course.trend == Trend::Rising
+                && !open.iter().any(|suspect| suspect.is_freed)
+                && estimated <= (1.0 - MAJORITY) * pace(open)
         };
         if rising >= MAJORITY * pace(open) || open.len() > 1 && are_steady_together() {
             Trend::Rising
@@ -275,6 +278,7 @@ impl Scene<'_> {
             is_cut_short: false,
             may_replace,
             follows_largest_call: main.follows_largest_call,
+            is_freed: main.is_freed,
             evicts: main.evicts,
             is_of_a_thread: main.site.is_some_and(|site| site.is_of_a_thread),
             rises_on_repeats: None,

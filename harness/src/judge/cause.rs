@@ -3,7 +3,7 @@
 use crate::named::named_enum;
 
 named_enum! {
-    /// Why memory grew, or the subject ran out of something. The first five are leaks.
+    /// Why memory grew, or the subject ran out of something. The first five and the last are leaks.
     pub enum Cause {
         /// Live bytes keep rising, even when the inputs repeat.
         Leak = "leak",
@@ -27,16 +27,19 @@ named_enum! {
         PageCache = "page-cache",
         /// A server that had been answering began to fail requests.
         FailingRequests = "failing-requests",
+/// Memory on a GPU keeps rising.
+GpuLeak = "gpu-leak",
     }
 }
 
 impl Cause {
-    /// The ten causes of growth.
+    /// The ten causes of growth in a process's own memory.
     pub const OF_GROWTH: &[Self] = Self::ALL.split_at(Self::FailingRequests as usize).0;
 
     pub fn verdict(self) -> Verdict {
         match self {
             Self::FailingRequests => Verdict::Inconclusive,
+            Self::GpuLeak => Verdict::Leak,
             _ if self <= Self::KvLeak => Verdict::Leak,
             _ => Verdict::Clean,
         }

@@ -93,7 +93,7 @@ pub(super) fn name(case: &mut Case, evidence: &Evidence) {
 }
 
 fn cause(case: &Case) -> Option<Cause> {
-    use Quantity::{AddressSpace, MappedFile, StrayFiles, Touched, Unexplained};
+    use Quantity::{AddressSpace, Device, MappedFile, StrayFiles, Touched, Unexplained};
     let is_mapping = matches!(case.source, Source::Mapping | Source::Gauge(AddressSpace | Unexplained));
     // A program that drives itself allows no control, so its steady growth is a leak as far as can be told.
     let repeats = case.rises_on_repeats.or((case.experiment == Experiment::Observed).then_some(true));
@@ -106,6 +106,8 @@ fn cause(case: &Case) -> Option<Cause> {
         (_, Trend::Rising, ..) if case.source.is_count() && case.experiment != Experiment::Survey => {
             Some(Cause::ResourceLeak)
         }
+        (Source::Gauge(Device), Trend::Rising, Some(true), _)
+        | (Source::Gauge(Device), Trend::Rising, _, Some(true)) => Some(Cause::GpuLeak),
         (_, Trend::Rising, Some(true), _) | (_, Trend::Rising, _, Some(true)) if is_mapping => {
             Some(Cause::MappingLeak)
         }

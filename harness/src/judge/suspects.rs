@@ -61,9 +61,9 @@ impl Source {
         matches!(self, Self::Gauge(quantity) if quantity.is_count())
     }
 
-    pub(super) fn is_of_pages(self) -> bool {
-        use Quantity::{Peaks, Resident, StrayFiles, Touched, Unexplained};
-        matches!(self, Self::Gauge(Resident | Peaks | Unexplained | Touched | StrayFiles))
+    pub fn is_of_pages(self) -> bool {
+        use Quantity::{Device, Peaks, Resident, StrayFiles, Touched, Unexplained};
+        matches!(self, Self::Gauge(Resident | Peaks | Unexplained | Touched | StrayFiles | Device))
     }
 }
 
@@ -82,6 +82,8 @@ pub(super) struct Suspect<'a> {
     pub evicts: bool,
     /// Whether it rose only at calls with more tokens than any before.
     pub follows_largest_call: bool,
+    /// Whether the allocator has most of it as free.
+    pub is_freed: bool,
 }
 
 impl Suspect<'_> {
@@ -130,6 +132,7 @@ pub(super) fn of_sites<'a>(sites: &[&'a Site], window: &Window) -> Suspect<'a> {
             level: history.bytes[last],
             evicts: history.evicts(),
             follows_largest_call: false,
+            is_freed: false,
         }
     })
 }
@@ -161,6 +164,7 @@ fn of_gauge<'a>(gauge: &'a Gauge, window: &Window) -> Suspect<'a> {
             level: values[values.len() - 1],
             evicts: false,
             follows_largest_call: false,
+            is_freed: false,
         }
     })
 }
@@ -257,13 +261,26 @@ pub(super) fn gauges<'a>(record: &'a Record, part: &Part) -> Vec<Suspect<'a>> {
         }
         suspect
     };
-    let mut suspects =
-        Vec::from_iter(record.gauges.iter().filter(|gauge| gauge.quantity != Quantity::Peaks).map(judge));
+    let mut suspects = Vec::from_iter(
+        record
+            .gauges
+            .iter()
+            .filter(|gauge| !matches!(gauge.quantity, Quantity::Peaks | Quantity::FreeChunks))
+            .map(judge),
+    );
     let are_troughs_level = suspects
         .iter()
         .any(|suspect| suspect.source == Source::Gauge(Quantity::Resident) && !suspect.course.is_open());
     let peaks = record.gauge(Quantity::Peaks).filter(|_| are_troughs_level && !record.sees_heap);
     suspects.extend(peaks.and_then(|peaks| of_peaks(peaks, window)));
+
+    // Growth that is mostly free chunks is fragmentation, or else a leak that leaves holes.
+    let freed = record.gauge(Quantity::FreeChunks).map_or(0.0, |free| of_gauge(free, window).bytes());
+    for suspect in suspects.iter_mut().filter(|suspect| suspect.source == Source::Gauge(Quantity::Resident)) {
+        if suspect.course.is_open() && 2.0 * freed > suspect.bytes() {
+            (suspect.course.trend, suspect.is_freed) = (Trend::Undecided, true);
+        }
+    }
 
     // Where the heap is seen, RSS only confirms that what is left unexplained is real.
     let resident = suspects

@@ -46,6 +46,7 @@ pub(super) fn examine(trial: &Trial, stacks: &Stacks, tolerance: Option<u64>) ->
     let (mut outcome, mut of_workers, mut of_launchers) = (Outcome::default(), Vec::new(), Vec::new());
     for record in &trial.records {
         outcome.gaps.extend((record.dropped > 0).then_some(Gap::Dropped(record.dropped)));
+        outcome.gaps.extend(record.unread_gpu.clone().map(Gap::UnreadGpu));
         let is_busiest = record.allocations == most_allocations && record.allocations > IDLE_ALLOCATIONS;
         let is_brief = record.seconds < BRIEF_PROCESS * longest;
         // What a helper kept was given back when it ended.
@@ -213,6 +214,7 @@ fn retention(scene: &Scene) -> Option<Case> {
         level: retention.bytes as f64,
         evicts: false,
         follows_largest_call: false,
+        is_freed: false,
     };
     (retention.bytes > least).then(|| Case {
         cause: Some(Cause::AllocatorRetention),

@@ -69,7 +69,8 @@ impl Report {
                 "{address} is answered by a process that is not watched, as under `docker run` or behind a proxy; run the \
                  harness where the server runs, or give the server's own --pid and --url"
             ),
-            Gap::IdleUnderLoad => "the program was no busier under the load than without it; check where the load sends its requests".into(),
+            Gap::UnreadGpu(reason) => format!("the program has a GPU open, whose memory could not be read; {reason}"),
+Gap::IdleUnderLoad => "the program was no busier under the load than without it; check where the load sends its requests".into(),
 Gap::Skipped(_) => format!(
                 "the budget ran out before {} had been run",
                 count(self.skipped.len() as u64, "workload")
@@ -145,7 +146,7 @@ fn finding(case: &Case, evidence: &Evidence, available_bytes: Option<u64>) -> Fi
     let runs_out = case.verdict() == Verdict::Leak
         && case.bytes > 0
         && !case.source.is_count()
-        && case.cause != Some(Cause::KvLeak);
+        && !matches!(case.cause, Some(Cause::KvLeak | Cause::GpuLeak));
     let object = match case.source {
         _ if case.cause == Some(Cause::AllocatorRetention) => Some("the allocator's free pages".into()),
         Source::Mapping => Some("mappings made with mmap".into()),
@@ -155,18 +156,30 @@ fn finding(case: &Case, evidence: &Evidence, available_bytes: Option<u64>) -> Fi
         _ => case.object.clone(),
     };
     let holding = holding::of(case, evidence);
-    let is_open = case.trend != Trend::Level && case.source == Source::Heap;
+    let is_open = case.trend != Trend::Level;
+    let records = evidence.trial(case.workload, case.experiment).into_iter().flat_map(|trial| &trial.records);
+    let record = records.into_iter().find(|record| record.process.as_ref() == case.processes.first());
+    let heap_tools = record
+        .and_then(|record| record.heap_tools.clone())
+        .filter(|_| is_open && case.source.is_of_pages() && case.cause != Some(Cause::GpuLeak));
+    let may_be_freed = case.trend == Trend::Rising
+        && case.source == Source::Gauge(Quantity::Resident)
+        && heap_tools.is_none()
+        && record.is_none_or(|record| record.gauge(Quantity::FreeChunks).is_none());
+    let of_holding =
+        holding.as_ref().filter(|_| is_open && case.source == Source::Heap).and_then(holding::advice);
     Finding {
         cause: case.cause,
         verdict: Some(case.verdict()),
         is_under_cap: case.under_cap.is_some(),
         summary: summary(case, has_rate),
-        evidence: grounds(case),
-        advice: holding
-            .as_ref()
-            .filter(|_| is_open)
-            .and_then(holding::advice)
-            .map_or_else(|| advice(case), String::from),
+        evidence: grounds(case)
+            + if may_be_freed {
+                "; from /proc alone this is not certain, since an allocator may keep what is freed"
+            } else {
+                ""
+            },
+        advice: heap_tools.or(of_holding.map(String::from)).unwrap_or_else(|| advice(case)),
         reachable: holding.as_ref().map(Holding::is_reachable),
         held_by: holding.as_ref().map(|holding| holding.steps().to_vec()).filter(|steps| !steps.is_empty()),
         holding,
@@ -254,6 +267,9 @@ fn grounds(case: &Case) -> String {
         _ if case.experiment == Experiment::Survey => {
             "it rose between rounds, and the run ended before that could be traced".into()
         }
+        _ if case.is_freed => {
+            format!("RSS rose for {length}, but most of that is freed memory that glibc keeps")
+        }
         _ if case.may_replace => format!(
             "it rose for {length}, but as many blocks from before the attach were freed: it may be a full cache"
         ),
@@ -289,6 +305,12 @@ fn advice(case: &Case) -> String {
     }
     match case.cause {
         Some(Cause::Leak) if case.source == Source::Gauge(Quantity::SharedFiles) => "Unlink or truncate each one when the work that made it ends.",
+        Some(Cause::GpuLeak) => {
+            "Something keeps tensors on the device; a finding on the heap, if there is one, has its line. Under PyTorch, \
+             if torch.cuda.memory_allocated() stays level, its allocator is fragmenting instead."
+        }
+        None if case.is_freed => "Set MALLOC_ARENA_MAX=2, or call malloc_trim(0) when idle. --attach shows whether any of it is still in use.",
+        Some(Cause::Leak) if case.source == Source::Gauge(Quantity::Resident) => "For the line and the holder, start it under the harness, or add --attach to --pid.",
         Some(Cause::Leak) if is_observed => {
             "Stop keeping it when the work that made it ends; if a library keeps it, try a newer version. If it is \
              a cache, give it a cap, or declare the one it has with --cache-limit."

@@ -5,12 +5,17 @@ use std::ops::Range;
 use plateau_tracer::sys::page_size;
 
 use super::memory::{Memory, WORD};
+use crate::evidence::MappingKind;
 
 /// A chunk starts two words before its block, and the second is its size, with these flags.
 const HEADER: usize = 2 * WORD;
 const PREVIOUS_IN_USE: usize = 1;
 const MAPPED: usize = 2;
 const FLAGS: usize = 7;
+/// The heaps of other threads than the main one are aligned to this, and start with their arena's address.
+const HEAP_ALIGNMENT: usize = 64 << 20;
+/// Their first chunk follows a header, and in an arena's first heap the arena itself, whose sizes vary by version.
+const LONGEST_HEAP_HEADER: usize = 2400;
 
 /// The block in use that starts at `address`, if the words around it say that there is one before `limit`.
 pub(crate) fn block_at(memory: &Memory, address: usize, limit: usize) -> Option<Range<usize>> {
@@ -28,4 +33,43 @@ pub(crate) fn block_at(memory: &Memory, address: usize, limit: usize) -> Option<
     }
     let next = memory.word(address + size - WORD);
     (next & PREVIOUS_IN_USE != 0 && (HEADER..1 << 40).contains(&next)).then(|| address..address + size - WORD)
+}
+
+/// The resident memory in free chunks. `None` if a heap changed under the walk, or there is none of glibc's.
+pub(crate) fn free_bytes(memory: &Memory) -> Option<u64> {
+    let mut walked = Vec::new();
+    for mapping in memory
+        .mappings
+        .all
+        .iter()
+        .filter(|mapping| mapping.kind == MappingKind::Anonymous && mapping.is_writable)
+    {
+        let Range { start, end } = mapping.addresses;
+        let is_of_a_thread =
+            start.is_multiple_of(HEAP_ALIGNMENT) && (32..64).contains(&(memory.word(start) % HEAP_ALIGNMENT));
+        if mapping.is_break || is_of_a_thread {
+            let end = if is_of_a_thread { end.min(start + memory.word(start + 2 * WORD)) } else { end };
+            let mut firsts = (start..start + if is_of_a_thread { LONGEST_HEAP_HEADER } else { page_size() })
+                .step_by(HEADER);
+            walked.push(firsts.find_map(|first| walk(memory, first..end))?);
+        }
+    }
+    walked.into_iter().reduce(|all, bytes| all + bytes)
+}
+
+/// The chunks must tile the heap. The last is free, and for any other the next one tells.
+fn walk(memory: &Memory, heap: Range<usize>) -> Option<u64> {
+    let (mut at, mut free) = (heap.start, 0);
+    while at + 2 * HEADER < heap.end {
+        let size = memory.word(at + WORD) & !FLAGS;
+        let next = at
+            .checked_add(size)
+            .filter(|next| size >= HEADER && size.is_multiple_of(HEADER) && *next <= heap.end)?;
+        if next == heap.end || memory.word(next + WORD) & PREVIOUS_IN_USE == 0 {
+            free +=
+                if size > 16 * page_size() { memory.mappings.used_bytes(&(at..next)) } else { size as u64 };
+        }
+        at = next;
+    }
+    Some(free)
 }

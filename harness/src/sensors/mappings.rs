@@ -17,12 +17,17 @@ const LARGEST_GUARD: usize = 1 << 20;
 /// Looking at each page of more than this would take seconds.
 const LARGEST_SCAN: usize = 64 << 30;
 
+/// NVIDIA's come first, and then those of AMD's ROCm, WSL and Vulkan.
+const GPU_FILES: [&str; 5] = ["/dev/nvidia", "/libcuda.so", "/dev/kfd", "/dev/dxg", "/dev/dri/renderD"];
+
 #[derive(Debug, Clone)]
 pub(crate) struct Mapping {
     pub addresses: Range<usize>,
     pub kind: MappingKind,
     pub is_writable: bool,
     pub is_code: bool,
+    /// Whether it is the heap that `brk` extends.
+    pub is_break: bool,
     /// Its file, if it has one, and that file's device and inode.
     pub path: Option<String>,
     pub file_id: (u64, u64),
@@ -32,6 +37,7 @@ pub(crate) struct Mapping {
 }
 
 /// Sorted by address. The tracer's own table is left out.
+#[derive(Default)]
 pub(crate) struct Mappings {
     pub all: Vec<Mapping>,
     pagemap: Option<File>,
@@ -88,6 +94,7 @@ impl Mappings {
                 kind,
                 is_writable: map.perms.contains(MMPermissions::WRITE),
 
+                is_break: map.pathname == MMapPath::Heap,
                 is_code: map.perms.contains(MMPermissions::EXECUTE),
                 path: path(map),
                 file_id,
@@ -110,6 +117,16 @@ impl Mappings {
             *files.entry(mapping.path.as_deref().unwrap_or_default()).or_default() += mapping.rss_bytes;
         }
         files
+    }
+
+    /// The file of a GPU or of its driver that the process has open or mapped, if there is one.
+    pub fn open_gpu(&self, process: &Process) -> Option<String> {
+        let open = process
+            .entries("fd")
+            .into_iter()
+            .filter_map(|link| Some(std::fs::read_link(link).ok()?.to_str()?.to_owned()));
+        let files = Vec::from_iter(open.chain(self.all.iter().filter_map(|mapping| mapping.path.clone())));
+        GPU_FILES.iter().find_map(|name| files.iter().find(|file| file.contains(name)).cloned())
     }
 
     pub fn overlapping(&self, range: Range<usize>) -> impl Iterator<Item = &Mapping> {

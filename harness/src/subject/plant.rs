@@ -62,7 +62,9 @@ impl<S: Subject + 'static> Planted<S> {
                 Cause::AllocatorRetention => Fault::AllocatorRetention,
                 // SAFETY: the mapping is only read, and models are never changed in place.
                 Cause::PageCache => Fault::PageCache(unsafe { Mmap::map(&File::open(model)?) }?),
-                Cause::FailingRequests => Err("only a cause of growth can be planted")?,
+                Cause::FailingRequests | Cause::GpuLeak => {
+                    Err("only a cause of growth in this process's memory can be planted")?
+                }
             })
         };
         Ok(Box::new(Self {

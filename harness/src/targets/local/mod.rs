@@ -16,9 +16,10 @@ use survey::Survey;
 use super::driven::Investigation;
 use super::hunt::Hunt;
 use super::progress::Ticker;
-use crate::evidence::Evidence;
+use crate::evidence::{Evidence, Gap};
 use crate::report::{Provenance, Report};
 use crate::sensors::Probe;
+use crate::sensors::mappings::Mappings;
 use crate::subject::{Error, Setup, Subject};
 use crate::thresholds::ENGINE_HORIZON;
 use crate::workload::Workload;
@@ -67,6 +68,8 @@ impl Hunt {
         let outcome = outcome.and_then(|()| {
             investigation.run(&mut LocalLab::new(&probe, &guard, loader, &mut ticker), Some(deadline))
         });
+        let gpu = Mappings::read(&probe.process).open_gpu(&probe.process);
+        evidence.gaps.extend(gpu.map(|_| Gap::UnreadGpu("only `harness watch` reads it".into())));
         self.conclude(&mut report, evidence, outcome.err());
         Ok(report)
     }

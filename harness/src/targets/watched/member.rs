@@ -6,21 +6,24 @@ use std::os::fd::AsRawFd;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::sync::atomic::Ordering::Relaxed;
+use std::time::Instant;
 
 use plateau_tracer::protocol::{Flag, Message, Shared};
 use plateau_tracer::sys::Mapped;
 
 use super::garbage::Garbage;
-use super::program::{Contents, is_a_collector};
+use super::program::{Collector, Contents};
 use crate::evidence::{Boundary, Ledger, MappingKind, Quantity, Reading, Record, Retention, Runtime};
 use crate::sensors::calls::Calls;
+use crate::sensors::gpu::Use;
 use crate::sensors::holders::{Heap, Pace, Places};
-use crate::sensors::ledger;
 use crate::sensors::mappings::Mappings;
+use crate::sensors::memory::Memory;
 use crate::sensors::process::{Process, Status};
 use crate::sensors::recorder::{Of, Recorder};
 use crate::sensors::shared_files::{Held, SharedFiles, StrayFiles};
 use crate::sensors::symbols::{Resolved, Resolver, Symbols};
+use crate::sensors::{glibc, ledger};
 use crate::thresholds::{BLOCK_TOLERANCE, NOTABLE};
 
 /// The memory that a shim shares.
@@ -69,6 +72,9 @@ pub(crate) struct Member {
     retained_bytes: [u64; 2],
     mappings: Vec<(MappingKind, u64)>,
     heap: Option<[u64; 2]>,
+    unread_gpu: Option<String>,
+    /// glibc's share of its memory, and the seconds spent on counting that.
+    free_chunks: (Option<f64>, f64),
 }
 
 impl Member {
@@ -105,6 +111,8 @@ impl Member {
             retained_bytes: [0; _],
             mappings: Vec::new(),
             heap: None,
+            unread_gpu: None,
+            free_chunks: (None, 0.0),
         }
     }
 
@@ -128,8 +136,8 @@ impl Member {
     /// CPython contains mimalloc, and does not use it.
     #[cfg(target_arch = "x86_64")]
     pub(super) fn is_traceable(&self) -> bool {
-        let Contents { allocator, is_shell, has_collector, is_python } = self.contents;
-        (allocator.is_none() || is_python) && !is_shell && !has_collector
+        let Contents { allocator, is_shell, collector, is_python } = self.contents;
+        (allocator.is_none() || is_python) && !is_shell && collector.is_none()
     }
 
     /// Its shim's memory, if that shows its heap.
@@ -178,7 +186,7 @@ impl Member {
         })
     }
 
-    pub(super) fn read(&mut self, reading: Reading) {
+    pub(super) fn read(&mut self, reading: Reading, gpu: impl FnOnce(&Process, &Mappings) -> Use) {
         let mappings = Mappings::read(&self.process);
         let Some(status) = self.status() else { return };
         let is_traced = self.traced().is_some();
@@ -222,15 +230,45 @@ impl Member {
             recorder.set(quantity, of, bytes as i64).object = Some(object);
         }
 
-        self.contents.has_collector |=
-            mappings.all.iter().any(|mapping| mapping.path.as_deref().is_some_and(is_a_collector));
+        let in_library =
+            || mappings.all.iter().find_map(|mapping| Collector::in_library(mapping.path.as_deref()?));
+        self.contents.collector = self.contents.collector.or_else(in_library);
+        self.read_gpu(gpu(&self.process, &mappings));
+        if !is_traced && self.contents.collector.is_none() {
+            self.read_free_chunks(&mappings, resident);
+        }
         self.mappings = mappings.all.iter().map(|mapping| (mapping.kind, mapping.rss_bytes)).collect();
         self.name = self.process.name().unwrap_or(std::mem::take(&mut self.name));
     }
 
+    fn read_gpu(&mut self, gpu: Use) {
+        let (bytes, object) = match gpu {
+            Use::None => return,
+            Use::Unread(reason) => return self.unread_gpu = Some(reason),
+            Use::Own(bytes) => (bytes, "GPU memory"),
+            Use::Shared(bytes) => (bytes, "GPU memory of all processes"),
+        };
+        self.recorder.set(Quantity::Device, Of::Process, bytes as i64).object = Some(object.into());
+    }
+
+    /// Walking a large heap is slow, so its share of free chunks stands until there is time for another walk.
+    fn read_free_chunks(&mut self, mappings: &Mappings, resident: u64) {
+        const TIME_SHARE: f64 = 20.0;
+        let (began, (share, seconds)) = (Instant::now(), &mut self.free_chunks);
+        if *seconds * TIME_SHARE <= self.seconds[1] - self.seconds[0] {
+            let bytes =
+                Memory::open(&self.process, mappings).ok().and_then(|memory| glibc::free_bytes(&memory));
+            *share = bytes.map(|bytes| bytes as f64 / resident as f64).or(*share);
+            *seconds += began.elapsed().as_secs_f64();
+        }
+        share.inspect(|share| {
+            _ = self.recorder.set(Quantity::FreeChunks, Of::Process, (share * resident as f64) as i64)
+        });
+    }
+
     /// A collected heap is not made of blocks, so pointers in it cannot be followed.
     pub fn find_holders(&mut self, pace: Pace) {
-        let is_searchable = self.traced().is_some() && !self.contents.has_collector;
+        let is_searchable = self.traced().is_some() && self.contents.collector.is_none();
         let Some(Attached { shared, .. }) = self.attached.as_ref().filter(|_| is_searchable) else { return };
         let places = Places {
             thread: shared.main_thread.load(Relaxed) as usize,
@@ -268,7 +306,7 @@ impl Member {
         }
     }
 
-    pub(super) fn record(&mut self, symbols: &mut Symbols) -> Record {
+    pub(super) fn record(&mut self, symbols: &mut Symbols, was_started_here: bool) -> Record {
         let sees_heap = self.traced().is_some();
         let shared = self.attached.as_ref().filter(|_| sees_heap).map(|attached| &*attached.shared);
         let resolver = shared.map(|shared| Resolver {
@@ -287,11 +325,14 @@ impl Member {
                 .for_each(|reading| (reading.allocations, reading.known_frames) = (0, 0));
         }
         let runtime = match () {
-            _ if self.contents.has_collector => Runtime::Collected,
+            _ if self.contents.collector.is_some() => Runtime::Collected,
             _ if shared.is_some_and(|shared| shared.has(Flag::Python)) => Runtime::Interpreted,
             _ => Runtime::Native,
         };
+        let pid = if was_started_here { "$(pgrep -n java)".into() } else { self.process.pid.to_string() };
         Record {
+            unread_gpu: self.unread_gpu.clone(),
+            heap_tools: self.contents.collector.map(|collector| collector.tools(&pid)),
             process: Some(format!("{} (process {})", self.name, self.process.pid)),
             sees_heap,
             is_launcher: self.contents.is_shell,

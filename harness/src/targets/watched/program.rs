@@ -11,9 +11,10 @@ const ALLOCATORS: [(&str, &str); 4] = [
     (GO, "Go's allocator"),
 ];
 const GO: &str = "runtime.mallocgc";
-const COLLECTORS: [&str; 2] = [GO, "_ZN2v87Isolate"];
-/// The same, where the runtime is a library.
-const COLLECTOR_LIBRARIES: [&str; 2] = ["/libjvm.so", "/libnode.so"];
+/// What shows each, in a program and in the name of a library.
+const COLLECTORS: [(&str, Collector); 2] = [(GO, Collector::Go), ("_ZN2v87Isolate", Collector::Node)];
+const COLLECTOR_LIBRARIES: [(&str, Collector); 2] =
+    [("/libjvm.so", Collector::Jvm), ("/libnode.so", Collector::Node)];
 /// A shell allocates all the time and frees little, for as long as a script such as pyenv's or a
 /// container's entry point takes to start the real program. Its RSS is enough to judge it by.
 const SHELLS: [&str; 5] = ["sh", "bash", "dash", "zsh", "ksh"];
@@ -22,7 +23,7 @@ const SHELLS: [&str; 5] = ["sh", "bash", "dash", "zsh", "ksh"];
 pub(super) struct Contents {
     /// One that does not go through `malloc`.
     pub allocator: Option<&'static str>,
-    pub has_collector: bool,
+    pub collector: Option<Collector>,
     pub is_shell: bool,
     pub is_python: bool,
 }
@@ -38,11 +39,34 @@ impl Contents {
             allocator: ALLOCATORS.into_iter().find(|(sign, _)| holds(sign)).map(|(_, name)| name),
             is_shell: SHELLS.iter().any(|shell| process.program().ends_with(shell)),
             is_python: holds("Py_GetVersion"),
-            has_collector: COLLECTORS.into_iter().any(holds),
+            collector: COLLECTORS.into_iter().find(|(sign, _)| holds(sign)).map(|(_, collector)| collector),
         }
     }
 }
 
-pub(super) fn is_a_collector(library: &str) -> bool {
-    COLLECTOR_LIBRARIES.iter().any(|name| library.contains(name))
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(super) enum Collector {
+    Go,
+    Node,
+    Jvm,
+}
+
+impl Collector {
+    pub fn in_library(path: &str) -> Option<Self> {
+        COLLECTOR_LIBRARIES.into_iter().find(|(name, _)| path.contains(name)).map(|(_, collector)| collector)
+    }
+
+    /// `pid` is how a shell can name the process.
+    pub fn tools(self, pid: &str) -> String {
+        match self {
+            Self::Go => "Go's own profile names the lines. With net/http/pprof served on port 6060, run: go tool pprof -top \
+                         -inuse_space 'http://localhost:6060/debug/pprof/heap?gc=1&seconds=60'".into(),
+            Self::Node => "Node's own snapshots name the holder. Start it with --heapsnapshot-signal=SIGUSR2, run `kill -USR2 \
+                           $(pgrep -n node)` twice, a minute apart, and compare the two files in Chrome's DevTools.".into(),
+            Self::Jvm => format!(
+                "The JVM's own tools name the class and the holder. Run `jcmd {pid} GC.class_histogram` twice, a minute \
+                 apart, and then `jcmd {pid} GC.heap_dump heap.hprof`."
+            ),
+        }
+    }
 }

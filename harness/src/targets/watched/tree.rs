@@ -13,7 +13,9 @@ use super::garbage::Garbage;
 use super::member::{Attached, Member};
 use super::program::Contents;
 use crate::evidence::{HeapStats, Ledger, Reading, Record, RoundEnd, Sample, Work};
+use crate::sensors::gpu::{Devices, Use};
 use crate::sensors::holders::Pace;
+use crate::sensors::mappings::Mappings;
 use crate::sensors::process::{Process, Status};
 use crate::sensors::sockets;
 use crate::sensors::symbols::Symbols;
@@ -58,6 +60,7 @@ pub(crate) struct Tree {
     /// Why processes are not traced, each with the longest that such a process has lived.
     untraced: BTreeMap<String, f64>,
     garbage: Garbage,
+    gpu_reader: Option<u32>,
     pub peak_table_bytes: Option<u64>,
     /// Each visit lasts as long as its connection.
     pub(super) lifelines: Vec<UnixStream>,
@@ -77,6 +80,7 @@ impl Tree {
             ended,
             untraced,
             garbage: Garbage::default(),
+            gpu_reader: None,
             peak_table_bytes: None,
             lifelines: Vec::new(),
         }
@@ -137,10 +141,11 @@ impl Tree {
             || member.makes_marks
             || end - start >= BRIEF_PROCESS * now
         {
-            self.ended.push((member.record(&mut self.symbols), end));
+            self.ended.push((member.record(&mut self.symbols, self.has_guardian), end));
             note_untraced(&mut self.untraced, &member, self.has_guardian);
         }
         member.add_garbage_to(&mut self.garbage, &mut self.symbols);
+        self.gpu_reader.take_if(|reader| *reader == pid);
         if let Some(oldest) = self.members.values_mut().min_by_key(|member| member.serial) {
             oldest.files.adopt(member.files);
         }
@@ -206,11 +211,17 @@ impl Tree {
     }
 
     pub fn read(&mut self, pids: &[u32], reading: Reading) {
+        let devices = Devices::read();
         for pid in pids {
             let seconds = self.seconds();
             if let Some(member) = self.members.get_mut(pid) {
                 member.seconds[1] = seconds;
-                member.read(Reading { seconds: seconds - member.stopped_seconds, ..reading });
+                // What all processes have on a device is counted once, under the first that has it open.
+                let gpu = |process: &Process, mappings: &Mappings| match devices.of(process, mappings) {
+                    Use::Shared(_) if *self.gpu_reader.get_or_insert(*pid) != *pid => Use::None,
+                    used => used,
+                };
+                member.read(Reading { seconds: seconds - member.stopped_seconds, ..reading }, gpu);
             }
         }
     }
@@ -292,8 +303,10 @@ impl Tree {
 
     /// A process is named only if there are several.
     pub fn records(&mut self) -> Vec<Record> {
-        let live =
-            self.members.values_mut().map(|member| (member.record(&mut self.symbols), member.seconds[1]));
+        let live = self
+            .members
+            .values_mut()
+            .map(|member| (member.record(&mut self.symbols, self.has_guardian), member.seconds[1]));
         let all = Vec::from_iter(live.chain(self.ended.iter().cloned()));
         let (last, longest) = (all.iter().map(|(_, end)| *end).fold(0.0, f64::max), self.longest_life());
         let is_main = |record: &Record| !record.is_launcher && record.seconds >= BRIEF_PROCESS * longest;

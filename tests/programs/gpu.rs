@@ -1,0 +1,54 @@
+//! Device memory, against a stand-in for NVIDIA's library.
+
+use std::process::Command;
+
+use serde_json::Value;
+
+use crate::support::{Folder, Run, causes, finding, harness};
+
+/// Its arguments are its id, the MiB that it takes in each round, and the round at which it stops taking them.
+const PROGRAM: &str = "
+import ctypes, os, sys
+pid, step, last = (int(word.replace('PID', str(os.getpid()))) for word in sys.argv[1:])
+ctypes.CDLL('libcuda.so.1')
+for number in range(16):
+    with open(os.environ['GPU_STATE'], 'w') as state:
+        state.write(f'{pid} {min(number, last) * step << 20}')
+    ctypes.CDLL(None).plateau_round()
+";
+
+fn watch(libraries: &[&str], arguments: &str, code: i32) -> Value {
+    let folder = Folder::new();
+    let source = folder.write("nvml.c", include_str!("stand_in_nvml.c"));
+    for name in libraries {
+        Command::new("cc").args(["-shared", "-fPIC"]).arg(&source).arg("-o").arg(folder.path(name)).exits(0);
+    }
+    // An empty file hides a real library.
+    if libraries.len() == 1 {
+        folder.write("libnvidia-ml.so.1", "");
+    }
+    let mut command = harness("watch --json - -- python3 -c");
+    command.env("LD_LIBRARY_PATH", folder.path("")).env("GPU_STATE", folder.path("state"));
+    command.arg(PROGRAM).args(arguments.split(' ')).json(code)
+}
+
+const DRIVER: &[&str] = &["libcuda.so.1", "libnvidia-ml.so.1"];
+
+#[test]
+fn growth_on_the_device_has_a_cause_of_its_own_even_in_a_container() {
+    for (pid, object) in [("PID", "GPU memory"), ("0", "GPU memory of all processes")] {
+        let report = watch(DRIVER, &format!("{pid} 8 99"), 1);
+        let leak = finding(&report, "gpu-leak");
+        assert!(leak["bytes_per"] == 8 << 20 && leak["object"] == object, "{leak:#}");
+    }
+}
+
+#[test]
+fn a_reserve_that_stops_growing_is_no_leak() {
+    assert_eq!(causes(&watch(DRIVER, "PID 64 3", 0)), ["bounded-cache"]);
+}
+
+#[test]
+fn a_device_that_cannot_be_read_is_not_clean() {
+    assert!(watch(&DRIVER[..1], "PID 0 0", 3)["gaps"][0].as_str().unwrap().contains("GPU"));
+}

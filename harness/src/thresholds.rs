@@ -21,6 +21,8 @@ pub const WIDEST_TOLERANCE: f64 = 0.25;
 
 /// A warm-up and two more, to have two intervals to compare.
 pub const LEAST_MARKED_READINGS: usize = 3;
+/// Floors that take a trend. G1 counts two for each cycle.
+pub const LEAST_COLLECTIONS: u64 = 6;
 /// Without marks, a reading catches the program at any point of its work.
 pub const LEAST_UNMARKED_READINGS: usize = 12;
 /// Readings closer in work than this share add nothing, and an idle program would pile them up.

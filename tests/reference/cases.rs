@@ -292,8 +292,18 @@ fn a_service_is_judged_under_a_load_from_outside() {
 #[ignore = "needs Node.js"]
 fn a_collected_heap_gets_a_verdict() {
     let watch = |arguments| Watch::new("").program("node", "").program(case("sessions.js"), arguments);
-    watch("").ends(LEAK);
+    watch("").ends(LEAK).shows("--heapsnapshot-signal");
     watch("flat").ends(CLEAN);
+}
+
+#[test]
+#[ignore = "needs a JDK"]
+fn a_jvm_is_judged_by_what_its_collections_leave() {
+    let source = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/reference/Garbage.java");
+    let watch =
+        |bytes| Watch::new("").program(tool("java/bin/java"), "-Xms512m -Xmx512m").program(source, bytes);
+    watch("10000").ends(LEAK).shows("GC.class_histogram");
+    watch("0").ends(CLEAN);
 }
 
 #[test]

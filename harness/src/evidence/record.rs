@@ -32,6 +32,9 @@ pub(crate) struct Reading {
     /// In a process that was attached to, how many blocks from before that have been freed.
     #[serde(default)]
     pub older_freed: u64,
+    /// Where a collector says: how often it has run, and how often on all its heap.
+    #[serde(default)]
+    pub collections: [u64; 2],
 }
 
 impl Reading {
@@ -139,6 +142,8 @@ pub(crate) enum Quantity {
     Device,
     /// What is resident of glibc's free chunks, where blocks are not traced.
     FreeChunks,
+    /// What a collector has left in its heap, whose pages are then not counted.
+    Survivors,
 }
 
 impl Quantity {

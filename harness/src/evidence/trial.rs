@@ -42,6 +42,8 @@ pub(crate) enum Gap {
     IdleUnderLoad,
     /// A process had a GPU open, whose memory was not read for this reason.
     UnreadGpu(String),
+    /// The collector ran too seldom to show what it leaves.
+    FewCollections,
     /// A planned workload was not run.
     Skipped(usize),
     /// There were only so many marks.

@@ -181,7 +181,9 @@ impl Scene<'_> {
             Source::Heap | Source::Mapping | Source::Gauge(Quantity::SharedFiles) => {
                 (NOTABLE * self.tolerance.blocks).max(NOTABLE_BYTES)
             }
-            Source::Gauge(Quantity::Resident | Quantity::Touched | Quantity::Device) => self.tolerance.pages,
+            Source::Gauge(
+                Quantity::Resident | Quantity::Touched | Quantity::Device | Quantity::Survivors,
+            ) => self.tolerance.pages,
             Source::Gauge(Quantity::MappedFile) if self.record.is_survey() => NOTABLE_FILE_BYTES,
             Source::Gauge(Quantity::MappedFile) => self.tolerance.pages,
             Source::Gauge(_) => return None,

@@ -7,8 +7,8 @@ use super::survivors::History;
 use super::window::{Part, Window};
 use crate::evidence::{Boundary, Gauge, Quantity, Record, Runtime, Site, StackId, Stacks};
 use crate::thresholds::{
-    BLOCK_TOLERANCE, COLLECTED_TOLERANCE, HANDLES_IN_FLIGHT, MANY_STEPS, NEGLIGIBLE, PAGE_TOLERANCE, PLATEAU,
-    WARM_UP,
+    BLOCK_TOLERANCE, COLLECTED_TOLERANCE, HANDLES_IN_FLIGHT, LEAST_COLLECTIONS, MANY_STEPS, NEGLIGIBLE,
+    PAGE_TOLERANCE, PLATEAU, WARM_UP,
 };
 
 /// The growth over a window that counts as none.
@@ -18,6 +18,8 @@ pub(crate) struct Tolerance {
     pub blocks: u64,
     /// For what only the kernel counts.
     pub pages: u64,
+    /// For what is counted exactly on a device or by a collector.
+    pub counted: u64,
     /// Threads, descriptors or children.
     pub handles: u64,
 }
@@ -37,12 +39,15 @@ impl Tolerance {
             Some(given) => (given, given),
             None => (if record.sees_heap { blocks } else { pages }, pages),
         };
-        Self { blocks, pages, handles: if record.is_paused { 0 } else { HANDLES_IN_FLIGHT } }
+        let counted =
+            if record.runtime == Runtime::Collected { given.unwrap_or(PAGE_TOLERANCE) } else { pages };
+        Self { blocks, pages, counted, handles: if record.is_paused { 0 } else { HANDLES_IN_FLIGHT } }
     }
 
     pub(super) fn for_source(self, source: Source) -> f64 {
         match source {
             Source::Gauge(quantity) if quantity.is_count() => self.handles as f64,
+            Source::Gauge(Quantity::Survivors | Quantity::Device) => self.counted as f64,
             _ if source.is_of_pages() => self.pages as f64,
             _ => self.blocks as f64,
         }
@@ -62,8 +67,11 @@ impl Source {
     }
 
     pub fn is_of_pages(self) -> bool {
-        use Quantity::{Device, Peaks, Resident, StrayFiles, Touched, Unexplained};
-        matches!(self, Self::Gauge(Resident | Peaks | Unexplained | Touched | StrayFiles | Device))
+        use Quantity::{Device, Peaks, Resident, StrayFiles, Survivors, Touched, Unexplained};
+        matches!(
+            self,
+            Self::Gauge(Resident | Peaks | Unexplained | Touched | StrayFiles | Device | Survivors)
+        )
     }
 }
 
@@ -237,11 +245,12 @@ pub(super) fn gauges<'a>(record: &'a Record, part: &Part) -> Vec<Suspect<'a>> {
     let window = part.for_gauges();
     let judge = |gauge: &'a Gauge| {
         let mut suspect = of_gauge(gauge, window);
-        // A server that has gone idle is flat by the clock, and not by its work.
+        // A server that has gone idle is flat by the clock, and not by its work. A collected runtime's calls of
+        // `malloc` are mostly its compiler's, and no measure of work.
         let by_work = part
             .by_work
             .as_ref()
-            .filter(|_| part.by_time.is_some())
+            .filter(|_| part.by_time.is_some() && record.runtime != Runtime::Collected)
             .map(|window| of_gauge(gauge, window).course);
         suspect.course = by_work.filter(|course| course.trend == Trend::Rising).unwrap_or(suspect.course);
         // An exact total can hide a leak behind something that shrinks, so any rise is worth tracing.
@@ -251,6 +260,10 @@ pub(super) fn gauges<'a>(record: &'a Record, part: &Part) -> Vec<Suspect<'a>> {
                 values.clone().zip(values.skip(1)).map(|(before, after)| (after - before).max(0.0)).sum();
             let trend = if pace > 0.0 { Trend::Undecided } else { Trend::Level };
             suspect.course = Course { trend, pace, ..Course::default() };
+        }
+        // Garbage that has grown old is not told from a leak until the whole heap has been collected.
+        if gauge.quantity == Quantity::Survivors && window.collections()[1] < LEAST_COLLECTIONS {
+            suspect.course.trend = suspect.course.trend.min(Trend::Undecided);
         }
         // Pages that the warm-up touched are part of the story, though not of the trend.
         if matches!(gauge.quantity, Quantity::Touched | Quantity::MappedFile)

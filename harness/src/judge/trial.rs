@@ -7,8 +7,8 @@ use super::suspects::{self, Source, Suspect, Tolerance};
 use super::window::{self, Part};
 use crate::evidence::{Gap, Quantity, Record, Runtime, Stacks, Trial, Unit};
 use crate::thresholds::{
-    BRIEF_PROCESS, COLLECTED_TOLERANCE, IDLE_ALLOCATIONS, NOTABLE, NOTABLE_RETENTION, PAGE_TOLERANCE,
-    WIDEST_TOLERANCE,
+    BRIEF_PROCESS, COLLECTED_TOLERANCE, IDLE_ALLOCATIONS, LEAST_COLLECTIONS, NOTABLE, NOTABLE_RETENTION,
+    PAGE_TOLERANCE, WIDEST_TOLERANCE,
 };
 
 /// The steady leak that would just have shown.
@@ -69,6 +69,9 @@ pub(super) fn examine(trial: &Trial, stacks: &Stacks, tolerance: Option<u64>) ->
             outcome.cases.extend(cases.into_iter().filter(|case| !is_launcher || case.trend != Trend::Level));
             if part.is_decisive && (part.by_work.is_some() || !is_busiest) {
                 outcome.gaps.extend(process.noise_gap(&part, sensitivity));
+                let is_uncollected = record.gauge(Quantity::Survivors).is_some()
+                    && part.for_gauges().collections()[0] < LEAST_COLLECTIONS;
+                outcome.gaps.extend(is_uncollected.then_some(Gap::FewCollections));
                 outcome
                     .cases
                     .extend(retention(&process.scene(&part, part.for_gauges())).filter(|_| !is_judged));
@@ -165,7 +168,10 @@ impl Process<'_> {
     fn room_in_collected_heap(&self, part: &Part) -> u64 {
         let resident =
             self.record.gauge(Quantity::Resident).filter(|_| self.record.runtime == Runtime::Collected);
-        resident.map_or(0, |resident| resident.values[part.for_gauges().indices[0]] as u64)
+        match self.record.gauge(Quantity::Survivors) {
+            Some(_) => 0,
+            None => resident.map_or(0, |resident| resident.values[part.for_gauges().indices[0]] as u64),
+        }
     }
 
     /// Swings widen the default tolerance only so far, and the user's not at all.

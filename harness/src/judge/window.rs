@@ -44,6 +44,12 @@ impl Window {
         self.readings[self.len() - 1].count(unit) - self.readings[0].count(unit)
     }
 
+    pub fn collections(&self) -> [u64; 2] {
+        [0, 1].map(|kind| {
+            self.readings[self.len() - 1].collections[kind].saturating_sub(self.readings[0].collections[kind])
+        })
+    }
+
     /// The window up to and including one of its readings.
     pub fn until(&self, last: usize) -> Self {
         let progress = self.progress[..=last].iter().map(|share| share / self.progress[last]).collect();

@@ -70,6 +70,7 @@ impl Report {
                  harness where the server runs, or give the server's own --pid and --url"
             ),
             Gap::UnreadGpu(reason) => format!("the program has a GPU open, whose memory could not be read; {reason}"),
+Gap::FewCollections => "its collector hardly ran, so what it would leave is not known; give it more work".into(),
 Gap::IdleUnderLoad => "the program was no busier under the load than without it; check where the load sends its requests".into(),
 Gap::Skipped(_) => format!(
                 "the budget ran out before {} had been run",

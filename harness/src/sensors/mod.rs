@@ -10,6 +10,8 @@ pub(crate) mod holders;
 pub(crate) mod image;
 pub mod install;
 mod jemalloc;
+#[cfg(feature = "cli")]
+pub(crate) mod jvm;
 pub(crate) mod ledger;
 pub(crate) mod mappings;
 pub(crate) mod memory;

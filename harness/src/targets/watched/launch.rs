@@ -15,6 +15,7 @@ use super::guarded::{End, Guarded};
 use super::listener::{Listener, Waiting};
 use super::tree::Tree;
 use crate::named::named_enum;
+use crate::sensors::jvm;
 use crate::sensors::process::Process;
 use crate::targets::hunt::{Guard, Halt};
 
@@ -71,6 +72,8 @@ impl Target {
         command.env(SOCKET_VARIABLE.to_str()?, format!("{} {ours}", listener.name));
         // The shim does the same by itself, but cannot for an interpreter that is loaded later.
         command.env("PYTHONMALLOC", "malloc").env("PYTHONUNBUFFERED", "1");
+        let java = std::env::var_os("JAVA_TOOL_OPTIONS").unwrap_or_default();
+        command.env("JAVA_TOOL_OPTIONS", [jvm::OPTIONS.as_ref(), java.as_os_str()].join(" ".as_ref()));
         if drives_itself {
             command.stdin(Stdio::inherit());
         }

@@ -17,6 +17,7 @@ use crate::evidence::{Boundary, Ledger, MappingKind, Quantity, Reading, Record, 
 use crate::sensors::calls::Calls;
 use crate::sensors::gpu::Use;
 use crate::sensors::holders::{Heap, Pace, Places};
+use crate::sensors::jvm::Jvm;
 use crate::sensors::mappings::Mappings;
 use crate::sensors::memory::Memory;
 use crate::sensors::process::{Process, Status};
@@ -73,6 +74,7 @@ pub(crate) struct Member {
     mappings: Vec<(MappingKind, u64)>,
     heap: Option<[u64; 2]>,
     unread_gpu: Option<String>,
+    jvm: Jvm,
     /// glibc's share of its memory, and the seconds spent on counting that.
     free_chunks: (Option<f64>, f64),
 }
@@ -112,6 +114,7 @@ impl Member {
             mappings: Vec::new(),
             heap: None,
             unread_gpu: None,
+            jvm: Jvm::default(),
             free_chunks: (None, 0.0),
         }
     }
@@ -187,8 +190,19 @@ impl Member {
     }
 
     pub(super) fn read(&mut self, reading: Reading, gpu: impl FnOnce(&Process, &Mappings) -> Use) {
-        let mappings = Mappings::read(&self.process);
+        let mut mappings = Mappings::read(&self.process);
         let Some(status) = self.status() else { return };
+        self.mappings = mappings.all.iter().map(|mapping| (mapping.kind, mapping.rss_bytes)).collect();
+        let in_library =
+            || mappings.all.iter().find_map(|mapping| Collector::in_library(mapping.path.as_deref()?));
+        self.contents.collector = self.contents.collector.or_else(in_library);
+        let jvm = self.jvm.read(&self.process, &mut mappings, self.attached.is_some());
+        let reading = Reading {
+            collections: jvm
+                .as_ref()
+                .map_or([0; 2], |(counters, _)| [counters.collections, counters.old_collections]),
+            ..reading
+        };
         let is_traced = self.traced().is_some();
         let shared = self.attached.as_ref().filter(|_| is_traced).map(|attached| &*attached.shared);
         let recorder = &mut self.recorder;
@@ -198,16 +212,22 @@ impl Member {
         self.counts = recorder.count(&self.process, &status);
         recorder.note_files(&mappings);
 
-        // Between marks a sample may fall anywhere, and the lowest says most of a sawtooth.
         let (resident, lowest) = (
             status.anonymous_bytes + status.shared_bytes,
             std::mem::replace(&mut self.lowest_bytes, u64::MAX),
         );
-        let level = if reading.boundary == Boundary::Unmarked { lowest } else { resident };
+        let resident = resident.saturating_sub(jvm.as_ref().map_or(0, |(_, heap_bytes)| *heap_bytes));
+        if let Some((counters, _)) = &jvm {
+            recorder.set(Quantity::Survivors, Of::Process, counters.used_bytes as i64).object =
+                Some("what collections leave in the JVM's heap".into());
+        }
+        // Between marks a sample may fall anywhere, and the lowest says most of a sawtooth.
+        let swings = reading.boundary == Boundary::Unmarked && jvm.is_none();
+        let level = if swings { lowest } else { resident };
         recorder.set(Quantity::Resident, Of::Process, level as i64).object =
             Some("anonymous and shared memory".into());
         let highest = std::mem::take(&mut self.highest_bytes);
-        if reading.boundary == Boundary::Unmarked && !is_traced {
+        if swings && !is_traced {
             recorder.set(Quantity::Peaks, Of::Process, highest as i64).object =
                 Some("the peaks of anonymous and shared memory".into());
         }
@@ -230,14 +250,10 @@ impl Member {
             recorder.set(quantity, of, bytes as i64).object = Some(object);
         }
 
-        let in_library =
-            || mappings.all.iter().find_map(|mapping| Collector::in_library(mapping.path.as_deref()?));
-        self.contents.collector = self.contents.collector.or_else(in_library);
         self.read_gpu(gpu(&self.process, &mappings));
         if !is_traced && self.contents.collector.is_none() {
             self.read_free_chunks(&mappings, resident);
         }
-        self.mappings = mappings.all.iter().map(|mapping| (mapping.kind, mapping.rss_bytes)).collect();
         self.name = self.process.name().unwrap_or(std::mem::take(&mut self.name));
     }
 

@@ -109,3 +109,25 @@ fn sweep_finds_the_cost_of_a_thousand_tokens() {
     assert!(figures["bytes_per_1000_tokens"].as_u64().unwrap().abs_diff(544_000) < 30_000, "{figures}");
     assert_eq!(figures["rows"][1]["kv_cache"]["resident_bytes"], 65_536 * 544);
 }
+
+#[test]
+fn a_leak_is_matched_across_folders_and_builds_of_a_stripped_program() {
+    let watch = |optimisation: &str, name: &str| {
+        let folder = Folder::new();
+        std::fs::rename(crate::watch::compile(&folder, &["-s", optimisation]), folder.path(name)).unwrap();
+        harness("watch --json")
+            .arg(folder.path("report.json"))
+            .arg("--")
+            .arg(folder.path(name))
+            .arg("malloc")
+            .exits(1);
+        folder
+    };
+    let [old, rebuilt, other] =
+        [("-O2", "app"), ("-O0", "app"), ("-O2", "other")].map(|(flag, name)| watch(flag, name));
+    let compare = |new: &Folder, code| {
+        harness("compare").args([old.path("report.json"), new.path("report.json")]).exits(code)
+    };
+    assert!(compare(&rebuilt, 0).contains("known leak"));
+    assert!(compare(&other, 1).contains("new leak"));
+}

@@ -33,7 +33,21 @@ fn functions(frames: &[String]) -> Vec<String> {
         Some((name, _)) => name.into(),
         None => frame.clone(),
     };
-    frames.iter().map(function).filter(|name| !name.starts_with("0x") && !names::is_plumbing(name)).collect()
+    let named = Vec::from_iter(
+        frames.iter().map(function).filter(|name| !name.starts_with("0x") && !names::is_plumbing(name)),
+    );
+    // Offsets change with each build, so a stack with no names is known by the library that allocated.
+    let stripped = || {
+        frames.iter().find_map(|frame| Some(library(frame.strip_prefix("0x")?.split_once(" in ")?.1).into()))
+    };
+    if named.is_empty() { Vec::from_iter(stripped()) } else { named }
+}
+
+/// Without its version, or the hash that a wheel gives a library that it bundles.
+fn library(file: &str) -> &str {
+    let name = file.split('.').next().unwrap_or(file);
+    let is_build = |ending: &str| ending.chars().all(|character| character.is_ascii_hexdigit());
+    name.rsplit_once('-').filter(|(_, ending)| is_build(ending)).map_or(name, |(name, _)| name)
 }
 
 fn leaks(report: &Stored) -> Vec<Leak<'_>> {

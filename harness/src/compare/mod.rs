@@ -34,6 +34,12 @@ fn judged(worse: bool, text: String) -> (Outcome, String) {
     (if worse { Outcome::Regression } else { Outcome::Fine }, text)
 }
 
+/// The words of a subject, without the folders of its paths or the id of a process.
+fn in_any_folder(text: &Option<String>) -> Option<Vec<&str>> {
+    let text = text.as_deref().map(|text| if text.starts_with("process ") { "process" } else { text })?;
+    Some(text.split(' ').filter_map(|word| word.rsplit('/').next()).collect())
+}
+
 pub fn compare(old: &Stored, new: &Stored, tolerances: &Tolerances) -> Vec<(Outcome, String)> {
     let leaks = leaks::compare(old, new, &tolerances.accepted);
     let mut lines = Vec::from_iter(leaks.into_iter().map(|(is_worse, text)| judged(is_worse, text)));
@@ -51,7 +57,9 @@ pub fn compare(old: &Stored, new: &Stored, tolerances: &Tolerances) -> Vec<(Outc
         ("models", &before.model_sha256, &after.model_sha256),
         ("loads", &before.load, &after.load),
     ];
-    if let Some((what, before, after)) = likeness.into_iter().find(|(_, before, after)| before != after) {
+    if let Some((what, before, after)) =
+        likeness.into_iter().find(|(_, before, after)| in_any_folder(before) != in_any_folder(after))
+    {
         let [before, after] = [before, after].map(|value| value.as_deref().unwrap_or("none"));
         lines.push((
             Outcome::Unknown,

@@ -11,6 +11,7 @@ mod replicas;
 mod support;
 mod templates;
 mod tokenizers;
+mod wheel;
 
 use std::net::TcpStream;
 use std::path::{Path, PathBuf};

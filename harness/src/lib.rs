@@ -42,6 +42,8 @@
 compile_error!("the harness reads /proc and stands in for glibc's allocator, so it needs Linux with glibc");
 
 #[cfg(feature = "cli")]
+mod bisect;
+#[cfg(feature = "cli")]
 pub mod cli;
 #[cfg(feature = "cli")]
 mod compare;

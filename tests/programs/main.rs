@@ -2,6 +2,7 @@
 
 mod attach;
 mod bad_input;
+mod bisect;
 mod convert;
 mod downloads;
 mod gpu;

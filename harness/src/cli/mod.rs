@@ -1,5 +1,6 @@
 //! The `harness` program.
 
+mod bisect;
 mod command;
 mod compare;
 mod hunt;
@@ -34,6 +35,7 @@ enum Command {
     Watch(Box<watch::Watch>),
     #[command(hide = true)]
     Guard(watch::Guard),
+    Bisect(Box<bisect::Bisect>),
     Compare(compare::Compare),
     Sweep(sweep::Sweep),
     Plan(plan::PlanArgs),
@@ -45,6 +47,7 @@ pub fn main() -> ExitCode {
         None => cli.hunt.run(),
         Some(Command::Watch(command)) => command.run(),
         Some(Command::Guard(command)) => command.run(),
+        Some(Command::Bisect(command)) => command.run(),
         Some(Command::Compare(command)) => command.run(),
         Some(Command::Plan(command)) => command.run(),
         Some(Command::Sweep(command)) => command.run(),

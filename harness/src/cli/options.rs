@@ -23,7 +23,7 @@ use crate::workload::{Lengths, Pattern, Workload};
 /// A year. Anything longer is a slip, and could overflow a clock.
 const LONGEST_TIME: Duration = Duration::from_secs(366 * 86_400);
 
-#[derive(Args)]
+#[derive(Args, Clone)]
 #[command(next_help_heading = "Load")]
 pub struct LoadArgs {
     /// Requests in flight at once

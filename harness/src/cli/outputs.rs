@@ -74,8 +74,8 @@ impl Outputs {
             true => Ok(()),
             false => io::stdout().write_all(report.to_text().as_bytes()),
         };
-        for run in report.runs.iter_mut().filter(|_| self.no_series) {
-            (run.calls, run.size_classes) = (Vec::new(), Vec::new());
+        if self.no_series {
+            report.drop_series();
         }
         json.as_ref().map_or(Ok(()), |file| write_json(file, &report))?;
         evidence.as_ref().map_or(Ok(()), |file| write_json(file, &report.recording.as_deref()))?;

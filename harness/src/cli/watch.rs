@@ -1,7 +1,7 @@
 //! `harness watch`.
 
 use std::ffi::OsString;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
 use anyhow::{Context, Result, anyhow, ensure};
@@ -13,10 +13,11 @@ use super::llama_server::PromptCache;
 use super::options::{LoadArgs, names};
 use super::outputs::ReportArgs;
 use super::prompts;
+use crate::report::Report;
 use crate::targets::address::Address;
 use crate::targets::server::{self, Body, Client, VOCABULARY};
 use crate::targets::watched::{Allocator, Program, guardian};
-use crate::targets::{loaded, script};
+use crate::targets::{Hunt, loaded, script};
 use crate::workload::Pattern;
 
 /// Each request in flight is a thread and a socket.
@@ -27,8 +28,16 @@ const LEAST_CONTEXT: usize = 128;
 
 /// Hunt another program, unmodified: a script or a service
 #[derive(Args)]
-#[command(group = ArgGroup::new("program").required(true).args(["pid", "command"]))]
 pub struct Watch {
+    #[command(flatten)]
+    watched: Watched,
+    #[command(flatten)]
+    reports: ReportArgs,
+}
+
+#[derive(Args, Clone)]
+#[command(group = ArgGroup::new("program").required(true).args(["pid", "command"]))]
+pub(super) struct Watched {
     /// Drive the server that answers here, such as http://127.0.0.1:8080
     #[arg(long)]
     url: Option<String>,
@@ -61,20 +70,43 @@ pub struct Watch {
     command: Vec<OsString>,
     #[command(flatten)]
     load: LoadArgs,
-    #[command(flatten)]
-    reports: ReportArgs,
 }
 
 impl Watch {
     pub fn run(self) -> Result<ExitCode> {
-        let inputs = self.command.iter().map(Into::into).chain(self.load.prompts.clone());
-        let outputs = self.reports.check(inputs.chain(self.body_file().map(Into::into)))?;
-        let address = self.url.as_deref().map(Address::parse).transpose()?;
-        let client = address
-            .clone()
-            .filter(|_| self.own_load.is_none())
-            .map(|address| self.client(address))
-            .transpose()?;
+        let outputs = self.reports.check(self.watched.inputs())?;
+        outputs.write(self.watched.watch(&self.watched.hunt()?)?)
+    }
+}
+
+impl Watched {
+    /// What may be files that no report must replace.
+    pub fn inputs(&self) -> Vec<PathBuf> {
+        self.command
+            .iter()
+            .map(Into::into)
+            .chain(self.load.prompts.clone())
+            .chain(self.body_file().map(Into::into))
+            .collect()
+    }
+
+    pub fn has_in_command(&self, text: &str) -> bool {
+        self.command.iter().any(|word| word.to_string_lossy().contains(text))
+    }
+
+    pub fn with_in_command(&self, text: &str, instead: &str) -> Self {
+        let replace =
+            |word: &OsString| word.to_str().map_or(word.clone(), |word| word.replace(text, instead).into());
+        Self { command: self.command.iter().map(replace).collect(), ..self.clone() }
+    }
+
+    fn prompt_cache(&self) -> Option<PromptCache> {
+        PromptCache::of(&self.command, self.pid).filter(|_| self.load.cache_limit.is_none())
+    }
+
+    /// Checks the options.
+    pub fn hunt(&self) -> Result<Hunt> {
+        let client = self.client()?;
         ensure!(
             self.load.parallel <= MAX_PARALLEL,
             "--parallel is {}, and a server is sent at most {MAX_PARALLEL} at once",
@@ -100,25 +132,33 @@ impl Watch {
             workload.vocab = char::MAX.into();
             self.load.use_prompts(&mut workload, characters.collect());
         }
-        let mut hunt = self.load.hunt(workload)?;
-        let prompt_cache = PromptCache::of(&self.command, self.pid).filter(|_| hunt.cache_limit.is_none());
-        hunt.cache_limit = hunt.cache_limit.or(prompt_cache.as_ref().map(PromptCache::cap_bytes));
+        let hunt = self.load.hunt(workload)?;
+        Ok(Hunt {
+            cache_limit: hunt.cache_limit.or(self.prompt_cache().map(|cache| cache.cap_bytes())),
+            ..hunt
+        })
+    }
 
+    pub fn watch(&self, hunt: &Hunt) -> Result<Report> {
+        let (address, client) = (self.address()?, self.client()?);
         let words = redact(self.command.iter().map(|word| word.to_string_lossy().into_owned()));
         let (program, subject) = match self.pid {
             Some(pid) => {
                 (if self.attach { Program::Attach(pid) } else { Program::Pid(pid) }, format!("process {pid}"))
             }
-            None => (Program::Command(self.command, self.allocator), quote(words.iter().map(String::as_str))),
+            None => (
+                Program::Command(self.command.clone(), self.allocator),
+                quote(words.iter().map(String::as_str)),
+            ),
         };
         let mut report = match (&client, &self.own_load) {
-            (Some(client), _) => server::watch(&program, client, &hunt)?,
-            (_, Some(load)) => loaded::watch(&program, address.as_ref(), load, &hunt)?,
-            _ => script::watch(&program, &hunt)?,
+            (Some(client), _) => server::watch(&program, client, hunt)?,
+            (_, Some(load)) => loaded::watch(&program, address.as_ref(), load, hunt)?,
+            _ => script::watch(&program, hunt)?,
         };
         let is_timed = self.pid.is_some() || hunt.duration.is_some() || self.own_load.is_some();
         report.next_command = self.load.next_command(&report, is_timed);
-        prompt_cache.inspect(|cache| cache.explain(&mut report));
+        self.prompt_cache().inspect(|cache| cache.explain(&mut report));
         let has_crashed =
             |failure: &String| ["by SIGABRT", "by SIGSEGV"].iter().any(|how| failure.contains(how));
         if self.allocator == Allocator::Jemalloc && report.failure.as_ref().is_some_and(has_crashed) {
@@ -135,14 +175,20 @@ impl Watch {
         report.provenance.allocator = self.pid.is_none().then(|| self.allocator.to_string());
         report.provenance.load =
             client.map(|_| format!("{}, {} requests", hunt.workload, hunt.workload.requests));
-        outputs.write(report)
+        Ok(report)
     }
 
     fn body_file(&self) -> Option<&Path> {
         self.body.as_deref()?.strip_prefix('@').map(Path::new)
     }
 
-    fn client(&self, address: Address) -> Result<Client> {
+    fn address(&self) -> Result<Option<Address>> {
+        self.url.as_deref().map(Address::parse).transpose()
+    }
+
+    /// `None` if the harness sends no requests.
+    fn client(&self) -> Result<Option<Client>> {
+        let Some(address) = self.address()?.filter(|_| self.own_load.is_none()) else { return Ok(None) };
         let text = self.body_file().map(read_text).transpose()?.or(self.body.clone());
         let header = |line: &String| {
             let parsed = line
@@ -153,6 +199,7 @@ impl Watch {
         let key = self.api_key.as_ref().map(|key| format!("authorization: Bearer {key}"));
         let headers = self.header.iter().chain(&key).map(header).collect::<Result<_>>()?;
         Client::new(address, text.as_deref().map(Body::new).transpose()?, headers, self.model.clone())
+            .map(Some)
     }
 }
 

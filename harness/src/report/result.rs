@@ -128,6 +128,11 @@ impl Report {
         }
     }
 
+    /// Leaves out the samples of each call.
+    pub fn drop_series(&mut self) {
+        self.runs.iter_mut().for_each(|run| (run.calls, run.size_classes) = (Vec::new(), Vec::new()));
+    }
+
     pub fn has(&self, cause: Cause) -> bool {
         self.findings.iter().any(|finding| finding.cause == Some(cause))
     }

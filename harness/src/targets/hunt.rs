@@ -90,6 +90,10 @@ impl Hunt {
         }
     }
 
+    pub fn is_interrupted(&self) -> bool {
+        self.interrupt.load(Ordering::Relaxed)
+    }
+
     /// The workload that was asked for, then the others.
     pub(super) fn workloads(&self) -> Vec<Workload> {
         let others = if self.others { self.workload.brief_others() } else { Vec::new() };

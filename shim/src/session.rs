@@ -50,7 +50,9 @@ pub fn begin(flags: &[(Flag, bool)]) -> io::Result<()> {
     link::attach(|shared| {
         let flags = flags.iter().copied().chain([(Flag::Python, python::is_present())]);
         flags.filter(|(_, is_set)| *is_set).for_each(|(flag, _)| shared.set(flag));
-        shared.python.store(python::minor_version().unwrap_or(0), Relaxed);
+        (0..2).for_each(|index| {
+            shared.python[index].store(python::part_of_version(index + 1).unwrap_or(0), Relaxed)
+        });
         shared.main_thread.store(thread::current() as u64, Relaxed);
     })
 }

@@ -163,7 +163,7 @@ fn onednns_cache_is_bounded() {
 fn pydantic_leaks_type_adapters_until_2_5_3() {
     let watch = |environment| Watch::new("").python(environment, "type_adapter.py", "");
     let line = line_of("type_adapter.py", "TypeAdapter(list");
-    watch("leaking").ends(LEAK).has_leaks(1).is_located_at(&line);
+    watch("leaking").ends(LEAK).has_leaks(1).is_located_at(&line).shows("pydantic 2.5.2");
     watch("fixed").ends(CLEAN);
 }
 
@@ -286,6 +286,22 @@ fn a_service_is_judged_under_a_load_from_outside() {
             .is_held_by("`audit`, a global of service.py");
         watch_service(server, arguments, true);
     }
+}
+
+#[test]
+#[ignore = "needs FastAPI, uvicorn and gunicorn"]
+fn a_service_is_settled_by_one_command() {
+    let (folder, port) = (Folder::new(), free_port());
+    let body = folder.write("body.json", r#"{"text": "{prompt}"}"#);
+    let options = format!("--workload steady --url 127.0.0.1:{port}/predict --body @{}", body.display());
+    let watch = || {
+        let mut watch =
+            Watch::new(&options).program(tool("service/bin/uvicorn"), &format!("service:app --port {port}"));
+        watch.command.current_dir(case(""));
+        watch
+    };
+    watch().ends(LEAK).has_leaks(1).is_located_at("service.py:12").is_held_by("`audit`");
+    watch().env("FIXED", "1").ends(CLEAN);
 }
 
 #[test]

@@ -133,9 +133,9 @@ pub struct Shared {
     pub garbage: Garbage,
     /// In a visit, how many blocks from before it have been freed.
     pub older_freed: AtomicU64,
-    /// The address of the main thread's descriptor, and the minor version of its CPython or 0.
+    /// The address of the main thread's descriptor, and the minor and the micro version of its CPython, or zeros.
     pub main_thread: AtomicU64,
-    pub python: AtomicU32,
+    pub python: [AtomicU32; 2],
     flags: AtomicU32,
     statistics: [AtomicU64; 7],
     pub table: Table,

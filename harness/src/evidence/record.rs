@@ -205,6 +205,9 @@ pub(crate) struct Record {
     pub unread_gpu: Option<String>,
     /// How to look into its collected heap with that runtime's own tools.
     pub heap_tools: Option<String>,
+    /// Its interpreter's name and version, and where it has loaded packages from.
+    pub python: Option<String>,
+    pub package_folders: Vec<String>,
     /// Whether the run went on without it.
     pub has_ended_early: bool,
     pub readings: Vec<Reading>,

@@ -12,7 +12,7 @@ const NAMED_CALLS: usize = 3;
 
 impl Report {
     /// What follows the verdict on the first line.
-    pub(super) fn headline(&self) -> String {
+    pub(crate) fn headline(&self) -> String {
         let first = self.accounts(false).into_iter().next();
         match (&self.failure, self.verdict, first) {
             (Some(failure), ..) => {
@@ -64,6 +64,7 @@ impl Report {
         let subject = [&self.provenance.subject, &self.provenance.model].into_iter().flatten().cloned();
         let facts = [
             ("Subject", subject.reduce(|subject, model| format!("{subject}, {model}"))),
+            ("Python", self.python()),
             ("Load", self.runs.first().map(load)),
             (
                 "Requests",
@@ -104,6 +105,11 @@ impl Report {
             .map(|gap| ("Not clean", Some(gap.clone())));
         let all = facts.into_iter().chain(gaps).chain([("To settle", self.next_command.clone())]);
         all.filter_map(|(label, text)| Some((label, text?))).collect()
+    }
+
+    fn python(&self) -> Option<String> {
+        let packages = self.provenance.packages.iter().map(|(name, version)| format!(", {name} {version}"));
+        Some(self.provenance.python.clone()? + &String::from_iter(packages))
     }
 
     fn heap(&self) -> Option<String> {

@@ -9,6 +9,7 @@ mod holding;
 mod html;
 mod location;
 mod markdown;
+mod packages;
 mod provenance;
 mod result;
 mod run;

@@ -1,5 +1,7 @@
 //! Where, when and how a run was made.
 
+use std::collections::BTreeMap;
+
 use serde::{Deserialize, Serialize};
 
 /// What a run needs to be repeated or compared. It holds no prompt and nothing from the environment.
@@ -18,6 +20,9 @@ pub struct Provenance {
     pub model_sha256: Option<String>,
     /// What a watched command was run on.
     pub allocator: Option<String>,
+    /// A watched program's interpreter, and the versions of the packages that are in the findings' stacks.
+    pub python: Option<String>,
+    pub packages: BTreeMap<String, String>,
     pub threads: Option<usize>,
     pub kernels: Option<String>,
     pub seed: Option<u64>,

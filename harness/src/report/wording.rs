@@ -1,10 +1,10 @@
 //! A judgement in words.
 
 use super::finding::Finding;
-use super::holding;
 use super::location::locate;
 use super::result::{Report, Rerun, Sensitivity};
 use super::run::Run;
+use super::{holding, packages};
 use crate::evidence::{Evidence, Experiment, Gap, Holding, Quantity, Unit};
 use crate::judge::{self, Case, Cause, Judgement, Source, Trend, Verdict};
 use crate::thresholds::LEAST_MARKED_READINGS;
@@ -52,6 +52,17 @@ impl Report {
             format!("Within the tolerance, {place} kept {}. --tolerance 0 would judge it.", faint.summary)
         }));
         self.notes.extend(self.advice_on_symbols());
+        let records = || evidence.trials.iter().flat_map(|trial| &trial.records);
+        let frames = self
+            .findings
+            .iter()
+            .chain(&self.undecided)
+            .flat_map(|finding| &finding.parts)
+            .flat_map(|part| &part.stack);
+        self.provenance.packages =
+            packages::in_frames(frames, records().flat_map(|record| &record.package_folders));
+        self.provenance.python =
+            records().max_by_key(|record| record.allocations).and_then(|record| record.python.clone());
         if let Some(run) = self.runs.first() {
             self.heap_growth_bytes = run.heap_growth();
             self.peak_anonymous_bytes = run.calls.iter().map(|call| call.anonymous_bytes).max().unwrap_or(0);

@@ -22,8 +22,9 @@ pub fn is_present() -> bool {
     version().is_some()
 }
 
-pub fn minor_version() -> Option<u32> {
-    version()?.strip_prefix("3.")?.split('.').next()?.parse().ok()
+/// The major version is number 0.
+pub fn part_of_version(index: usize) -> Option<u32> {
+    version()?.split(|character: char| !character.is_ascii_digit()).nth(index)?.parse().ok()
 }
 
 pub fn is_free_threaded() -> bool {
@@ -42,7 +43,7 @@ pub fn choose_allocator() {
 }
 
 pub fn start() {
-    if let Some(minor) = minor_version().filter(|_| !is_free_threaded()) {
+    if let Some(minor) = part_of_version(1).filter(|_| !is_free_threaded()) {
         frames::start(minor).into_iter().for_each(unwind::hide_interpreter);
         collector::start();
     }

@@ -1,5 +1,6 @@
 //! One watched process: through the shim's table if it has one, and from /proc alone if not.
 
+use std::collections::BTreeSet;
 use std::fs::File;
 use std::io;
 use std::os::fd::AsRawFd;
@@ -75,6 +76,7 @@ pub(crate) struct Member {
     heap: Option<[u64; 2]>,
     unread_gpu: Option<String>,
     jvm: Jvm,
+    package_folders: BTreeSet<String>,
     /// glibc's share of its memory, and the seconds spent on counting that.
     free_chunks: (Option<f64>, f64),
 }
@@ -115,6 +117,7 @@ impl Member {
             heap: None,
             unread_gpu: None,
             jvm: Jvm::default(),
+            package_folders: BTreeSet::new(),
             free_chunks: (None, 0.0),
         }
     }
@@ -193,6 +196,13 @@ impl Member {
         let mut mappings = Mappings::read(&self.process);
         let Some(status) = self.status() else { return };
         self.mappings = mappings.all.iter().map(|mapping| (mapping.kind, mapping.rss_bytes)).collect();
+        let folders = BTreeSet::from_iter(
+            mappings
+                .all
+                .iter()
+                .filter_map(|mapping| Some(mapping.path.as_ref()?.rsplit_once("-packages/")?.0)),
+        );
+        self.package_folders.extend(folders.into_iter().map(|folder| format!("{folder}-packages")));
         let in_library =
             || mappings.all.iter().find_map(|mapping| Collector::in_library(mapping.path.as_deref()?));
         self.contents.collector = self.contents.collector.or_else(in_library);
@@ -291,7 +301,7 @@ impl Member {
             is_partly_traced: shared.has(Flag::Late),
             ..Places::default()
         };
-        let python = Some(shared.python.load(Relaxed)).filter(|minor| *minor > 0);
+        let python = Some(shared.python[0].load(Relaxed)).filter(|minor| *minor > 0);
         let heap = Heap { process: &self.process, table: &shared.table, python, places };
         let least_bytes = if self.makes_marks { 0 } else { BLOCK_TOLERANCE / NOTABLE };
         if !shared.has(Flag::Finalizing) {
@@ -347,6 +357,10 @@ impl Member {
         };
         let pid = if was_started_here { "$(pgrep -n java)".into() } else { self.process.pid.to_string() };
         Record {
+            python: self.shared().filter(|shared| shared.has(Flag::Python)).map(|shared| {
+                format!("CPython 3.{}.{}", shared.python[0].load(Relaxed), shared.python[1].load(Relaxed))
+            }),
+            package_folders: self.package_folders.iter().cloned().collect(),
             unread_gpu: self.unread_gpu.clone(),
             heap_tools: self.contents.collector.map(|collector| collector.tools(&pid)),
             process: Some(format!("{} (process {})", self.name, self.process.pid)),

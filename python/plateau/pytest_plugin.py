@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import json
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -27,7 +28,7 @@ _ROUNDS = 200
 # Unless the mark gives its rounds, a slow test stops early.
 _LEAST_ROUNDS, _SECONDS = 12, 20
 _HARNESS_OPTIONS = {"tolerance": "--tolerance", "cache_limit": "--cache-limit"}
-# pytest keeps a little for each run of a fixture.
+# Growth at a line of these is no fault of the test.
 _RUNNER = ("/_pytest/", "/pluggy/", __file__)
 _NOT_LEAKS = {"bounded-cache", "high-water", "first-touch", "allocator-retention", "page-cache"}
 
@@ -80,7 +81,11 @@ def _watch(item: pytest.Item, options: list[str]) -> str:
         )
         if not file.exists():
             return run.stderr or f"the harness ended with status {run.returncode}"
-        return "" if _passes(json.loads(file.read_bytes())) else run.stdout.split("\nSubject ")[0]
+        return (
+            ""
+            if _passes(json.loads(file.read_bytes()))
+            else re.split(r"\n\n(?:Mark|Subject) ", run.stdout)[0]
+        )
 
 
 def _command(item: pytest.Item) -> list[str]:
@@ -108,10 +113,14 @@ def pytest_runtestloop(session: pytest.Session) -> bool | None:
     mark = item.get_closest_marker("plateau")
     rounds = mark.kwargs.get("rounds") if mark else None
     seconds = 0.0
+    finalizers: list[tuple[list[Any], int]] = []
     for number in range(1, (rounds or _ROUNDS) + 1):
         start = time.monotonic()
         _run(item, number)
         seconds += time.monotonic() - start if number > 1 else 0
+        finalizers = finalizers or _finalizers(item)
+        for pending, count in finalizers:
+            del pending[count:]
         plateau.round()
         if rounds is None and number >= _LEAST_ROUNDS and seconds > _SECONDS:
             break
@@ -125,3 +134,9 @@ def _run(item: pytest.Item, number: int) -> None:
             pytest.exit(f"the test did not pass in round {number}:\n{report.longreprtext}", returncode=1)
     item._report_sections.clear()
     item.user_properties.clear()
+
+
+def _finalizers(item: pytest.Item) -> list[tuple[list[Any], int]]:
+    """Each fixture's list, and its length. A wider one gets an entry each time that a test's own fixture uses it."""
+    fixtures = item._fixtureinfo.name2fixturedefs.values() if isinstance(item, pytest.Function) else []
+    return [(each._finalizers, len(each._finalizers)) for named in fixtures for each in named]

@@ -198,8 +198,16 @@ pub(super) fn series(progress: &[f64], values: &[f64], caution: Caution) -> Cour
         kept[index] = if kept[index] > kept[index - 1] + dip { kept[index] } else { kept[index - 1] }
     });
     // Between two troughs the floor has risen to the second already, so only the troughs are looked at.
-    let is_trough =
-        |index: &usize| [0, last].contains(index) || values[*index] <= kept[*index] + WITHIN_NOISE * noise;
+    // The foot of the next tooth is low too, but it climbs much faster than the floor does.
+    let is_steep = |to: usize| {
+        values[to] - values[to - 1]
+            > ALIKE_STEPS * (kept[last] - kept[0]) * (progress[to] - progress[to - 1]) / length
+    };
+    let is_trough = |&index: &usize| {
+        [0, last].contains(&index)
+            || values[index] <= kept[index] + WITHIN_NOISE * noise
+                && !(is_steep(index) && is_steep(index + 1))
+    };
     let (at, troughs): (Vec<f64>, Vec<f64>) =
         (0..=last).filter(is_trough).map(|index| (progress[index] / length, kept[index])).unzip();
     let course = Course {
@@ -252,6 +260,27 @@ mod tests {
             assert_eq!(trend((0..length).map(|n| 10 * n + n % 2 * 15)), Trend::Rising, "{length}");
             assert_eq!(trend((0..10 * length).map(|n| n + n % length * 20)), Trend::Rising, "{length}");
         }
+    }
+
+    #[test]
+    fn a_ramp_under_a_sawtooth_is_hardly_ever_left_undecided() {
+        let caution =
+            Caution { plateau: PLATEAU, may_be_one_buffer: true, epoch_readings: 3, least_noise: 0.0 };
+        let is_missed = |seed: &u64| {
+            // A reading has the lowest value since the one before, which may miss a trough by a tick.
+            let (mut rng, mut readings) = (fastrand::Rng::with_seed(*seed), vec![(0, 0.0)]);
+            while let Some(&(last, _)) = readings.last().filter(|(tick, _)| *tick < 590) {
+                let ticks = last + 1..=last + 1 + last / rng.usize(56..72);
+                let value =
+                    |tick: usize| (tick % 64 + usize::from(rng.u8(..8) > 0)) as f64 + tick as f64 / 20.0;
+                readings.push((*ticks.end(), ticks.map(value).fold(f64::MAX, f64::min)));
+            }
+            let end = readings[readings.len() - 1].0 as f64;
+            let (progress, values): (Vec<f64>, Vec<f64>) =
+                readings.into_iter().map(|(tick, value)| (tick as f64 / end, value)).unzip();
+            series(&progress, &values, caution).trend != Trend::Rising
+        };
+        assert!((0..1000).filter(is_missed).count() <= 5);
     }
 
     #[test]

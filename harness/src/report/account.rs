@@ -72,7 +72,6 @@ fn place(finding: &Finding, is_for_terminal: bool) -> Vec<String> {
             finding
                 .container
                 .iter()
-                .filter(|_| finding.held_by.is_none())
                 .map(|line| format!("a list or table grows with it at {}", file_first(line))),
         )
         .chain(libraries.map(|(line, bytes)| format!("allocated by {}{}", file_first(line), share(*bytes))))

@@ -80,10 +80,18 @@ impl Report {
                 "{address} is answered by a process that is not watched, as under `docker run` or behind a proxy; run the \
                  harness where the server runs, or give the server's own --pid and --url"
             ),
-            Gap::UnreadGpu(reason) => format!("the program has a GPU open, whose memory could not be read; {reason}"),
-Gap::FewCollections => "its collector hardly ran, so what it would leave is not known; give it more work".into(),
-Gap::IdleUnderLoad => "the program was no busier under the load than without it; check where the load sends its requests".into(),
-Gap::Skipped(_) => format!(
+            Gap::UnreadGpu(reason) => {
+                format!("the program has a GPU open, whose memory could not be read; {reason}")
+            }
+            Gap::FewCollections => {
+                "its collector hardly ran, so what it would leave is not known; give it more work".into()
+            }
+            Gap::IdleUnderLoad => {
+                "the program was no busier under the load than without it; check where the load \
+                                   sends its requests"
+                    .into()
+            }
+            Gap::Skipped(_) => format!(
                 "the budget ran out before {} had been run",
                 count(self.skipped.len() as u64, "workload")
             ),
@@ -171,9 +179,10 @@ fn finding(case: &Case, evidence: &Evidence, available_bytes: Option<u64>) -> Fi
     let is_open = case.trend != Trend::Level;
     let records = evidence.trial(case.workload, case.experiment).into_iter().flat_map(|trial| &trial.records);
     let record = records.into_iter().find(|record| record.process.as_ref() == case.processes.first());
+    let is_in_pages = case.source.is_of_pages() || case.source == Source::Mapping;
     let heap_tools = record
         .and_then(|record| record.heap_tools.clone())
-        .filter(|_| is_open && case.source.is_of_pages() && case.cause != Some(Cause::GpuLeak));
+        .filter(|_| is_open && is_in_pages && case.cause != Some(Cause::GpuLeak));
     let may_be_freed = case.trend == Trend::Rising
         && case.source == Source::Gauge(Quantity::Resident)
         && heap_tools.is_none()

@@ -149,3 +149,15 @@ fn without_attaching_what_glibc_keeps_is_not_called_a_leak() {
     assert!(watch("holes", 3).contains("freed memory that glibc keeps"));
     assert!(watch("none", 1).contains("--attach"));
 }
+
+#[test]
+fn a_leak_that_is_spread_over_workers_counts_as_one() {
+    let folder = Folder::new();
+    let mut workers = Command::new("sh");
+    workers
+        .args(["-c", "for _ in 1 2 3 4 5 6; do $0 none clock & done; wait"])
+        .arg(crate::watch::compile(&folder, &[]));
+    let running = Running(workers.env("RATE", "6e5").spawn().unwrap());
+    let report = harness(&format!("watch --json - --pid {}", running.0.id())).json(1);
+    assert!(finding(&report, "leak")["processes"].as_array().unwrap().len() > 1);
+}

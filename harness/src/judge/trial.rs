@@ -23,7 +23,17 @@ pub(crate) struct Sensitivity {
 }
 
 impl Sensitivity {
-    /// Of several processes or phases, the one that says least counts.
+    /// A leak may be spread over all the workers.
+    fn beside(self, other: Self) -> Self {
+        let coarser = self.coarser(other);
+        if self.unit == other.unit {
+            Self { blocks: self.blocks + other.blocks, anything: self.anything + other.anything, ..coarser }
+        } else {
+            coarser
+        }
+    }
+
+    /// Of several phases, or a launcher and its workers, the one that says least counts.
     fn coarser(self, other: Self) -> Self {
         Self {
             anything: self.anything.max(other.anything),
@@ -59,7 +69,7 @@ pub(super) fn examine(trial: &Trial, stacks: &Stacks, tolerance: Option<u64>) ->
         let is_launcher =
             record.is_launcher || !record.sees_heap && has_children && most_allocations > IDLE_ALLOCATIONS;
 
-        let (process, mut is_judged) = (Process { trial, record, stacks, tolerance }, false);
+        let (process, mut judged) = (Process { trial, record, stacks, tolerance }, None::<Sensitivity>);
         let parts = window::parts(record);
         outcome
             .cases
@@ -74,23 +84,35 @@ pub(super) fn examine(trial: &Trial, stacks: &Stacks, tolerance: Option<u64>) ->
                 outcome.gaps.extend(is_uncollected.then_some(Gap::FewCollections));
                 outcome
                     .cases
-                    .extend(retention(&process.scene(&part, part.for_gauges())).filter(|_| !is_judged));
-                (if is_launcher { &mut of_launchers } else { &mut of_workers }).push(sensitivity);
-                is_judged = true;
+                    .extend(retention(&process.scene(&part, part.for_gauges())).filter(|_| judged.is_none()));
+                judged = judged.into_iter().chain([sensitivity]).reduce(Sensitivity::coarser);
             }
         }
-        if !is_judged && !is_launcher && (!is_brief || is_busiest) {
+        (if is_launcher { &mut of_launchers } else { &mut of_workers }).extend(judged);
+        if judged.is_none() && !is_launcher && (!is_brief || is_busiest) {
             outcome.gaps.push(match window::marks(record).0.len() {
                 0 => Gap::NoSteadyPart(record.process.clone()),
                 marks => Gap::FewMarks(marks),
             });
         }
     }
+    // Pages that rise steadily in several workers count together.
+    let is_spread = |case: &Case| {
+        case.is_faint && case.trend == Trend::Rising && case.source == Source::Gauge(Quantity::Resident)
+    };
+    let widest = trial.records.iter().map(|record| Tolerance::of(record, tolerance).pages).max().unwrap_or(0);
+    if outcome.cases.iter().filter(|case| is_spread(case)).map(|case| case.steady_bytes()).sum::<f64>()
+        > widest as f64
+    {
+        outcome.cases.iter_mut().filter(|case| is_spread(case)).for_each(|case| case.is_faint = false);
+    }
     // A launcher is not traced, which says nothing of how well the blocks of its children are seen.
     let blocks_of_children = |launcher: Sensitivity| Sensitivity { blocks: 0.0, ..launcher };
     outcome.sensitivity = match of_workers.is_empty() {
         true => of_launchers.into_iter().reduce(Sensitivity::coarser),
         false => of_workers
+            .into_iter()
+            .reduce(Sensitivity::beside)
             .into_iter()
             .chain(of_launchers.into_iter().map(blocks_of_children))
             .reduce(Sensitivity::coarser),

@@ -44,6 +44,8 @@ fn python_holders_are_told_by_their_names_and_never_by_a_key() {
         ),
         ("cache", "`remembered`, a global of keepers.py / functools.cache or lru_cache / dict / bytes"),
         ("local", "`results`, a local of main in keepers.py / list / bytes"),
+        ("data", "`settings`, a global of keepers.py / Plain / list / bytes"),
+        ("text", "`text`, a global of keepers.py / str"),
         ("key", "`users`, a global of keepers.py / dict / list / bytes"),
     ] {
         let report = harness("watch --json - -- python3").args([KEEPERS, way]).json(1);

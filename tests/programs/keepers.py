@@ -25,7 +25,7 @@ def make_recorder():
     return lambda item: seen.append(item)
 
 
-@functools.lru_cache(maxsize=None)
+@functools.cache
 def remembered(number):
     return bytes(50_000)
 
@@ -38,6 +38,8 @@ def in_a_cycle(size):
 log, plain, slotted, record, per_thread = [], Plain(), Slotted(), make_recorder(), threading.local()
 users = {"secret_name": []}
 per_thread.items = []
+settings, text = Plain(), ""
+setattr(settings, min(users), [])
 
 
 def keep(way, item):
@@ -47,18 +49,22 @@ def keep(way, item):
         "slot": slotted.queue.append,
         "closure": record,
         "key": users["secret_name"].append,
+        "data": getattr(settings, min(users)).append,
         "thread": per_thread.items.append,
     }
     ways[way](item)
 
 
 def main(way):
+    global text
     results = []
     if way == "cycle":
         gc.disable()
     for number in range(16):
         if way == "local":
             results.append(bytes(50_000))
+        elif way == "text":
+            text += "a" * 50_000
         elif way == "cache":
             remembered(number)
         elif way == "reference":

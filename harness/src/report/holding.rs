@@ -49,7 +49,7 @@ pub(super) fn of(case: &Case, evidence: &Evidence) -> Option<Holding> {
 /// The line that follows a finding's place.
 pub(super) fn words(holding: &Holding) -> String {
     match holding {
-        Holding::Held { steps, .. } if steps.is_empty() => "still reachable, but from no one holder".into(),
+        Holding::Held { steps, .. } if steps.is_empty() => "still reachable, but its holder could not be told".into(),
         Holding::Held { steps, .. } => format!("held by {}", steps.join(" → ")),
         Holding::Lost => "lost: nothing points to these".into(),
         Holding::LostReference => {

@@ -1,8 +1,8 @@
 //! A way through the graph, in the program's own names.
 //!
-//! Only the names of variables, attributes and types are read. The keys of any other dict are the user's data.
+//! Only the names of types, and those that the program's code uses, are read. Any other key is the user's data.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 
 use plateau_tracer::table::Origin;
 
@@ -28,6 +28,8 @@ pub(super) struct Namer<'a> {
     /// Many ways share their start.
     attributes: HashMap<(NodeId, NodeId), Option<String>>,
     globals: HashMap<usize, String>,
+    /// The addresses of the strings that code uses as names.
+    names_in_code: HashSet<usize>,
 }
 
 fn is_identifier(name: &str) -> bool {
@@ -50,7 +52,22 @@ fn type_name(python: &Python, object: &Object) -> String {
 
 impl<'a> Namer<'a> {
     pub fn new(graph: &'a Graph) -> Self {
-        Self { graph, attributes: HashMap::new(), globals: HashMap::new() }
+        let mut names_in_code = HashSet::new();
+        let code = (0..graph.nodes.len() as NodeId)
+            .filter_map(|node| graph.object(node))
+            .filter(|object| object.kind.shape == Shape::Code);
+        if let Some(python) = &graph.python {
+            let mut offset = None;
+            for code in code {
+                offset = offset.or_else(|| Some(python.field(code, "co_names")? - code.address));
+                let names =
+                    offset.and_then(|offset| python.object_at(python.memory.word(code.address + offset)));
+                names.inspect(|names| {
+                    python.memory.scan(python.items(names), |_, name| _ = names_in_code.insert(name))
+                });
+            }
+        }
+        Self { graph, attributes: HashMap::new(), globals: HashMap::new(), names_in_code }
     }
 
     /// The root, and each holder from there. The last node is left out unless it is a Python object.
@@ -83,7 +100,7 @@ impl<'a> Namer<'a> {
                 (names.join(", or "), false)
             }
             Root::ThreadLocal => ("a thread-local variable".into(), false),
-            Root::Stack | Root::Doubtful => ("a thread's stack".into(), false),
+            Root::Stack | Root::Doubtful => ("a thread's stack or thread-local variables".into(), false),
         };
         let mut steps = vec![Step::Named(first)];
         // The native memory under the last of Python's objects is that object's own business.
@@ -104,7 +121,11 @@ impl<'a> Namer<'a> {
         // What a running function holds is kept by that, whatever keeps its thread.
         let is_local = |step: &Step| matches!(step, Step::Named(name) if name.contains("`, a local of "));
         let is_native = !matches!(root, Root::Module { .. });
-        steps.split_off(steps.iter().rposition(is_local).filter(|_| is_native).unwrap_or(0))
+        match steps.iter().rposition(is_local).filter(|_| is_native) {
+            // A stack holds Python's objects only in passing, so their real holder was missed.
+            None if matches!(root, Root::Stack) && last_object.is_some() => Vec::new(),
+            first => steps.split_off(first.unwrap_or(0)),
+        }
     }
 
     fn step(&mut self, before: &[NodeId], node: NodeId, is_last: bool) -> Vec<Step> {
@@ -154,7 +175,11 @@ impl<'a> Namer<'a> {
         let find = || {
             let mut name = None;
             python.entries(object, |key, value| {
-                if value == address && name.is_none() {
+                // The interpreter's own names are in its file.
+                let is_built_in =
+                    || python.memory.mappings.containing(key).is_some_and(|mapping| mapping.path.is_some());
+                if value == address && name.is_none() && (self.names_in_code.contains(&key) || is_built_in())
+                {
                     name = python.text(key);
                 }
             });

@@ -25,7 +25,6 @@ struct Seen {
     birth: u64,
     size: usize,
     key: Key,
-    is_resized: bool,
     /// The reading that first saw it.
     born: u32,
 }
@@ -50,6 +49,7 @@ pub(crate) struct Census {
     slots: Vec<Option<Seen>>,
     regions: HashMap<usize, Region>,
     dead: HashMap<Key, Vec<Cohort>>,
+    largest_freed: HashMap<Key, usize>,
     /// The sites that changed outside start-up. No other can be judged, and they are few.
     changed: HashSet<Key>,
 }
@@ -108,7 +108,7 @@ impl Census {
             birth,
             size,
             key: Key { origin, is_mapping: kind == Kind::Mapping },
-            is_resized: kind == Kind::Resized,
+
             born: self.readings,
         });
         let old = std::mem::replace(&mut self.slots[slot], new);
@@ -120,6 +120,10 @@ impl Census {
                 blocks: 1,
             };
             add(self.dead.entry(old.key).or_default(), cohort);
+            self.largest_freed
+                .entry(old.key)
+                .and_modify(|size| *size = old.size.max(*size))
+                .or_insert(old.size);
             if old.is_region() {
                 self.regions.remove(&slot);
             }
@@ -130,8 +134,12 @@ impl Census {
     /// Whether a block was made during the work, and has lasted. A buffer that grows is new each time.
     fn is_kept(&self, seen: &Seen) -> bool {
         seen.born > 0
-            && (seen.born + 1 < self.readings || seen.is_resized)
+            && (seen.born + 1 < self.readings || self.has_outgrown(seen))
             && self.changed.contains(&seen.key)
+    }
+
+    fn has_outgrown(&self, seen: &Seen) -> bool {
+        self.largest_freed.get(&seen.key).is_some_and(|freed| seen.size > *freed)
     }
 
     fn kept(&self) -> impl Iterator<Item = (Seen, u64)> {
@@ -151,14 +159,11 @@ impl Census {
     pub fn rising_bytes(&self) -> HashMap<Key, u64> {
         let mut sites: HashMap<Key, (u64, u32, u32)> = HashMap::new();
         for (seen, bytes) in self.kept().filter(|(seen, _)| seen.born > self.steady_since) {
-            let (total, first, last) = sites.entry(seen.key).or_insert((0, seen.born, seen.born));
-            (*total, *first, *last) = (*total + bytes, seen.born.min(*first), seen.born.max(*last));
+            let since = if self.has_outgrown(&seen) { self.steady_since } else { seen.born };
+            let (total, first, last) = sites.entry(seen.key).or_insert((0, since, seen.born));
+            (*total, *first, *last) = (*total + bytes, since.min(*first), seen.born.max(*last));
         }
-        let largest_freed = |key: &Key| self.dead.get(key)?.iter().map(|cohort| cohort.bytes).max();
-        sites.retain(|key, (bytes, first, last)| {
-            3 * (*last - *first) >= self.readings - self.steady_since
-                || largest_freed(key).is_some_and(|freed| *bytes > freed && first == last)
-        });
+        sites.retain(|_, (_, first, last)| 3 * (*last - *first) >= self.readings - self.steady_since);
         sites.into_iter().map(|(key, (bytes, ..))| (key, bytes)).collect()
     }
 

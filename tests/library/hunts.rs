@@ -280,10 +280,9 @@ fn the_tokenizers_crate_has_a_bounded_cache_that_leaks_on_reload() {
             }
         });
         let in_tokenizers = |cause| {
-            report
-                .findings
-                .iter()
-                .find(|f| f.cause == Some(cause) && f.stack.iter().any(|frame| frame.contains("tokenizers-")))
+            report.findings.iter().find(|f| {
+                f.cause == Some(cause) && f.stack.iter().any(|frame| frame.contains("tokenizers::"))
+            })
         };
         assert!(in_tokenizers(Cause::BoundedCache).is_some(), "{}", report.to_markdown());
         assert_eq!(

@@ -30,6 +30,8 @@ const GROWTH_IF_QUICK: f64 = 1.25;
 /// A program that runs on is stopped for no more than this, and one part in so many of its time.
 const FREE_TIME: Duration = Duration::from_millis(500);
 const TIME_SHARE: u32 = 5;
+/// The first look sees few blocks and may settle nothing, so a second is due however slow the machine is.
+const FREE_LOOKS: u32 = 2;
 /// gunicorn kills a worker that is silent for 30 seconds.
 const LONGEST_SEARCH: Duration = Duration::from_secs(15);
 /// The search takes some 150 bytes for each.
@@ -72,6 +74,7 @@ pub(crate) struct Holders {
     known: HashMap<Key, Known>,
     since: Instant,
     spent: Duration,
+    looks: u32,
     last_end: Instant,
     last_cost: Duration,
 }
@@ -82,6 +85,7 @@ impl Default for Holders {
             known: HashMap::new(),
             since: Instant::now(),
             spent: Duration::ZERO,
+            looks: 0,
             last_end: Instant::now(),
             last_cost: Duration::ZERO,
         }
@@ -94,7 +98,7 @@ impl Holders {
         let blocks = heap.table.blocks.heap_blocks();
         // Time that was saved up is not spent all at once.
         let has_time = || {
-            self.spent < FREE_TIME + self.since.elapsed() / TIME_SHARE
+            (self.looks < FREE_LOOKS || self.spent < FREE_TIME + self.since.elapsed() / TIME_SHARE)
                 && self.last_cost < FREE_TIME + 2 * self.last_end.elapsed()
         };
         if blocks > MAX_BLOCKS || pace == Pace::AsTimeAllows && !has_time() {
@@ -109,7 +113,7 @@ impl Holders {
         };
         if recent.iter().filter(is_news).map(|(_, bytes)| bytes).sum::<u64>() > least_bytes {
             self.look(heap, census, kept);
-            (self.last_end, self.last_cost) = (Instant::now(), began.elapsed());
+            (self.looks, self.last_end, self.last_cost) = (self.looks + 1, Instant::now(), began.elapsed());
         }
         self.spent += began.elapsed();
     }

@@ -92,7 +92,9 @@ fn a_thread_that_never_waits_keeps_its_registers() {
 
 #[test]
 fn what_cannot_be_attached_to_is_told_why() {
-    Running::busy(&Folder::new(), &["-static"], &[]).attach("").is_refused("does not use glibc as a library");
+    let mut program = Running::busy(&Folder::new(), &["-static"], &[]);
+    assert!(program.answers());
+    program.attach("").is_refused("does not use glibc as a library");
 }
 
 fn attach_under_load(fault: &str) -> Value {

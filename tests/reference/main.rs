@@ -30,6 +30,10 @@ fn outside_file(name: &str) -> PathBuf {
     given("PLATEAU_TEST_FILES", name)
 }
 
+fn llama_cpp_source(name: &str) -> PathBuf {
+    given("PLATEAU_TEST_TOOLS", "llama.cpp-source").join(name)
+}
+
 #[track_caller]
 fn assert_tokenizes_as_llama_cpp(model: &Path, text: &Path) {
     let ours = plateau("tokenize --model").arg(model).arg("--file").arg(text).json(0);

@@ -6,7 +6,7 @@ use plateau_models::{ChatTemplate, Model};
 use serde_json::{Value, json};
 
 use crate::support::{Folder, Run, Server, TINY, plateau, request, tiny};
-use crate::{given, outside_file};
+use crate::{given, llama_cpp_source};
 
 const TEMPLATES: [(&str, CallFormat); 9] = [
     ("Qwen-Qwen2.5-7B-Instruct", CallFormat::Hermes),
@@ -47,7 +47,7 @@ fn conversations_with_tools_are_rendered_as_transformers_does() {
         ],
     })
     .to_string();
-    let paths = TEMPLATES.map(|(name, _)| outside_file(&format!("templates/{name}.jinja")));
+    let paths = TEMPLATES.map(|(name, _)| llama_cpp_source(&format!("models/templates/{name}.jinja")));
     let expected = Command::new(given("PLATEAU_TEST_TOOLS", "torch/bin/python"))
         .args(["-c", RENDER, &body])
         .args(&paths)

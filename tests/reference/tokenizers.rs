@@ -3,19 +3,22 @@ use std::fs;
 use plateau_models::{DEFAULT_MODEL, Specials, Tokenizer};
 
 use crate::support::{Folder, Run, plateau};
-use crate::{assert_tokenizes_as_llama_cpp, llama_cpp, outside_file};
+use crate::{assert_tokenizes_as_llama_cpp, llama_cpp, llama_cpp_source};
 
 const SEPARATOR: &str = "\n__ggml_vocab_test__\n";
 
 fn cases(vocabulary: &str) -> String {
-    fs::read_to_string(outside_file(&format!("vocab/ggml-vocab-{vocabulary}.gguf.inp"))).unwrap()
+    fs::read_to_string(llama_cpp_source(&format!("models/ggml-vocab-{vocabulary}.gguf.inp"))).unwrap()
 }
 
 #[test]
 #[ignore = "needs llama.cpp's vocabulary files"]
 fn every_case_of_llama_cpps_vocabulary_tests_matches() {
-    for vocabulary in ["gpt-2", "llama-spm", "starcoder"] {
-        let path = outside_file(&format!("vocab/ggml-vocab-{vocabulary}.gguf"));
+    for vocabulary in
+        "gpt-2 llama-spm starcoder refact llama-bpe qwen2 qwen35 phi-3 command-r deepseek-coder deepseek-llm"
+            .split(' ')
+    {
+        let path = llama_cpp_source(&format!("models/ggml-vocab-{vocabulary}.gguf"));
         let (tokenizer, cases) = (Tokenizer::open(&path).unwrap(), cases(vocabulary));
         let expected = fs::read_to_string(path.with_added_extension("out")).unwrap();
         assert!(
@@ -25,8 +28,8 @@ fn every_case_of_llama_cpps_vocabulary_tests_matches() {
         for (text, ids) in cases.split_terminator(SEPARATOR).zip(expected.lines()) {
             let tokens = tokenizer.encode(text, false, Specials::AsText);
             assert_eq!(
-                tokens.iter().map(|token| format!(" {}", token.0)).collect::<String>(),
-                ids,
+                tokens.iter().map(|token| token.0.to_string()).collect::<Vec<_>>().join(" "),
+                ids.trim(),
                 "{vocabulary}: {text:?}"
             );
             assert_eq!(tokenizer.decode(&tokens), text);

@@ -11,9 +11,7 @@ use crate::error::{Error, Result, invalid, unsupported};
 use crate::files;
 use crate::gguf::{Metadata, Value};
 use crate::tokenizer::Kind;
-
-/// How Llama 3's tokenizer.json spells its pre-tokenizer.
-const LLAMA3_PATTERN: &str = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+";
+use crate::tokenizer::patterns::{DIGIT, GPT2, PRE_TOKENIZERS};
 
 #[derive(Deserialize)]
 struct TokenizerFile {
@@ -36,6 +34,7 @@ struct BpeModel {
     #[serde(default)]
     byte_fallback: bool,
     unk_token: Option<String>,
+    ignore_merges: Option<bool>,
 }
 
 #[derive(Deserialize)]
@@ -109,11 +108,21 @@ pub(super) fn add(
     let add_bos = settings["add_bos_token"].as_bool().unwrap_or(templated);
     metadata.set("tokenizer.ggml.add_bos_token", Value::Bool(add_bos));
 
+    if settings["add_eos_token"] == true {
+        metadata.set("tokenizer.ggml.add_eos_token", Value::Bool(true));
+    }
+
     let separate = optional("chat_template.jinja").map(|path| files::read_text(&path)).transpose()?;
+    let for_pictures = read("chat_template.json")?;
     let listed = || {
         settings["chat_template"].as_array()?.iter().find(|t| t["name"] == "default")?["template"].as_str()
     };
-    if let Some(template) = separate.as_deref().or(settings["chat_template"].as_str()).or_else(listed) {
+    if let Some(template) = separate
+        .as_deref()
+        .or(settings["chat_template"].as_str())
+        .or_else(listed)
+        .or(for_pictures["chat_template"].as_str())
+    {
         metadata.set_text("tokenizer.chat_template", template);
     }
     metadata.set_list("tokenizer.ggml.token_type", tokens.iter().map(|token| Value::I32(token.1 as i32)));
@@ -144,7 +153,8 @@ impl TokenizerFile {
         let is_byte = |text: &str| self.model.byte_fallback && text.len() == 6 && text.starts_with("<0x");
         let ordinary = (self.model.vocab.iter())
             .map(|(text, id)| (*id, text, if is_byte(text) { Kind::Byte } else { Kind::Normal }));
-        let added = self.added_tokens.iter().map(|token| {
+        // Gemma 3 lists a token for pictures that its text models have no row for.
+        let added = self.added_tokens.iter().filter(|token| token.id < rows || !token.special).map(|token| {
             let kind = match token.special {
                 true if self.model.unk_token.as_ref() == Some(&token.content) => Kind::Unknown,
                 true => Kind::Control,
@@ -155,7 +165,14 @@ impl TokenizerFile {
         let mut tokens: Vec<_> = (0..rows).map(|id| (format!("[PAD{id}]"), Kind::Unused)).collect();
         for (id, text, kind) in ordinary.chain(added) {
             let beyond = || invalid!("{text:?} is token {id}, but config.json has a vocabulary of {rows}");
-            *tokens.get_mut(id).ok_or_else(beyond)? = (text.clone(), kind);
+            *tokens.get_mut(id).ok_or_else(beyond)? = (
+                if kind == Kind::UserDefined && self.model.byte_fallback {
+                    text.replace('▁', " ")
+                } else {
+                    text.clone()
+                },
+                kind,
+            );
         }
         Ok(tokens)
     }
@@ -165,7 +182,8 @@ impl TokenizerFile {
         let normalizers = steps(&self.normalizer, "normalizers");
         let marks_spaces =
             |step: &Json| self.model.byte_fallback && (step["prepend"] == "▁" || step["content"] == "▁");
-        if let Some(step) = normalizers.iter().find(|step| !marks_spaces(step)) {
+        // No file can ask for NFC, so text is taken to be in that form already, as nearly all is.
+        if let Some(step) = normalizers.iter().find(|step| !marks_spaces(step) && step["type"] != "NFC") {
             return Err(unsupported!("the normalizer {} is not supported", step["type"]));
         }
         if !self.model.byte_fallback {
@@ -189,18 +207,22 @@ impl TokenizerFile {
     }
 
     fn splitter(&self) -> Result<&'static str> {
-        let bytes = |step: &Json, splits: bool| {
-            step["type"] == "ByteLevel"
-                && step["add_prefix_space"] != true
-                && step["use_regex"].as_bool().unwrap_or(true) == splits
-        };
-        match steps(&self.pre_tokenizer, "pretokenizers")[..] {
-            [only] if bytes(only, true) => Ok("gpt-2"),
-            [first, last] if first["individual_digits"] == true && bytes(last, true) => Ok("smollm"),
-            [first, last] if first["pattern"]["Regex"] == LLAMA3_PATTERN && bytes(last, false) => {
-                Ok("llama-bpe")
+        let patterns = steps(&self.pre_tokenizer, "pretokenizers").into_iter().filter_map(|step| {
+            match step["type"].as_str() {
+                Some("ByteLevel") if step["add_prefix_space"] != true => {
+                    (step["use_regex"] != false).then_some(GPT2)
+                }
+                Some("Digits") => Some(if step["individual_digits"] == true { DIGIT } else { r"\p{N}+" }),
+                _ => Some(step["pattern"]["Regex"].as_str().unwrap_or_default()),
             }
-            _ => Err(unsupported!("this pre-tokenizer is not supported: {}", self.pre_tokenizer)),
-        }
+        });
+        let patterns = Vec::from_iter(patterns);
+        let known = PRE_TOKENIZERS
+            .iter()
+            .filter(|known| known.patterns == patterns)
+            .min_by_key(|known| Some(!known.takes_whole_words) == self.model.ignore_merges);
+        known
+            .map(|known| known.names[0])
+            .ok_or_else(|| unsupported!("this pre-tokenizer is not supported: {}", self.pre_tokenizer))
     }
 }

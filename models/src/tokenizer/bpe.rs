@@ -63,8 +63,8 @@ impl Bpe {
         })
     }
 
-    pub fn is_llama3(&self) -> bool {
-        self.splitter == Splitter::Llama3
+    pub fn wants_bos(&self) -> bool {
+        self.splitter.takes_whole_words
     }
 
     pub fn encode(&self, vocab: &Vocab, text: &str, out: &mut Sink) {
@@ -72,8 +72,7 @@ impl Bpe {
             if !out.admits(word.len()) {
                 return;
             }
-            // Llama 3 has words that no sequence of its merges would build.
-            if self.is_llama3()
+            if self.splitter.takes_whole_words
                 && let Some(token) = vocab.find(word.bytes().map(spelling).collect::<String>().as_bytes())
             {
                 return out.tokens.push(token);
@@ -92,7 +91,7 @@ impl Bpe {
     }
 
     pub fn heap_bytes(&self) -> usize {
-        size_of_val(&*self.rules) + size_of_val(&*self.bytes)
+        size_of_val(&*self.rules) + size_of_val(&*self.bytes) + self.splitter.heap_bytes()
     }
 }
 

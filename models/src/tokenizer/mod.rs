@@ -4,6 +4,7 @@
 
 mod bpe;
 mod merge;
+pub(crate) mod patterns;
 mod sink;
 mod split;
 mod spm;
@@ -79,6 +80,8 @@ pub struct Tokenizer {
     padding: Option<TokenId>,
     add_bos: bool,
     add_eos: bool,
+    /// Phi-3's special tokens take the white space that follows them.
+    trims_after_specials: bool,
     ends: Vec<TokenId>,
 }
 
@@ -94,7 +97,7 @@ impl Tokenizer {
             Some("llama") => (Algorithm::Spm(spm::Spm::new(metadata, &vocab)?), [Some(1), Some(2)], true),
             Some("gpt2") => {
                 let bpe = bpe::Bpe::new(metadata, &vocab)?;
-                let add_bos = bpe.is_llama3();
+                let add_bos = bpe.wants_bos();
                 (Algorithm::Bpe(bpe), [None, None], add_bos)
             }
             other => {
@@ -126,6 +129,8 @@ impl Tokenizer {
             user_specials: Matcher::new(&vocab, &[Kind::UserDefined])?,
             add_bos: metadata.flag("tokenizer.ggml.add_bos_token")?.unwrap_or(default_add_bos),
             add_eos: metadata.flag("tokenizer.ggml.add_eos_token")?.unwrap_or(false),
+            trims_after_specials: matches!(algorithm, Algorithm::Spm(_))
+                && metadata.text("general.architecture")? == Some("phi3"),
             // Some files give -1 for a token that they do not have.
             unknown: named("unknown", None)
                 .unwrap_or(None)
@@ -204,9 +209,14 @@ impl Tokenizer {
         let matcher = if specials == Specials::Parse { &self.all_specials } else { &self.user_specials };
         let (mut out, mut done) = (Sink::new(go_on), 0);
         for found in matcher.automaton.find_iter(text) {
-            fragment(&text[done..found.start()], &mut out);
-            out.admits(1).then(|| out.tokens.push(matcher.tokens[found.pattern()]))?;
-            done = found.end();
+            let token = matcher.tokens[found.pattern()];
+            fragment(&text[done.min(found.start())..found.start()], &mut out);
+            out.admits(1).then(|| out.tokens.push(token))?;
+            let trims = self.trims_after_specials
+                && ![self.bos, self.unknown].contains(&Some(token))
+                && self.vocab.text(token) != b"<|endoftext|>";
+            done =
+                if trims { text.len() - text[found.end()..].trim_ascii_start().len() } else { found.end() };
         }
         fragment(&text[done..], &mut out);
         (!out.is_stopped).then_some(out.tokens)

@@ -1,120 +1,104 @@
-//! Pre-tokenizers. Each is published as a regular expression with look-ahead; written out by hand they
-//! run in linear time and need no automaton cache that would grow with the text.
+//! Cuts text into words by a pre-tokenizer's patterns.
+//!
+//! Each is compiled whole into an automaton, which has no cache that would grow with the text and never backtracks.
 
-use unicode_general_category::{GeneralCategory as Category, get_general_category};
+use regex_automata::dfa::{Automaton, StartKind, dense};
+use regex_automata::{Anchored, Input};
 
+use super::patterns::{BLANKS, LAST_BLANKS, PRE_TOKENIZERS};
 use crate::error::{Result, unsupported};
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub(super) enum Splitter {
-    Gpt2,
-    /// Every digit alone, and GPT-2's rule between them.
-    DigitsThenGpt2,
-    Llama3,
+enum Stage {
+    /// If it has a second pattern, that stands for [`BLANKS`], whose look-ahead an automaton lacks.
+    Matches(Box<dense::DFA<Vec<u32>>>),
+    /// Trying this at each blank of a long run would take quadratic time.
+    LastBlanks,
+}
+
+pub(super) struct Splitter {
+    stages: Vec<Stage>,
+    pub takes_whole_words: bool,
 }
 
 impl Splitter {
     pub fn named(name: Option<&str>) -> Result<Self> {
-        match name {
-            Some("gpt-2") => Ok(Self::Gpt2),
-            Some("smollm" | "starcoder" | "refact") => Ok(Self::DigitsThenGpt2),
-            Some("llama-bpe" | "llama3" | "llama-v3") => Ok(Self::Llama3),
-            Some(other) => Err(unsupported!("the pre-tokenizer {other:?} is not supported")),
-            None => Err(unsupported!(
+        let name = name.ok_or_else(|| {
+            unsupported!(
                 "tokenizer.ggml.pre is missing, so text could be split wrongly: convert the model again"
-            )),
-        }
-    }
-
-    pub fn split(self, text: &str, mut word: impl FnMut(&str)) {
-        let mut words = |mut rest: &str, first: fn(&str) -> usize| {
-            while !rest.is_empty() {
-                let (head, tail) = rest.split_at(first(rest));
-                word(head);
-                rest = tail;
-            }
-        };
-        match self {
-            Self::Gpt2 => words(text, gpt2_word),
-            Self::Llama3 => words(text, llama3_word),
-            Self::DigitsThenGpt2 => {
-                for part in text.split_inclusive(char::is_numeric) {
-                    let (before, digit) = part.split_at(part.trim_end_matches(char::is_numeric).len());
-                    words(before, gpt2_word);
-                    words(digit, str::len);
-                }
-            }
-        }
-    }
-}
-
-fn is_letter(character: char) -> bool {
-    use Category::{LowercaseLetter, ModifierLetter, OtherLetter, TitlecaseLetter, UppercaseLetter};
-    matches!(
-        get_general_category(character),
-        UppercaseLetter | LowercaseLetter | TitlecaseLetter | ModifierLetter | OtherLetter
-    )
-}
-
-fn is_symbol(character: char) -> bool {
-    !(character.is_whitespace() || character.is_numeric() || is_letter(character))
-}
-
-fn is_newline(character: char) -> bool {
-    matches!(character, '\r' | '\n')
-}
-
-/// Where the run of `class` that starts at `from` ends, if there is one.
-fn run(text: &str, from: usize, class: fn(char) -> bool) -> Option<usize> {
-    Some(text.len() - text[from..].trim_start_matches(class).len()).filter(|end| *end > from)
-}
-
-fn contraction(text: &str, equal: fn(&str, &str) -> bool) -> Option<usize> {
-    let starts = |suffix: &&str| text.get(..suffix.len()).is_some_and(|head| equal(head, suffix));
-    ["'s", "'t", "'re", "'ve", "'m", "'ll", "'d"].into_iter().find(starts).map(str::len)
-}
-
-/// A run of white space, less the last character if that can lead the next word.
-fn blanks(text: &str) -> usize {
-    let end = run(text, 0, char::is_whitespace).expect("every other character starts a word");
-    let last = text.floor_char_boundary(end - 1);
-    if end < text.len() && last > 0 { last } else { end }
-}
-
-/// The length of the first word: a contraction, or letters, digits or symbols after an optional space.
-fn gpt2_word(text: &str) -> usize {
-    let space = usize::from(text.starts_with(' '));
-    contraction(text, str::eq)
-        .or_else(|| {
-            [is_letter, char::is_numeric, is_symbol].into_iter().find_map(|class| run(text, space, class))
+            )
+        })?;
+        let known = PRE_TOKENIZERS.iter().find(|known| known.names.contains(&name));
+        let known = known.ok_or_else(|| unsupported!("the pre-tokenizer {name:?} is not supported"))?;
+        Ok(Self {
+            stages: known.patterns.iter().map(|pattern| Stage::new(pattern)).collect(),
+            takes_whole_words: known.takes_whole_words,
         })
-        .unwrap_or_else(|| blanks(text))
+    }
+
+    pub fn split(&self, text: &str, mut word: impl FnMut(&str)) {
+        split(&self.stages, text, &mut word);
+    }
+
+    pub fn heap_bytes(&self) -> usize {
+        self.stages
+            .iter()
+            .map(|stage| if let Stage::Matches(automaton) = stage { automaton.memory_usage() } else { 0 })
+            .sum()
+    }
 }
 
-/// As GPT-2's, but any one sign may lead letters, digits go in threes, and newlines stay with what precedes them.
-fn llama3_word(text: &str) -> usize {
-    let can_lead = |first: &char| !(is_newline(*first) || first.is_numeric() || is_letter(*first));
-    let lead = text.chars().next().filter(can_lead).map_or(0, char::len_utf8);
-    let digits =
-        || text.chars().take(3).take_while(|c| c.is_numeric()).map(char::len_utf8).reduce(|a, b| a + b);
-    let symbols = || {
-        let end = run(text, usize::from(text.starts_with(' ')), is_symbol)?;
-        Some(run(text, end, is_newline).unwrap_or(end))
-    };
-    let lines = || Some(text[..run(text, 0, char::is_whitespace)?].rfind(is_newline)? + 1);
-    contraction(text, str::eq_ignore_ascii_case)
-        .or_else(|| run(text, lead, is_letter))
-        .or_else(digits)
-        .or_else(symbols)
-        .or_else(lines)
-        .unwrap_or_else(|| blanks(text))
+impl Stage {
+    fn new(pattern: &str) -> Self {
+        if pattern == LAST_BLANKS {
+            return Self::LastBlanks;
+        }
+        let patterns = pattern.strip_suffix(BLANKS).map_or(vec![pattern], |words| vec![words, r"\s+"]);
+        let automaton = dense::Builder::new()
+            .configure(dense::Config::new().start_kind(StartKind::Anchored))
+            .build_many(&patterns);
+        Self::Matches(automaton.expect("the table's patterns compile").into())
+    }
+}
+
+/// The length of the match at the start of `text`.
+fn first_match(automaton: &dense::DFA<Vec<u32>>, text: &str) -> Option<usize> {
+    let found =
+        automaton.try_search_fwd(&Input::new(text).anchored(Anchored::Yes)).expect("it cannot give up")?;
+    let (end, is_blanks) = (found.offset(), found.pattern().as_usize() == 1);
+    let last = text.floor_char_boundary(end - 1);
+    Some(if is_blanks && end < text.len() && last > 0 { last } else { end })
+}
+
+fn split(stages: &[Stage], text: &str, word: &mut impl FnMut(&str)) {
+    match stages {
+        _ if text.is_empty() => {}
+        [] => word(text),
+        [Stage::LastBlanks, later @ ..] => {
+            let (before, blanks) = text.split_at(text.trim_end().len());
+            [before, blanks].into_iter().for_each(|piece| split(later, piece, word));
+        }
+        [Stage::Matches(automaton), later @ ..] => {
+            let (mut done, mut at) = (0, 0);
+            while at < text.len() {
+                let Some(length) = first_match(automaton, &text[at..]) else {
+                    at = text.ceil_char_boundary(at + 1);
+                    continue;
+                };
+                [&text[done..at], &text[at..at + length]]
+                    .into_iter()
+                    .for_each(|piece| split(later, piece, word));
+                (done, at) = (at + length, at + length);
+            }
+            split(later, &text[done..], word);
+        }
+    }
 }
 
 #[cfg(test)]
 mod tests {
-    use super::Splitter;
+    use super::*;
 
-    fn words(splitter: Splitter, text: &str) -> Vec<String> {
+    fn words(splitter: &Splitter, text: &str) -> Vec<String> {
         let mut words = Vec::new();
         splitter.split(text, |word| words.push(word.to_owned()));
         words
@@ -122,20 +106,29 @@ mod tests {
 
     #[test]
     fn each_splitter_follows_its_own_rules() {
-        let text = "I'LL pay  12345!\n\n ok's";
-        assert_eq!(words(Splitter::Gpt2, text).join("|"), "I|'|LL| pay| | 12345|!|\n\n| ok|'s");
-        assert_eq!(words(Splitter::DigitsThenGpt2, text).join("|"), "I|'|LL| pay|  |1|2|3|4|5|!|\n\n| ok|'s");
-        assert_eq!(words(Splitter::Llama3, text).join("|"), "I|'LL| pay| | |123|45|!\n\n| ok|'s");
+        for (name, expected) in [
+            ("gpt-2", "I|'|LL| payNow| | 12345|!|\n\n| ok|'s"),
+            ("smollm", "I|'|LL| payNow|  |1|2|3|4|5|!|\n\n| ok|'s"),
+            ("llama-bpe", "I|'LL| payNow| | |123|45|!\n\n| ok|'s"),
+            ("tekken", "I|'LL| pay|Now| | |1|2|3|4|5|!\n\n| ok|'s"),
+            ("gpt-4o", "I'LL| pay|Now| | |123|45|!\n\n| ok's"),
+        ] {
+            assert_eq!(
+                words(&Splitter::named(Some(name)).unwrap(), "I'LL payNow  12345!\n\n ok's").join("|"),
+                expected
+            );
+        }
     }
 
     #[test]
     fn words_tile_any_text() {
         let alphabet: Vec<char> = "aZ's \n\r\t\u{a0}\u{2003}19½.-é\u{301}語🦙\0".chars().collect();
         let mut rng = fastrand::Rng::with_seed(1);
-        for _ in 0..2000 {
-            let text: String = (0..rng.usize(..24)).map(|_| alphabet[rng.usize(..alphabet.len())]).collect();
-            for splitter in [Splitter::Gpt2, Splitter::DigitsThenGpt2, Splitter::Llama3] {
-                let words = words(splitter, &text);
+        for splitter in PRE_TOKENIZERS.iter().map(|known| Splitter::named(Some(known.names[0])).unwrap()) {
+            for _ in 0..2000 {
+                let text: String =
+                    (0..rng.usize(..24)).map(|_| alphabet[rng.usize(..alphabet.len())]).collect();
+                let words = words(&splitter, &text);
                 assert!(words.iter().all(|word| !word.is_empty()), "{text:?}");
                 assert_eq!(words.concat(), text);
             }

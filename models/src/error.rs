@@ -18,6 +18,8 @@ pub enum Error {
         "cannot download {url}: {cause}\nWithout a network, use --model synthetic:tiny or a local GGUF file."
     )]
     Download { url: String, cause: String },
+    #[error("the hub refused {url}: {cause}")]
+    Refused { url: String, cause: String },
     #[error("{}: {cause}", path.display())]
     InFile { path: PathBuf, cause: Box<Error> },
 }
@@ -26,6 +28,11 @@ impl Error {
     /// For `map_err`: says what was being done to which file. An error that a writer only passed on is unwrapped.
     pub(crate) fn io(action: &'static str, path: &Path) -> impl Fn(io::Error) -> Self {
         move |cause| cause.downcast().unwrap_or_else(|cause| Self::Io { action, path: path.into(), cause })
+    }
+
+    /// The message, without the name of a file.
+    pub(crate) fn into_cause(self) -> String {
+        if let Self::InFile { cause, .. } = self { cause.to_string() } else { self.to_string() }
     }
 
     /// For `map_err`: names the file that a complaint about contents refers to.

@@ -109,7 +109,9 @@ impl OutputFile {
 }
 
 pub(crate) fn env_path(name: &str) -> Option<PathBuf> {
-    std::env::var_os(name).filter(|value| !value.is_empty()).map(PathBuf::from)
+    let path = PathBuf::from(std::env::var_os(name).filter(|value| !value.is_empty())?);
+    // A service's or a container's settings reach no shell that would expand it.
+    Some(path.strip_prefix("~").ok().and_then(|rest| Some(std::env::home_dir()?.join(rest))).unwrap_or(path))
 }
 
 pub(crate) fn user_cache() -> Result<PathBuf> {
@@ -163,4 +165,10 @@ pub(crate) fn cached_model(
     }
     built.map_err(Error::io("write", &path))?;
     Ok(path)
+}
+
+/// Whether `name` is safe as one component of both a path and a URL.
+pub(crate) fn is_plain_name(name: &str) -> bool {
+    let allowed = |character: char| character.is_ascii_alphanumeric() || "-_.+".contains(character);
+    !name.is_empty() && !name.starts_with('.') && name.chars().all(allowed)
 }

@@ -12,6 +12,7 @@
 
 mod blueprint;
 pub mod chat;
+mod checkpoint;
 mod config;
 mod convert;
 mod error;

@@ -1,4 +1,4 @@
-//! The four things that `--model` can name, and how each becomes a GGUF file.
+//! The things that `--model` can name, and how each becomes a GGUF file.
 
 use std::fmt;
 use std::path::{Path, PathBuf};
@@ -6,9 +6,10 @@ use std::str::FromStr;
 
 use crate::convert::{self, Checkpoint};
 use crate::error::{Error, Result, invalid};
+use crate::files::is_plain_name;
 use crate::gguf::{self, Gguf};
 use crate::hub::Repo;
-use crate::{Blueprint, Outline, OutputFile, files, synthetic};
+use crate::{Blueprint, Outline, OutputFile, checkpoint, files, synthetic};
 
 pub const DEFAULT_MODEL: &str = "hf:HuggingFaceTB/SmolLM2-135M-Instruct";
 
@@ -21,6 +22,8 @@ pub enum Source {
     Path(PathBuf),
     /// `hf:OWNER/REPO`, which holds safetensors, or `hf:OWNER/REPO/FILE.gguf`.
     Hub { repo: String, file: Option<String> },
+    /// `hf:OWNER/REPO:Q4_K_M`, or a repository with GGUF in its name alone, for its usual file.
+    Quantised { repo: String, tag: Option<String> },
     /// `synthetic:NAME`.
     Synthetic(String),
 }
@@ -33,10 +36,21 @@ impl FromStr for Source {
             return synthetic::blueprint(name).map(|_| Self::Synthetic(name.into()));
         }
         let Some(name) = text.strip_prefix("hf:") else { return Ok(Self::Path(text.into())) };
+        let (name, tag) = name.split_once(':').map_or((name, None), |(name, tag)| (name, Some(tag)));
         let parts: Vec<&str> = name.trim_end_matches('/').split('/').collect();
         match &parts[..] {
+            [owner, repo]
+                if parts.iter().chain(&tag).all(|part| is_plain_name(part))
+                    && (tag.is_some() || repo.to_lowercase().contains("gguf")) =>
+            {
+                Ok(Self::Quantised {
+                    repo: format!("{owner}/{repo}"),
+                    tag: tag.filter(|tag| *tag != "latest").map(String::from),
+                })
+            }
             [owner, repo, file @ ..]
                 if parts.iter().all(|part| is_plain_name(part))
+                    && tag.is_none()
                     && file.last().is_none_or(|file| file.ends_with(".gguf")) =>
             {
                 Ok(Self::Hub {
@@ -44,15 +58,11 @@ impl FromStr for Source {
                     file: (!file.is_empty()).then(|| file.join("/")),
                 })
             }
-            _ => Err(invalid!("{text:?} is not of the form hf:OWNER/REPO or hf:OWNER/REPO/FILE.gguf")),
+            _ => Err(invalid!(
+                "{text:?} is not of the form hf:OWNER/REPO, hf:OWNER/REPO:Q4_K_M or hf:OWNER/REPO/FILE.gguf"
+            )),
         }
     }
-}
-
-/// Whether `name` is safe as one component of both a path and a URL.
-pub(crate) fn is_plain_name(name: &str) -> bool {
-    let allowed = |character: char| character.is_ascii_alphanumeric() || "-_.+".contains(character);
-    !name.is_empty() && !name.starts_with('.') && name.chars().all(allowed)
 }
 
 impl fmt::Display for Source {
@@ -61,6 +71,9 @@ impl fmt::Display for Source {
             Self::Path(path) => write!(f, "{}", path.display()),
             Self::Hub { repo, file: None } => write!(f, "hf:{repo}"),
             Self::Hub { repo, file: Some(file) } => write!(f, "hf:{repo}/{file}"),
+            Self::Quantised { repo, tag } => {
+                write!(f, "hf:{repo}{}", tag.as_ref().map_or(String::new(), |tag| format!(":{tag}")))
+            }
             Self::Synthetic(name) => write!(f, "synthetic:{name}"),
         }
     }
@@ -97,7 +110,7 @@ impl Source {
     /// The user's own files that the model is read from.
     pub fn files(&self) -> Vec<PathBuf> {
         match self {
-            Self::Path(folder) if folder.is_dir() => convert::input_files(folder),
+            Self::Path(folder) if folder.is_dir() => checkpoint::input_files(folder),
             Self::Path(path) => {
                 let parts = gguf::shard_names(&path.to_string_lossy()).unwrap_or_default();
                 parts.into_iter().map(PathBuf::from).chain([path.clone()]).collect()
@@ -121,7 +134,7 @@ impl Source {
         }
     }
 
-    /// As [`Self::blueprint`], but for any dense decoder, and from no more of a GGUF file than its header.
+    /// As [`Self::blueprint`], but for most decoders that the engine cannot run too, and from no more of a GGUF file than its header.
     pub fn outline(&self) -> Result<Outline> {
         let name = self.short_name();
         let (path, file) = match self {
@@ -131,6 +144,13 @@ impl Source {
             Self::Hub { repo, file: Some(file) } => {
                 let repo = Repo::new(repo)?;
                 (file.into(), Gguf::headers(file.as_ref(), |part| repo.gguf_header(&part.to_string_lossy()))?)
+            }
+            Self::Quantised { repo, tag } => {
+                return Self::Hub {
+                    repo: repo.clone(),
+                    file: Some(Repo::new(repo)?.gguf_name(tag.as_deref())?),
+                }
+                .outline();
             }
             Self::Path(_) => {
                 self.gguf_file().and_then(|path| Ok((path.clone(), Gguf::headers(&path, files::map)?)))?
@@ -154,12 +174,9 @@ impl Source {
 
     fn gguf_file(&self) -> Result<PathBuf> {
         match self {
-            Self::Hub { repo, file: Some(file) } => {
-                let repo = Repo::new(repo)?;
-                for part in gguf::shard_names(file).unwrap_or_default() {
-                    repo.required(&part)?;
-                }
-                repo.required(file)
+            Self::Hub { repo, file: Some(file) } => Repo::new(repo)?.gguf(file),
+            Self::Quantised { repo, tag } => {
+                Repo::new(repo).and_then(|repo| repo.gguf(&repo.gguf_name(tag.as_deref())?))
             }
             Self::Path(path) if path.extension().is_some_and(|extension| extension == "safetensors") => {
                 Err(invalid!("{self} is not a GGUF file: give the folder that holds it and its config.json"))
@@ -174,7 +191,9 @@ impl Source {
     fn short_name(&self) -> String {
         let path = match self {
             Self::Path(path) => path.canonicalize().unwrap_or_else(|_| path.clone()),
-            Self::Hub { repo: name, .. } | Self::Synthetic(name) => Path::new(name).into(),
+            Self::Hub { repo: name, .. } | Self::Quantised { repo: name, .. } | Self::Synthetic(name) => {
+                Path::new(name).into()
+            }
         };
         path.file_name().unwrap_or_default().to_string_lossy().trim_end_matches(".gguf").into()
     }

@@ -15,6 +15,11 @@ enum Fault {
     /// The first download of the weights is cut off.
     Drops,
     Corrupts,
+    /// It asks for a second's patience, and then fails once.
+    IsBusy,
+    /// It sends everything on to another address of its own.
+    Mirrors,
+    RefusesTheToken,
 }
 
 struct Hub {
@@ -32,9 +37,11 @@ impl Hub {
             downloads: Arc::default(),
             folder: Folder::new(),
         };
-        let downloads = hub.downloads.clone();
+        let (downloads, url, mut requests) = (hub.downloads.clone(), hub.url.clone(), 0);
         std::thread::spawn(move || {
-            listener.incoming().for_each(|stream| answer(stream.unwrap(), fault, &downloads))
+            listener
+                .incoming()
+                .for_each(|stream| answer(stream.unwrap(), fault, &downloads, &url, &mut requests))
         });
         hub.folder.write("text", "ab ab");
         hub
@@ -53,11 +60,42 @@ impl Hub {
     }
 }
 
-fn answer(mut stream: TcpStream, fault: Fault, downloads: &Mutex<Vec<String>>) {
+fn answer(
+    mut stream: TcpStream,
+    fault: Fault,
+    downloads: &Mutex<Vec<String>>,
+    url: &str,
+    requests: &mut usize,
+) {
     let lines = BufReader::new(&stream).lines().map(Result::unwrap).take_while(|line| !line.is_empty());
     let head = lines.collect::<Vec<_>>().join("\n");
     assert!(head.contains("Bearer sesame"));
-    let mut files = checkpoint().into_iter().chain([("tiny.gguf", model_bytes(&tiny()))]);
+    let path = head.split(' ').nth(1).unwrap();
+    let mut short = |status: &str, body: &str| {
+        write!(
+            stream,
+            "HTTP/1.1 {status}\r\nconnection: close\r\ncontent-length: {}\r\n\r\n{body}",
+            body.len()
+        )
+        .unwrap()
+    };
+    *requests += 1;
+    match (fault, *requests) {
+        (Fault::IsBusy, 1) => return short("429 Busy\r\nretry-after: 1", ""),
+        (Fault::IsBusy, 3) => return short("503 Busy\r\nretry-after: 0", ""),
+        (Fault::RefusesTheToken, _) => return short("401 Unauthorized", ""),
+        (Fault::Mirrors, _) if !path.starts_with("/origin") => {
+            return short(&format!("308 Moved\r\nlocation: {url}/origin{path}"), "");
+        }
+        _ if path.contains("/tree/main") => {
+            return short("200 OK", r#"[{"path": "tiny-Q2_K.gguf"}, {"path": "tiny-Q8_0.gguf"}]"#);
+        }
+        _ if path.contains("/resolve/01d/") => return short("404 Not Found", ""),
+        _ => {}
+    }
+    let mut files = checkpoint()
+        .into_iter()
+        .chain(["tiny.gguf", "tiny-Q8_0.gguf"].map(|name| (name, model_bytes(&tiny()))));
     let Some((name, file)) = files.find(|(name, _)| head.contains(&format!("/{name} "))) else {
         return stream
             .write_all(b"HTTP/1.1 404 Not Found\r\nconnection: close\r\ncontent-length: 0\r\n\r\n")
@@ -123,4 +161,63 @@ fn a_corrupt_download_never_enters_the_cache() {
 fn offline_the_error_suggests_a_synthetic_model() {
     let closed = format!("http://127.0.0.1:{}", free_port());
     Hub::start(Fault::None).tokenize().env("HF_ENDPOINT", closed).is_refused("synthetic:tiny");
+}
+
+#[test]
+fn a_busy_hub_is_waited_for_a_mirror_is_followed_and_a_bad_token_is_named() {
+    let ran = Hub::start(Fault::IsBusy).tokenize().run();
+    assert!(ran.out == "[4,5]\n" && ran.errors.contains("trying again in 1 s"), "{}", ran.errors);
+    assert_eq!(Hub::start(Fault::Mirrors).tokenize().exits(0), "[4,5]\n");
+    Hub::start(Fault::RefusesTheToken).tokenize().is_refused("has expired");
+}
+
+#[test]
+fn a_file_is_chosen_by_its_quantisation_even_if_the_cache_knows_only_an_older_commit() {
+    let hub = Hub::start(Fault::None);
+    let cache = "home/.cache/huggingface/hub/models--owner--tiny-GGUF";
+    ["refs", "snapshots/01d"]
+        .iter()
+        .for_each(|name| std::fs::create_dir_all(hub.folder.path(cache).join(name)).unwrap());
+    hub.folder.write(&format!("{cache}/refs/main"), "01d");
+    let run = |name: &str| {
+        hub.reached_by(plateau(&format!("run --prompt hi -n 2 --model hf:owner/tiny-GGUF{name}")))
+    };
+    assert_eq!(run(":q8_0").exits(0), run("").env("HF_HUB_OFFLINE", "1").exits(0));
+    run(":Q5_0").is_refused("it has: tiny-Q2_K.gguf, tiny-Q8_0.gguf");
+}
+
+#[test]
+fn the_hubs_variables_are_read_as_its_own_client_reads_them() {
+    let hub = Hub::start(Fault::None);
+    let mut tokenize = hub.tokenize();
+    tokenize
+        .env_remove("HF_TOKEN")
+        .env("HF_TOKEN_PATH", hub.folder.write("token", "sesame\n"))
+        .env("HF_HOME", "~/hf");
+    tokenize.exits(0);
+    assert!(hub.folder.path("home/hf/hub/models--owner--repo").is_dir());
+}
+
+#[test]
+fn a_proxy_is_never_gone_round() {
+    let hub = Hub::start(Fault::None);
+    hub.tokenize()
+        .env("ALL_PROXY", format!("socks5://127.0.0.1:{}", free_port()))
+        .is_refused("cannot download");
+    hub.tokenize().env("ALL_PROXY", "gopher://127.0.0.1:1").is_refused("ALL_PROXY");
+}
+
+#[test]
+fn a_full_disk_is_not_blamed_on_the_network() {
+    let (hub, (_, config)) = (Hub::start(Fault::None), &checkpoint()[0]);
+    let blobs = hub.folder.path("home/.cache/huggingface/hub/models--owner--repo/blobs");
+    let etag = String::from_iter(Sha256::digest(config).iter().map(|byte| format!("{byte:02x}")));
+    std::fs::create_dir_all(&blobs)
+        .and_then(|()| std::os::unix::fs::symlink("/dev/full", blobs.join(etag + ".incomplete")))
+        .unwrap();
+    let errors = hub.tokenize().run().errors;
+    assert!(
+        errors.contains("cannot write") && errors.contains("No space") && !errors.contains("network"),
+        "{errors}"
+    );
 }

@@ -15,14 +15,11 @@ use serde::Deserialize;
 use sha2::{Digest, Sha256};
 
 use crate::blueprint::ROPE_FACTORS;
+use crate::checkpoint::{input_files, weight_files};
 use crate::error::{Error, Result, invalid, unsupported};
 use crate::gguf::{self, Metadata, TensorEntry};
-use crate::source::is_plain_name;
 use crate::{Blueprint, DType, Outline, Role, TensorSpec, files};
 
-const WEIGHT_INDEX: &str = "model.safetensors.index.json";
-pub(crate) const OPTIONAL_FILES: [&str; 4] =
-    ["tokenizer_config.json", "generation_config.json", "chat_template.jinja", WEIGHT_INDEX];
 /// `LLAMA_FTYPE_MOSTLY_Q8_0`.
 const FILE_TYPE: usize = 7;
 
@@ -37,29 +34,6 @@ pub(crate) fn outline(folder: &Path, name: &str) -> Result<Outline> {
         Blueprint::uniform(name, config.shape().map_err(Error::in_file(folder))?, DType::Q8_0);
     blueprint.tensors.retain(|spec| config.has_gate() || spec.role != Role::Gate);
     Ok(Outline::of(blueprint, config.obstacle().map(|obstacle| obstacle.to_string())))
-}
-
-pub(crate) fn weight_files(folder: &Path) -> Result<BTreeSet<String>> {
-    #[derive(Deserialize)]
-    struct Index {
-        weight_map: HashMap<String, String>,
-    }
-    let path = folder.join(WEIGHT_INDEX);
-    if !path.is_file() {
-        return Ok(["model.safetensors".into()].into());
-    }
-    let names: BTreeSet<String> = files::read_json::<Index>(&path)?.weight_map.into_values().collect();
-    match names.iter().find(|name| !is_plain_name(name)) {
-        Some(name) => Err(invalid!("{} lists {name:?}, which is not a file beside it", path.display())),
-        None => Ok(names),
-    }
-}
-
-/// Every file that a conversion reads, if it is there.
-pub(crate) fn input_files(folder: &Path) -> Vec<PathBuf> {
-    let weights = weight_files(folder).unwrap_or_default();
-    let names = ["config.json", "tokenizer.json"].into_iter().chain(OPTIONAL_FILES);
-    names.chain(weights.iter().map(String::as_str)).map(|name| folder.join(name)).collect()
 }
 
 struct Stored {

@@ -39,7 +39,6 @@ fn llama_servers_flags_and_variables_work() {
 #[test]
 fn what_llama_server_would_do_and_this_cannot_is_refused_by_name() {
     for (arguments, words) in [
-        ("serve -hf org/model-GGUF:Q4_K_M", "-hf org/model-GGUF:Q4_K_M needs the file's name"),
         ("serve --lora adapter.gguf", "--lora"),
         ("serve -md draft.gguf", "-md is not supported"),
         ("serve --context-shift", "--context-shift is not supported"),

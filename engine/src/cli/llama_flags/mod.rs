@@ -148,14 +148,8 @@ fn rewrite(settings: &[Setting]) -> Result<Vec<OsString>> {
         arguments.push("--kv-type=q8_0".into());
     }
     match (repository, file) {
-        (Some((_, repository)), Some((_, file))) => {
-            arguments.push(format!("--model=hf:{repository}/{file}").into())
-        }
-        (Some((name, repository)), None)
-            if repository.contains(':') || repository.to_lowercase().contains("gguf") =>
-        {
-            bail!("{name} {repository} needs the file's name too: add --hf-file FILE.gguf");
-        }
+        (Some((_, repository)), Some((_, file))) => arguments
+            .push(format!("--model=hf:{}/{file}", repository.split(':').next().unwrap_or_default()).into()),
         (Some((_, repository)), None) => arguments.push(format!("--model=hf:{repository}").into()),
         (None, Some((name, _))) => bail!("{name} needs --hf-repo"),
         (None, None) => {}

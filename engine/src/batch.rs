@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use plateau_models::TokenId;
+use plateau_models::{Layer, TokenId};
 
 use crate::blocks::BlockId;
 
@@ -19,7 +19,7 @@ pub(crate) struct Row {
     pub token: TokenId,
     pub position: usize,
     pub output: Option<Output>,
-    /// Where its sequence's blocks are in the batch's tables.
+    /// Where its sequence's blocks are in the batch's tables. If the model has windows, as many for those follow.
     pub table: Range<usize>,
 }
 
@@ -44,10 +44,10 @@ impl Batch {
         tokens: &[TokenId],
         position: usize,
         (output, count): (Output, usize),
-        blocks: &[BlockId],
+        [blocks, in_windows]: [&[BlockId]; 2],
     ) {
         let table = self.tables.len()..self.tables.len() + blocks.len();
-        self.tables.extend_from_slice(blocks);
+        self.tables.extend(blocks.iter().chain(in_windows));
         self.rows.extend(tokens.iter().enumerate().map(|(offset, &token)| Row {
             token,
             position: position + offset,
@@ -57,7 +57,8 @@ impl Batch {
     }
 
     #[inline]
-    pub fn table(&self, row: &Row) -> &[BlockId] {
-        &self.tables[row.table.clone()]
+    pub fn table(&self, row: &Row, layer: Layer) -> &[BlockId] {
+        let start = if layer.window.is_some() { row.table.end } else { row.table.start };
+        &self.tables[start..][..row.table.len()]
     }
 }

@@ -122,14 +122,18 @@ impl BlockPool {
         }
     }
 
-    /// Takes a share of the block that holds `tokens` after the prefix `before`, if there is one.
+    /// Takes a share of what [`Self::find`] gives.
     pub fn share(&mut self, before: Prefix, tokens: &[TokenId]) -> Option<(BlockId, Prefix)> {
+        self.find(before, tokens).inspect(|(block, _)| self.hold(*block))
+    }
+
+    /// The block that holds `tokens` after the prefix `before`, if there is one.
+    pub fn find(&self, before: Prefix, tokens: &[TokenId]) -> Option<(BlockId, Prefix)> {
         let key = Key::new(before, tokens);
         let mut index = self.buckets[self.bucket(&key)];
         while self.entries.get(index as usize)?.key != key {
             index = self.entries[index as usize].chained;
         }
-        self.hold(BlockId(index));
         Some((BlockId(index), self.entries[index as usize].prefix))
     }
 

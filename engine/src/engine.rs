@@ -58,21 +58,23 @@ impl Engine {
         let capacity = Capacity::new(config, options)?;
         let mut kernels = Kernels::new(options.isa, options.threads)?;
         let mut memory = Memory::new(false);
-        let Buffers { weights, cache, scratch, sampler, pool } = Buffers::new(
+        let Buffers { weights, caches, scratch, sampler, pools } = Buffers::new(
             &mut memory,
             model.blueprint(),
             options,
             |weights| weights.load(model, &mut kernels),
             reached,
         )?;
-        let (rope_frequencies, longest_piece) = (model.rope_frequencies().into(), tokenizer.longest_piece());
+        let (ropes, longest_piece) = (model.rotations(capacity.longest), tokenizer.longest_piece());
         Ok(Self {
-            scheduler: Scheduler::new(pool, capacity, options.prefill_first),
+            scheduler: Scheduler::new(pools, capacity, options.prefill_first),
             batch: Batch::with_capacity(
                 capacity.rows,
-                capacity.sequences * capacity.longest.div_ceil(BLOCK_TOKENS),
+                (1 + usize::from(capacity.window.is_some()))
+                    * capacity.sequences
+                    * capacity.longest.div_ceil(BLOCK_TOKENS),
             ),
-            forward: Forward { layers: config.layers, rope_frequencies, weights, cache, scratch, kernels },
+            forward: Forward { config: config.clone(), ropes, weights, caches, scratch, kernels },
             sampler,
             outputs: Outputs::new(&capacity, longest_piece, config.dim),
             profiler: Profiler::new(options.profile, config.layers),
@@ -93,7 +95,13 @@ impl Engine {
         check_context(prompt, output, pool).map_err(|_| Error::BeyondPool { prompt, output, pool })?;
         let id = RequestId(self.submitted);
         self.submitted += 1;
-        self.scheduler.add(Sequence::new(id, request, self.longest_piece, self.embedding_len()));
+        self.scheduler.add(Sequence::new(
+            id,
+            request,
+            self.longest_piece,
+            self.embedding_len(),
+            self.scheduler.pools.windows.is_some(),
+        ));
         Ok(id)
     }
 
@@ -160,8 +168,8 @@ impl Engine {
         Counters {
             running: self.scheduler.running(),
             waiting: self.scheduler.waiting(),
-            total_blocks: self.scheduler.pool.total(),
-            free_blocks: self.scheduler.pool.free(),
+            total_blocks: self.scheduler.pools.main.total(),
+            free_blocks: self.scheduler.pools.main.free(),
             preemptions: self.scheduler.preemptions,
         }
     }
@@ -183,7 +191,7 @@ impl Engine {
     /// Takes a free block out of the pool for the rest of the engine's life, to rehearse running short.
     /// A request that needs more than is left waits until it is cancelled. False if no block is free.
     pub fn withhold_block(&mut self) -> bool {
-        self.scheduler.pool.allocate().is_some()
+        self.scheduler.pools.main.allocate().is_some()
     }
 
     /// Every weight tensor, KV buffer and scratch buffer.
@@ -196,6 +204,6 @@ impl Engine {
     }
 
     fn pool_tokens(&self) -> usize {
-        self.scheduler.pool.total() * BLOCK_TOKENS
+        self.scheduler.pools.main.total() * BLOCK_TOKENS
     }
 }

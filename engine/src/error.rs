@@ -9,6 +9,8 @@ pub type Result<T> = std::result::Result<T, Error>;
 /// Why an engine could not start, or refused a request. A step cannot fail.
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
+    #[error("a {0} KV cache is not accurate for a model whose keys have biases; use i16")]
+    InaccurateKv(crate::KvType),
     #[error(transparent)]
     Model(#[from] plateau_models::Error),
     #[error("the {what} is {value}; it must be from 1 to {limit}")]

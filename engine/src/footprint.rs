@@ -3,12 +3,14 @@
 use plateau_models::{Blueprint, Bytes};
 
 use crate::blocks::BlockPool;
-use crate::forward::Scratch;
 use crate::kernels::attention::KvCache;
 use crate::memory::{Memory, Purpose, Region};
 use crate::options::Capacity;
 use crate::sampler::Sampler;
+use crate::scratch::Scratch;
+use crate::sequence::Pools;
 use crate::weights::Weights;
+use crate::window::WindowPool;
 use crate::{Available, Error, Options, Result};
 
 /// The memory that a server's requests share besides, unless it is told otherwise.
@@ -24,10 +26,11 @@ pub enum Stage {
 
 pub(crate) struct Buffers {
     pub weights: Weights,
-    pub cache: KvCache,
+    /// For the layers without a window, and for those with one.
+    pub caches: [KvCache; 2],
     pub scratch: Scratch,
     pub sampler: Sampler,
-    pub pool: BlockPool,
+    pub pools: Pools,
 }
 
 impl Buffers {
@@ -43,12 +46,20 @@ impl Buffers {
         let mut weights = Weights::new(memory, blueprint, options.isa)?;
         load(&mut weights)?;
         reached(Stage::Weights);
-        let cache = KvCache::new(memory, config, capacity.blocks, options.kv_type)?;
+        let mut cache =
+            |is_windowed, blocks| KvCache::new(memory, config, is_windowed, blocks, options.kv_type);
+        let caches = [cache(false, capacity.blocks)?, cache(true, capacity.window_blocks)?];
         reached(Stage::KvCache);
         let scratch = Scratch::new(memory, config, &weights, &capacity)?;
-        let (sampler, pool) = (Sampler::new(memory, config.vocab)?, BlockPool::new(memory, capacity.blocks)?);
+        let (sampler, main) = (Sampler::new(memory, config.vocab)?, BlockPool::new(memory, capacity.blocks)?);
+        let windows = capacity
+            .window
+            .map(|tokens| {
+                BlockPool::new(memory, capacity.window_blocks).map(|blocks| WindowPool { blocks, tokens })
+            })
+            .transpose()?;
         reached(Stage::Scratch);
-        Ok(Self { weights, cache, scratch, sampler, pool })
+        Ok(Self { weights, caches, scratch, sampler, pools: Pools { main, windows } })
     }
 }
 

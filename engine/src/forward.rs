@@ -1,73 +1,21 @@
-//! The Llama forward pass, from a batch of tokens to the logits of its output rows.
+//! The forward pass, from a batch of tokens to the logits of its output rows.
 
-use plateau_models::{Config, Role};
+use plateau_models::{Config, Layer, Role, Rotation, Scales};
 
-use crate::Result;
-use crate::batch::{Batch, Output, Row};
-use crate::kernels::attention::{Attention, AttentionScratch, KvCache, Rotations};
-use crate::kernels::matmul::Input;
-use crate::kernels::{Kernels, Rows};
-use crate::memory::Memory;
-use crate::options::Capacity;
+use crate::batch::{Batch, Output};
+use crate::kernels::Kernels;
+use crate::kernels::attention::{Attention, KvCache};
 use crate::pooling::HiddenState;
 use crate::profile::{Op, Profiler};
+use crate::scratch::{Mixture, Scratch};
 use crate::weights::Weights;
 
-/// Every activation of a step.
-pub(crate) struct Scratch {
-    /// rows × dim
-    residual: Rows,
-    /// rows × heads × head size
-    queries: Rows,
-    attended: Rows,
-    /// rows × KV heads × head size
-    keys: Rows,
-    values: Rows,
-    /// rows × feed-forward width
-    hidden: Rows,
-    /// output rows × vocabulary
-    pub logits: Rows,
-    input: Input,
-    rotations: Rotations,
-    attention: AttentionScratch,
-}
-
-impl Scratch {
-    pub fn new(memory: &mut Memory, config: &Config, weights: &Weights, capacity: &Capacity) -> Result<Self> {
-        let Capacity { rows, outputs, sequences, longest, threads, .. } = *capacity;
-        let (query_dim, kv_dim) = (config.heads * config.head_dim, config.kv_heads * config.head_dim);
-        let forms: Vec<_> = weights.layouts().map(|layout| layout.form()).collect();
-        Ok(Self {
-            residual: Rows::new(memory, "residual stream", rows, config.dim)?,
-            queries: Rows::new(memory, "queries", rows, query_dim)?,
-            attended: Rows::new(memory, "attention output", rows, query_dim)?,
-            keys: Rows::new(memory, "new keys", rows, kv_dim)?,
-            values: Rows::new(memory, "new values", rows, kv_dim)?,
-            hidden: Rows::new(memory, "feed-forward hidden", rows, config.ffn_dim)?,
-            logits: Rows::new(memory, "logits", outputs, config.vocab)?,
-            input: Input::new(memory, &forms, rows, config.dim.max(query_dim).max(config.ffn_dim), threads)?,
-            rotations: Rotations::new(memory, rows, config.rope_dims)?,
-            attention: AttentionScratch::new(memory, config, [rows, sequences, longest], threads)?,
-        })
-    }
-
-    /// Drops the rows that are not `wanted`, and moves the others up.
-    fn keep(&mut self, batch: &mut Batch, wanted: fn(&Row) -> bool) {
-        let kept = batch.rows.iter().enumerate().filter(|(_, row)| wanted(row));
-        for (to, (from, _)) in kept.enumerate().filter(|(to, (from, _))| to != from) {
-            for rows in [&mut self.residual, &mut self.queries, &mut self.rotations.0] {
-                rows.copy_row(from, to);
-            }
-        }
-        batch.rows.retain(wanted);
-    }
-}
-
 pub(crate) struct Forward {
-    pub layers: usize,
-    pub rope_frequencies: Box<[f64]>,
+    pub config: Config,
+    pub ropes: Vec<Rotation>,
     pub weights: Weights,
-    pub cache: KvCache,
+    /// For the layers without a window, and for those with one.
+    pub caches: [KvCache; 2],
     pub scratch: Scratch,
     pub kernels: Kernels,
 }
@@ -75,76 +23,154 @@ pub(crate) struct Forward {
 impl Forward {
     /// Adds the batch to the KV cache, and leaves it with only the rows that have an output.
     pub fn run_layers(&mut self, batch: &mut Batch, profiler: &mut Profiler) {
-        let Self { weights, cache, scratch: s, kernels, .. } = self;
+        self.embed(batch);
+        profiler.finish(Op::Embed);
+        for index in 0..self.config.layers {
+            let layer = self.config.layer(index);
+            self.project_and_store(batch, layer, profiler);
+            // The last layer's keys and values are all that later tokens need of a row.
+            if index + 1 == self.config.layers {
+                self.scratch.keep(batch, |row| row.output.is_some());
+            }
+            if batch.rows.is_empty() {
+                return;
+            }
+            self.attend(batch, layer, profiler);
+            match self.config.experts {
+                None => self.feed_forward(batch.rows.len(), index, profiler),
+                Some(_) => self.ask_experts(batch.rows.len(), index, profiler),
+            }
+        }
+    }
+
+    fn embed(&mut self, batch: &Batch) {
+        let Self { config, ropes, weights, scratch: s, kernels, .. } = self;
         let embedding = weights.matrix(None, Role::Embedding);
         for (index, row) in batch.rows.iter().enumerate() {
             embedding.read_row(row.token.index(), s.residual.row_mut(index));
+            s.residual.row_mut(index).iter_mut().for_each(|value| *value *= config.scales.embedding);
         }
-        kernels.rotations(batch, &self.rope_frequencies, &mut s.rotations);
-        profiler.finish(Op::Embed);
+        ropes
+            .iter()
+            .zip(&mut s.rotations)
+            .for_each(|(rope, rotations)| kernels.rotations(batch, rope, rotations));
+    }
 
-        for layer in 0..self.layers {
-            let matrix = |role| weights.matrix(Some(layer), role);
-            let norm = |role| Some(weights.norm(Some(layer), role));
+    fn project_and_store(&mut self, batch: &Batch, layer: Layer, profiler: &mut Profiler) {
+        let Self { config, weights, caches, scratch: s, kernels, .. } = self;
+        let (rows, of) = (batch.rows.len(), Some(layer.index));
+        kernels.prepare(&s.residual, rows, weights.norm(of, Role::AttentionNorm), &mut s.input);
+        profiler.finish(Op::Encode);
 
-            kernels.prepare(&s.residual, batch.rows.len(), norm(Role::AttentionNorm), &mut s.input);
-            profiler.finish(Op::Encode);
-            let qkv = [(Role::Query, &mut s.queries), (Role::Key, &mut s.keys), (Role::Value, &mut s.values)];
-            kernels.project(&s.input, qkv.map(|(role, out)| (matrix(role), out)));
-            profiler.finish(Op::Qkv);
-            kernels.store_kv(batch, layer, [&s.keys, &s.values], &s.rotations, cache);
-            profiler.finish(Op::StoreKv);
+        let qkv = [(Role::Query, &mut s.queries), (Role::Key, &mut s.keys), (Role::Value, &mut s.values)];
+        kernels.project(&s.input, qkv.map(|(role, out)| (weights.matrix(of, role), out)));
+        let norm = |role| Some((weights.norm(of, role)?, config.head_dim));
+        kernels.adjust_heads(&mut s.queries, rows, weights.bias(of, Role::QueryBias), norm(Role::QueryNorm));
+        kernels.adjust_heads(&mut s.keys, rows, weights.bias(of, Role::KeyBias), norm(Role::KeyNorm));
+        kernels.adjust_heads(&mut s.values, rows, weights.bias(of, Role::ValueBias), None);
+        profiler.finish(Op::Qkv);
 
-            // The last layer's keys and values are all that later tokens need of a row.
-            if layer + 1 == self.layers {
-                s.keep(batch, |row| row.output.is_some());
-            }
-            let rows = batch.rows.len();
-            if rows == 0 {
-                return;
-            }
+        let (rotations, cache) =
+            (layer.rope.map(|rope| &s.rotations[rope]), &mut caches[usize::from(layer.window.is_some())]);
+        kernels.store_kv(batch, layer, [&s.keys, &s.values], rotations, cache);
+        profiler.finish(Op::StoreKv);
+    }
 
-            let attention = Attention { batch, layer, queries: &s.queries, rotations: &s.rotations, cache };
-            kernels.attend(attention, &mut s.attention, &mut s.attended);
-            profiler.finish(Op::Attention);
-            kernels.prepare(&s.attended, rows, None, &mut s.input);
-            profiler.finish(Op::Encode);
-            kernels.project_add(&s.input, matrix(Role::AttentionOutput), &mut s.residual);
-            profiler.finish(Op::AttentionOutput);
+    fn attend(&mut self, batch: &Batch, layer: Layer, profiler: &mut Profiler) {
+        let Self { caches, scratch: s, kernels, .. } = self;
+        let (rotations, cache) =
+            (layer.rope.map(|rope| &s.rotations[rope]), &caches[usize::from(layer.window.is_some())]);
+        kernels.attend(
+            Attention { batch, layer, queries: &s.queries, rotations, cache },
+            &mut s.attention,
+            &mut s.attended,
+        );
+        profiler.finish(Op::Attention);
+        kernels.prepare(&s.attended, batch.rows.len(), None, &mut s.input);
+        profiler.finish(Op::Encode);
+        self.add_to_residual(batch.rows.len(), layer.index, Role::AttentionOutput, Role::PostAttentionNorm);
+        profiler.finish(Op::AttentionOutput);
+    }
 
-            kernels.prepare(&s.residual, rows, norm(Role::FfnNorm), &mut s.input);
-            profiler.finish(Op::Encode);
-            kernels.project_gated(&s.input, matrix(Role::Gate), matrix(Role::Up), &mut s.hidden);
-            profiler.finish(Op::GateUp);
-            kernels.prepare(&s.hidden, rows, None, &mut s.input);
-            profiler.finish(Op::Encode);
-            kernels.project_add(&s.input, matrix(Role::Down), &mut s.residual);
-            profiler.finish(Op::Down);
-        }
+    fn feed_forward(&mut self, rows: usize, layer: usize, profiler: &mut Profiler) {
+        let Self { config, weights, scratch: s, kernels, .. } = self;
+        kernels.prepare(&s.residual, rows, weights.norm(Some(layer), Role::FfnNorm), &mut s.input);
+        profiler.finish(Op::Encode);
+        let matrices = [Role::Gate, Role::Up].map(|role| weights.matrix(Some(layer), role));
+        kernels.project_gated(&s.input, matrices, config.family.activation, &mut s.hidden);
+        profiler.finish(Op::GateUp);
+        kernels.prepare(&s.hidden, rows, None, &mut s.input);
+        profiler.finish(Op::Encode);
+        self.add_to_residual(rows, layer, Role::Down, Role::PostFfnNorm);
+        profiler.finish(Op::Down);
+    }
+
+    fn ask_experts(&mut self, rows: usize, layer: usize, profiler: &mut Profiler) {
+        let Self { config, weights, scratch: s, kernels, .. } = self;
+        let Mixture { router_input, scores, routing, input, results } =
+            s.mixture.as_mut().expect("it has experts");
+        let (matrix, norm) =
+            (|role| weights.matrix(Some(layer), role), weights.norm(Some(layer), Role::FfnNorm));
+        kernels.prepare(&s.residual, rows, norm, router_input);
+        kernels.project(router_input, [(matrix(Role::Router), scores)]);
+        routing.choose(scores, rows);
+        let (groups, tokens) = (&routing.groups, &routing.tokens);
+        kernels.gather(&s.residual, tokens.len(), |row| tokens[row], norm, input);
+        profiler.finish(Op::Encode);
+        kernels.project_groups(
+            input,
+            groups,
+            matrix(Role::Gate),
+            Some((matrix(Role::Up), config.family.activation)),
+            &mut s.hidden,
+        );
+        profiler.finish(Op::GateUp);
+        kernels.gather(&s.hidden, tokens.len(), |row| tokens[row].map(|_| row), None, input);
+        profiler.finish(Op::Encode);
+        kernels.project_groups(input, groups, matrix(Role::Down), None, results);
+        kernels.mix(routing, results, rows, config.scales.residual, &mut s.residual);
+        profiler.finish(Op::Down);
+    }
+
+    /// Ends a block, with the product of `matrix` and the input.
+    fn add_to_residual(&mut self, rows: usize, layer: usize, matrix: Role, norm: Role) {
+        let Self { config, weights, scratch: s, kernels, .. } = self;
+        let matrix = weights.matrix(Some(layer), matrix);
+        let Some(added) = &mut s.added else { return kernels.project_add(&s.input, matrix, &mut s.residual) };
+        kernels.project(&s.input, [(matrix, added)]);
+        kernels.add_rows(
+            added,
+            rows,
+            weights.norm(Some(layer), norm),
+            config.scales.residual,
+            &mut s.residual,
+        );
     }
 
     /// Those that the batch asks for, after [`Self::run_layers`].
     pub fn hidden_states<'a>(&'a self, batch: &'a Batch) -> impl Iterator<Item = HiddenState<'a>> {
-        let norm = self.weights.norm(None, Role::OutputNorm);
+        let norm = self.weights.norm(None, Role::OutputNorm).expect("every model has one");
         let rows = batch.rows.iter().enumerate().filter(|(_, row)| row.output == Some(Output::HiddenState));
         rows.map(move |(index, _)| HiddenState { residual: self.scratch.residual.row(index), norm })
     }
 
     /// Ends the pass with a row of logits for each row that asks for one.
     pub fn run_head(&mut self, batch: &mut Batch, profiler: &mut Profiler) {
-        let Self { weights, scratch: s, kernels, .. } = self;
+        let Self { config, weights, scratch: s, kernels, .. } = self;
         s.keep(batch, |row| row.output == Some(Output::Logits));
         if batch.rows.is_empty() {
             return;
         }
-        kernels.prepare(
-            &s.residual,
-            batch.rows.len(),
-            Some(weights.norm(None, Role::OutputNorm)),
-            &mut s.input,
-        );
+        kernels.prepare(&s.residual, batch.rows.len(), weights.norm(None, Role::OutputNorm), &mut s.input);
         profiler.finish(Op::Encode);
         kernels.project(&s.input, [(weights.matrix(None, Role::Output), &mut s.logits)]);
+        let Scales { logits: divisor, logit_cap, .. } = config.scales;
+        if divisor != 1.0 || logit_cap.is_some() {
+            let squeeze = |logit: f32| logit_cap.map_or(logit, |cap| cap * (logit / cap).tanh());
+            kernels.each_row(&mut s.logits, batch.rows.len(), |_, row| {
+                row.iter_mut().for_each(|logit| *logit = squeeze(*logit / divisor))
+            });
+        }
         profiler.finish(Op::Logits);
     }
 }

@@ -40,6 +40,7 @@ mod profile;
 mod request;
 mod sampler;
 mod scheduler;
+mod scratch;
 mod sequence;
 #[cfg(feature = "server")]
 pub mod server;
@@ -47,6 +48,7 @@ mod step;
 mod text;
 mod threads;
 mod weights;
+mod window;
 
 pub use benchmark::{Benchmark, Profile};
 pub use blocks::BLOCK_TOKENS;

@@ -2,7 +2,7 @@
 
 use std::num::NonZero;
 
-use plateau_models::Config;
+use plateau_models::{Bytes, Config};
 
 use crate::blocks::BLOCK_TOKENS;
 use crate::kernels::Isa;
@@ -57,6 +57,13 @@ impl Options {
             tokens.div_ceil(BLOCK_TOKENS).saturating_mul(BLOCK_TOKENS).saturating_mul(sequences);
         Self { sequences, pool_tokens, ..self }
     }
+
+    /// The keys and values that the pool holds, without their scales. A layer with a window holds fewer.
+    pub fn kv_bytes(&self, config: &Config) -> Result<Bytes> {
+        let (capacity, [full, windowed]) = (Capacity::new(config, self)?, config.layers_by_kind());
+        let tokens = (full * capacity.blocks + windowed * capacity.window_blocks) * BLOCK_TOKENS;
+        Ok(Bytes(self.kv_type.token_bytes(config).0 / config.layers as u64 * tokens as u64))
+    }
 }
 
 /// The bounds that buffers are sized by.
@@ -64,6 +71,9 @@ impl Options {
 pub(crate) struct Capacity {
     pub sequences: usize,
     pub blocks: usize,
+    /// The size of the model's window, if it has one, and the blocks of the layers that have it.
+    pub window: Option<usize>,
+    pub window_blocks: usize,
     /// Rows of a batch, and how many of them can have logits.
     pub rows: usize,
     pub outputs: usize,
@@ -85,10 +95,20 @@ impl Capacity {
             }
         }
         let blocks = options.pool_tokens.div_ceil(BLOCK_TOKENS);
+        if !options.kv_type.suits(config) {
+            return Err(Error::InaccurateKv(options.kv_type));
+        }
+        let (rows, window) =
+            (options.batch_tokens.max(options.sequences), config.window.map(|window| window.tokens));
+        // Each sequence has its window and its rows of the batch, with part of a block at either end.
+        let in_windows =
+            |window: usize| options.sequences * (window.div_ceil(BLOCK_TOKENS) + 2) + rows / BLOCK_TOKENS;
         Ok(Self {
             sequences: options.sequences,
             blocks,
-            rows: options.batch_tokens.max(options.sequences),
+            window,
+            window_blocks: window.map_or(0, in_windows).min(blocks),
+            rows,
             outputs: options.sequences.max(MIN_OUTPUTS),
             longest: config.context.min(blocks * BLOCK_TOKENS),
             threads: options.threads,

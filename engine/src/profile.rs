@@ -68,7 +68,7 @@ pub(crate) struct Profiler {
 
 impl Profiler {
     pub fn new(enabled: bool, layers: usize) -> Self {
-        let spans = if enabled { (layers + 1) * Op::ALL.len() } else { 0 };
+        let spans = if enabled { (layers + 1) * (Op::ALL.len() + 2) } else { 0 };
         Self { spans: Vec::with_capacity(spans), last: Instant::now() }
     }
 

@@ -8,10 +8,10 @@ use std::collections::LinkedList;
 
 use crate::RequestId;
 use crate::batch::{Batch, Output};
-use crate::blocks::{BLOCK_TOKENS, BlockPool};
+use crate::blocks::BLOCK_TOKENS;
 use crate::options::Capacity;
 use crate::pooling::HiddenState;
-use crate::sequence::{Room, Sequence};
+use crate::sequence::{Pools, Room, Sequence};
 
 /// How many requests that lack blocks can be overtaken. Trying each costs a walk of its cached prefix.
 pub(crate) const OVERTAKEN: usize = 16;
@@ -21,15 +21,15 @@ pub(crate) struct Scheduler {
     /// capacity of the longest queue there has been.
     sequences: LinkedList<Sequence>,
     running: usize,
-    pub pool: BlockPool,
+    pub pools: Pools,
     pub capacity: Capacity,
     prefill_first: bool,
     pub preemptions: u64,
 }
 
 impl Scheduler {
-    pub fn new(pool: BlockPool, capacity: Capacity, prefill_first: bool) -> Self {
-        Self { sequences: LinkedList::new(), running: 0, pool, capacity, prefill_first, preemptions: 0 }
+    pub fn new(pools: Pools, capacity: Capacity, prefill_first: bool) -> Self {
+        Self { sequences: LinkedList::new(), running: 0, pools, capacity, prefill_first, preemptions: 0 }
     }
 
     pub fn running(&self) -> usize {
@@ -64,7 +64,7 @@ impl Scheduler {
                 sequence.scheduled = usize::from(!hold);
                 decoding += sequence.scheduled;
             } else {
-                sequence.skip_cached(&mut self.pool);
+                sequence.skip_cached(&mut self.pools);
             }
         }
         self.share_among_prompts(Room {
@@ -73,10 +73,11 @@ impl Scheduler {
         });
 
         batch.clear();
-        for sequence in self.started() {
+        for sequence in self.sequences.iter_mut().take(self.running) {
             if sequence.scheduled > 0 {
                 let (start, end) = (sequence.computed, sequence.computed + sequence.scheduled);
-                let blocks = &sequence.blocks[..end.div_ceil(BLOCK_TOKENS)];
+                self.pools.windows.iter_mut().for_each(|windows| sequence.in_windows.reach(end, windows));
+                let blocks = [&sequence.blocks[..end.div_ceil(BLOCK_TOKENS)], &sequence.in_windows.table];
                 let output = if sequence.embedding.is_some() { Output::HiddenState } else { Output::Logits };
                 batch.push(&sequence.tokens[start..end], start, (output, sequence.outputs().len()), blocks);
             }
@@ -134,7 +135,7 @@ impl Scheduler {
             consume(sequence);
             sequence.computed += std::mem::take(&mut sequence.scheduled);
             sequence.next_output = sequence.next_output.max(sequence.computed);
-            sequence.publish(&mut self.pool);
+            sequence.publish(&mut self.pools);
             finished += usize::from(sequence.finished);
         }
         for _ in 0..finished {
@@ -144,10 +145,15 @@ impl Scheduler {
 
     /// Finds a place for each running sequence's newest token.
     fn grow(&mut self) {
-        while !self.sequences.iter_mut().take(self.running).all(|sequence| sequence.reserve(&mut self.pool)) {
+        while !self
+            .sequences
+            .iter_mut()
+            .take(self.running)
+            .all(|sequence| sequence.reserve(&mut self.pools.main))
+        {
             self.running -= 1;
             self.preemptions += 1;
-            self.sequences.iter_mut().nth(self.running).expect("it was running").release(&mut self.pool);
+            self.sequences.iter_mut().nth(self.running).expect("it was running").release(&mut self.pools);
         }
     }
 
@@ -157,12 +163,12 @@ impl Scheduler {
         while self.running < self.capacity.sequences
             && let Some(sequence) = self.sequences.iter_mut().nth(self.running + passed)
         {
-            sequence.skip_cached(&mut self.pool);
-            if sequence.reserve(&mut self.pool) {
+            sequence.skip_cached(&mut self.pools);
+            if sequence.reserve(&mut self.pools.main) {
                 self.start(self.running + passed);
                 continue;
             }
-            sequence.release(&mut self.pool);
+            sequence.release(&mut self.pools);
             let (id, is_last_try) = (sequence.id, passed == OVERTAKEN);
             if is_last_try || self.started().all(|other| other.id > id) {
                 return;
@@ -186,7 +192,7 @@ impl Scheduler {
             return false;
         };
         self.running -= usize::from(!sequence.blocks.is_empty());
-        sequence.release(&mut self.pool);
+        sequence.release(&mut self.pools);
         true
     }
 }

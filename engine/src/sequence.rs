@@ -6,7 +6,14 @@ use plateau_models::TokenId;
 use crate::blocks::{BLOCK_TOKENS, BlockId, BlockPool, Prefix};
 use crate::sampler::Sampler;
 use crate::text::TextStream;
+use crate::window::{WindowBlocks, WindowPool};
 use crate::{Pooling, Request, RequestId, Sampling};
+
+pub(crate) struct Pools {
+    /// It decides which sequences run. In a model whose layers all have windows, its blocks are only names.
+    pub main: BlockPool,
+    pub windows: Option<WindowPool>,
+}
 
 /// Rows of a batch, and rows of logits.
 #[derive(Clone, Copy)]
@@ -37,6 +44,7 @@ pub(crate) struct Sequence {
     pub cached_tokens: usize,
     pub finished: bool,
     pub blocks: Vec<BlockId>,
+    pub in_windows: WindowBlocks,
     /// How many blocks are in the prefix cache, and what they spell. `None` if it does not take part.
     published: Option<(usize, Prefix)>,
     root: Prefix,
@@ -51,7 +59,13 @@ pub(crate) struct Sequence {
 }
 
 impl Sequence {
-    pub fn new(id: RequestId, request: Request, longest_piece: usize, embedding_len: usize) -> Self {
+    pub fn new(
+        id: RequestId,
+        request: Request,
+        longest_piece: usize,
+        embedding_len: usize,
+        has_windows: bool,
+    ) -> Self {
         let Request { prompt: mut tokens, max_tokens, sampling, .. } = request;
         let (prompt_len, max_len) = (tokens.len(), tokens.len() + max_tokens);
         let root = Prefix::root(request.cache_scope);
@@ -68,6 +82,9 @@ impl Sequence {
             cached_tokens: 0,
             finished: false,
             blocks: Vec::with_capacity(max_len.div_ceil(BLOCK_TOKENS)),
+            in_windows: WindowBlocks::with_capacity(
+                usize::from(has_windows) * max_len.div_ceil(BLOCK_TOKENS),
+            ),
             published: request.reuse_prefix.then_some((0, root)),
             root,
             rng: Rng::with_seed(sampling.seed),
@@ -131,16 +148,40 @@ impl Sequence {
         fits
     }
 
-    /// Skips ahead over blocks that the prefix cache has, short of any position whose output is wanted.
-    pub fn skip_cached(&mut self, pool: &mut BlockPool) {
-        while let Some((count, prefix)) = self.published
-            && (count + 1) * BLOCK_TOKENS <= self.next_output
-            && let Some((block, prefix)) = pool.share(prefix, &self.tokens[count * BLOCK_TOKENS..])
+    /// How many of its blocks the prefix cache can stand in for, short of any position whose output is wanted.
+    fn cached_blocks(&self, Pools { main, windows }: &Pools) -> usize {
+        let Some((mut count, mut prefix)) = self.published else { return 0 };
+        let (mut best, mut first_in_windows) = (count, 0);
+        while (count + 1) * BLOCK_TOKENS <= self.next_output
+            && let tokens = &self.tokens[count * BLOCK_TOKENS..]
+            && let Some((_, name)) = main.find(prefix, tokens)
         {
+            (count, prefix) = (count + 1, name);
+            if windows.as_ref().is_some_and(|windows| windows.blocks.find(name, tokens).is_none()) {
+                first_in_windows = count;
+            }
+            if windows
+                .as_ref()
+                .is_none_or(|windows| windows.first_block(count * BLOCK_TOKENS) >= first_in_windows)
+            {
+                best = count;
+            }
+        }
+        best
+    }
+
+    /// Skips ahead over blocks that the prefix cache has.
+    pub fn skip_cached(&mut self, pools: &mut Pools) {
+        let (cached, Pools { main, windows }) = (self.cached_blocks(pools), pools);
+        windows.iter_mut().for_each(|windows| self.in_windows.move_to(cached * BLOCK_TOKENS, windows));
+        while let Some((count, prefix)) = self.published.filter(|(count, _)| *count < cached) {
+            let tokens = &self.tokens[count * BLOCK_TOKENS..];
+            let (block, prefix) = main.share(prefix, tokens).expect("it was found");
             match self.blocks.get_mut(count) {
-                Some(own) => pool.release(std::mem::replace(own, block)),
+                Some(own) => main.release(std::mem::replace(own, block)),
                 None => self.blocks.push(block),
             }
+            windows.iter_mut().for_each(|windows| self.in_windows.share(count, prefix, tokens, windows));
             let end = (count + 1) * BLOCK_TOKENS;
             if self.tokens.len() == self.prompt_len {
                 self.cached_tokens += end - self.computed;
@@ -149,21 +190,24 @@ impl Sequence {
         }
     }
 
-    /// Offers its newly filled blocks to the prefix cache.
-    pub fn publish(&mut self, pool: &mut BlockPool) {
+    /// Offers its newly filled blocks to the prefix cache, and gives back those that its window has left.
+    pub fn publish(&mut self, Pools { main, windows }: &mut Pools) {
         while let Some((count, prefix)) = self.published
             && (count + 1) * BLOCK_TOKENS <= self.computed
         {
-            let (block, prefix) =
-                pool.publish(self.blocks[count], prefix, &self.tokens[count * BLOCK_TOKENS..]);
+            let tokens = &self.tokens[count * BLOCK_TOKENS..];
+            let (block, prefix) = main.publish(self.blocks[count], prefix, tokens);
+            windows.iter_mut().for_each(|windows| self.in_windows.publish(count, prefix, tokens, windows));
             (self.blocks[count], self.published) = (block, Some((count + 1, prefix)));
         }
+        windows.iter_mut().for_each(|windows| self.in_windows.move_to(self.computed, windows));
     }
 
     /// Gives every block back. It can run again later, and will compute the same results.
-    pub fn release(&mut self, pool: &mut BlockPool) {
+    pub fn release(&mut self, Pools { main, windows }: &mut Pools) {
         // Last first, so that a cached prefix is evicted from its end.
-        self.blocks.drain(..).rev().for_each(|block| pool.release(block));
+        self.blocks.drain(..).rev().for_each(|block| main.release(block));
+        windows.iter_mut().for_each(|windows| self.in_windows.release(windows));
         self.computed = 0;
         self.published = self.published.map(|_| (0, self.root));
         if self.tokens.len() == self.prompt_len {

@@ -3,17 +3,16 @@
 use std::cmp::Reverse;
 use std::ops::Range;
 
-use plateau_models::gguf::dequantize;
-use plateau_models::{Blueprint, Model, Role, TensorSpec};
+use plateau_models::{Blueprint, Model, Part, Role};
 
 use crate::Result;
-use crate::kernels::matmul::{Layout, Matrix, Norm};
+use crate::kernels::matmul::{Form, Layout, Matrix, Norm};
 use crate::kernels::{BLOCK, Isa, Kernels};
 use crate::memory::{Buffer, Memory, Purpose};
 
 struct Tensor {
-    spec: TensorSpec,
-    /// `None` for a norm, which is held as `f32`.
+    part: Part,
+    /// `None` for a norm or a bias, which is held as `f32`.
     layout: Option<Layout>,
     bytes: Range<usize>,
 }
@@ -30,17 +29,18 @@ impl Weights {
     /// Reserves room for every tensor, in the order that a step reads them.
     pub fn new(memory: &mut Memory, blueprint: &Blueprint, isa: Isa) -> Result<Self> {
         let mut end = 0;
-        let place = |spec: &TensorSpec| {
-            let layout = (!spec.role.is_norm()).then(|| Layout::new(spec, isa));
+        let place = |part: Part| {
+            let spec = &part.spec;
+            let layout = (!spec.role.is_vector()).then(|| Layout::new(spec, isa));
             let start = end;
             end +=
                 layout.map_or(spec.cols.next_multiple_of(BLOCK) * size_of::<f32>(), |layout| layout.bytes());
-            Tensor { spec: *spec, layout, bytes: start..end }
+            Tensor { part, layout, bytes: start..end }
         };
-        let mut tensors: Vec<Tensor> = blueprint.tensors.iter().map(place).collect();
-        tensors.sort_by_key(|tensor| (tensor.spec.layer, tensor.spec.role));
+        let mut tensors: Vec<Tensor> = blueprint.parts().map(place).collect();
+        tensors.sort_by_key(|tensor| (tensor.part.spec.layer, tensor.part.spec.role));
         let data: Buffer<u8> = memory.reserve("weights", end)?;
-        for Tensor { spec, bytes, .. } in &tensors {
+        for Tensor { part: Part { spec, .. }, bytes, .. } in &tensors {
             memory.record(
                 &spec.name(),
                 Purpose::Weights(spec.role),
@@ -54,42 +54,53 @@ impl Weights {
     pub fn load(&mut self, model: &Model, kernels: &mut Kernels) -> Result<()> {
         // A tensor is resident twice while it is copied. With the largest first, that never sets the peak.
         let mut order: Vec<&Tensor> = self.tensors.iter().collect();
-        order.sort_by_key(|tensor| (tensor.spec.layer, Reverse(tensor.bytes.len())));
-        for Tensor { spec, layout, bytes } in order {
+        order.sort_by_key(|tensor| (tensor.part.spec.layer, Reverse(tensor.bytes.len())));
+        for Tensor { part, layout, bytes } in order {
             let packed = &mut self.data[bytes.clone()];
-            model.with_tensor(spec, |source| match layout {
-                Some(layout) => kernels.pack(*layout, source, packed),
-                None => bytemuck::cast_slice_mut(packed)[..spec.cols]
-                    .copy_from_slice(&dequantize(spec.dtype, source)),
+            model.with_tensor(part, |source| match layout {
+                Some(layout) => kernels.pack(*layout, |expert, row| source.row(expert, row), packed),
+                None => bytemuck::cast_slice_mut(packed)[..part.spec.cols].copy_from_slice(&source.vector()),
             })?;
         }
         Ok(())
     }
 
-    /// The layouts of the matrices that are multiplied.
-    pub fn layouts(&self) -> impl Iterator<Item = Layout> {
+    /// The forms of input that the matrices with a `wanted` role take. An embedding counts if it is the head too.
+    pub fn forms(&self, wanted: impl Fn(Role) -> bool) -> Vec<Form> {
+        let is_wanted = |role| wanted(role) && (self.tied || role != Role::Embedding);
         self.tensors
             .iter()
-            .filter(|tensor| self.tied || tensor.spec.role != Role::Embedding)
-            .filter_map(|t| t.layout)
+            .filter(|tensor| is_wanted(tensor.part.spec.role))
+            .filter_map(|tensor| Some(tensor.layout?.form()))
+            .collect()
     }
 
     pub fn matrix(&self, layer: Option<usize>, role: Role) -> Matrix<'_> {
-        let tensor = self.find(layer, if self.tied && role == Role::Output { Role::Embedding } else { role });
+        let tensor = self
+            .find(layer, if self.tied && role == Role::Output { Role::Embedding } else { role })
+            .expect("a tensor of the blueprint");
         Matrix {
             layout: tensor.layout.expect("the role of a matrix"),
             data: &self.data[tensor.bytes.clone()],
         }
     }
 
-    pub fn norm(&self, layer: Option<usize>, role: Role) -> Norm<'_> {
-        let weights = bytemuck::cast_slice(&self.data[self.find(layer, role).bytes.clone()]);
-        Norm { weights, epsilon: self.norm_eps }
+    /// `None` if the model has no such norm.
+    pub fn norm(&self, layer: Option<usize>, role: Role) -> Option<Norm<'_>> {
+        Some(Norm {
+            weights: bytemuck::cast_slice(&self.data[self.find(layer, role)?.bytes.clone()]),
+            epsilon: self.norm_eps,
+        })
     }
 
-    fn find(&self, layer: Option<usize>, role: Role) -> &Tensor {
-        let found =
-            self.tensors.binary_search_by_key(&(layer, role), |tensor| (tensor.spec.layer, tensor.spec.role));
-        &self.tensors[found.expect("a tensor of the blueprint")]
+    pub fn bias(&self, layer: Option<usize>, role: Role) -> Option<&[f32]> {
+        Some(bytemuck::cast_slice(&self.data[self.find(layer, role)?.bytes.clone()]))
+    }
+
+    fn find(&self, layer: Option<usize>, role: Role) -> Option<&Tensor> {
+        let found = self
+            .tensors
+            .binary_search_by_key(&(layer, role), |tensor| (tensor.part.spec.layer, tensor.part.spec.role));
+        found.ok().map(|index| &self.tensors[index])
     }
 }

@@ -1,14 +1,15 @@
-//! A decoder's hyperparameters, and their GGUF keys.
+//! A decoder's hyperparameters, and the description of each layer that follows from them.
 
-use crate::error::{Result, invalid, unsupported};
-use crate::gguf::{Metadata, Value};
+use crate::error::{Result, invalid};
+use crate::family::{Family, LLAMA};
 
 #[derive(Debug, Clone, PartialEq)]
 pub struct Config {
+    pub family: &'static Family,
     pub layers: usize,
     /// The width of the residual stream.
     pub dim: usize,
-    /// The width inside the feed-forward network.
+    /// The width inside the feed-forward network, or inside each expert.
     pub ffn_dim: usize,
     pub heads: usize,
     pub kv_heads: usize,
@@ -20,93 +21,133 @@ pub struct Config {
     pub rope_base: f32,
     /// How many of a head's dimensions rotate.
     pub rope_dims: usize,
-    /// Linear rope scaling: positions are divided by this.
+    /// Positions are divided by this: for every pair, or under YaRN for those that turn slowly.
     pub rope_scale: f32,
     /// Whether the output head is the embedding matrix.
     pub tied: bool,
+    pub stretch: Option<Stretch>,
+    pub window: Option<Window>,
+    pub experts: Option<Experts>,
+    /// Whether queries, keys and values have biases.
+    pub has_biases: bool,
+    /// Whether the file has one tensor for queries, keys and values, and one for the gate and the up projection.
+    pub fused: [bool; 2],
+    pub scales: Scales,
+}
+
+/// How a model was made to reach beyond the context that it first had.
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub struct Stretch {
+    pub first_context: usize,
+    /// What rotated queries and keys are multiplied by.
+    pub gain: f32,
+    pub yarn: Option<Yarn>,
+    /// Scores grow by this much with the logarithm of how many first contexts have passed.
+    pub temperature: f32,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub struct Yarn {
+    /// Pairs that turn more often than the first in the first context are left alone, and those that turn less
+    /// often than the second are slowed in full.
+    pub turns: [f32; 2],
+    /// Whether the blend between them begins and ends at whole pairs.
+    pub is_rounded: bool,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub struct Window {
+    /// A token attends to so many, itself included.
+    pub tokens: usize,
+    /// Of so many layers, the last attends to all. 0 is none.
+    pub full_every: usize,
+    /// If the windowed layers have a rotation of their own, which is never stretched.
+    pub rope_base: Option<f32>,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct Experts {
+    pub count: usize,
+    /// For each token.
+    pub used: usize,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub struct Scales {
+    pub embedding: f32,
+    /// Of what each block adds to the residual stream.
+    pub residual: f32,
+    /// `None` is one over the square root of the head size.
+    pub attention: Option<f32>,
+    /// Logits are divided by this, and then squeezed with tanh to stay below the cap.
+    pub logits: f32,
+    pub logit_cap: Option<f32>,
+}
+
+/// What differs from one layer to the next.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct Layer {
+    pub index: usize,
+    pub window: Option<usize>,
+    /// Its place among the layers that have a window, or among those that have none.
+    pub place: usize,
+    /// Which of the model's rotations it uses.
+    pub rope: Option<usize>,
 }
 
 impl Config {
+    /// A Llama of no size, to fill in.
+    pub const PLAIN: Self = Self {
+        family: &LLAMA,
+        layers: 0,
+        dim: 0,
+        ffn_dim: 0,
+        heads: 0,
+        kv_heads: 0,
+        head_dim: 0,
+        vocab: 0,
+        context: 0,
+        norm_eps: 1e-5,
+        rope_base: 10_000.0,
+        rope_dims: 0,
+        rope_scale: 1.0,
+        tied: false,
+        stretch: None,
+        window: None,
+        experts: None,
+        has_biases: false,
+        fused: [false; 2],
+        scales: Scales { embedding: 1.0, residual: 1.0, attention: None, logits: 1.0, logit_cap: None },
+    };
+
     /// Query heads for each KV head.
     pub fn group(&self) -> usize {
         self.heads / self.kv_heads
     }
 
-    /// Reads the keys of any dense decoder. `vocab` and `tied` are known only from the tensors.
-    pub(crate) fn from_metadata(metadata: &Metadata, arch: &str, vocab: usize, tied: bool) -> Result<Self> {
-        let count = |key: &str| metadata.count(&format!("{arch}.{key}"));
-        let float = |key: &str| metadata.float(&format!("{arch}.{key}"));
-        let missing = |key: &str| invalid!("the key {arch}.{key} is missing");
-        let required = |key: &str| count(key)?.ok_or_else(|| missing(key));
-
-        if let Some(experts @ 1..) = count("expert_count")? {
-            return Err(unsupported!(
-                "mixtures of experts are not supported, and this model has {experts} experts"
-            ));
+    pub fn layer(&self, index: usize) -> Layer {
+        let last_of = |every: usize, layers: usize| layers.checked_div(every).unwrap_or(0);
+        let is_last_of = |every: usize| last_of(every, index + 1) > last_of(every, index);
+        let window = self.window.filter(|window| !is_last_of(window.full_every));
+        let full_before = self.window.map_or(index, |window| last_of(window.full_every, index));
+        Layer {
+            index,
+            window: window.map(|window| window.tokens),
+            place: if window.is_some() { index - full_before } else { full_before },
+            rope: (!is_last_of(self.family.unrotated_every))
+                .then(|| usize::from(window.is_some_and(|window| window.rope_base.is_some()))),
         }
-        let (dim, heads) = (required("embedding_length")?, required("attention.head_count")?);
-        let head_dim = count("attention.key_length")?.unwrap_or(dim / heads.max(1));
-        if let Some(values) = count("attention.value_length")?.filter(|values| *values != head_dim) {
-            return Err(unsupported!(
-                "heads with keys of {head_dim} and values of {values} are not supported"
-            ));
-        }
-        let factor = float("rope.scaling.factor")?.or(float("rope.scale_linear")?);
-        let unscaled = metadata.text(&format!("{arch}.rope.scaling.type"))? == Some("none");
-        let window = count("attention.sliding_window")?.filter(|window| *window > 0 && arch == "llama");
-        let epsilon = "attention.layer_norm_rms_epsilon";
-        Self {
-            layers: required("block_count")?,
-            dim,
-            ffn_dim: required("feed_forward_length")?,
-            heads,
-            kv_heads: count("attention.head_count_kv")?.unwrap_or(heads),
-            head_dim,
-            vocab,
-            // Inside its window, sliding attention is full attention; beyond it the two differ.
-            context: required("context_length")?.min(window.unwrap_or(usize::MAX)),
-            norm_eps: float(epsilon)?
-                .or(float("attention.layer_norm_epsilon")?)
-                .ok_or_else(|| missing(epsilon))?,
-            rope_base: float("rope.freq_base")?.unwrap_or(10_000.0),
-            rope_dims: count("rope.dimension_count")?.unwrap_or(head_dim),
-            rope_scale: factor.filter(|factor| *factor != 0.0 && !unscaled).unwrap_or(1.0),
-            tied,
-        }
-        .checked()
     }
 
-    /// The keys of a Llama file with these hyperparameters.
-    pub fn to_metadata(&self, name: &str) -> Metadata {
-        let mut metadata = Metadata::default();
-        metadata.set_text("general.architecture", "llama");
-        metadata.set_text("general.name", name);
-        metadata.set_count("general.quantization_version", 2);
-        for (key, count) in [
-            ("llama.block_count", self.layers),
-            ("llama.embedding_length", self.dim),
-            ("llama.feed_forward_length", self.ffn_dim),
-            ("llama.attention.head_count", self.heads),
-            ("llama.attention.head_count_kv", self.kv_heads),
-            ("llama.attention.key_length", self.head_dim),
-            ("llama.attention.value_length", self.head_dim),
-            ("llama.vocab_size", self.vocab),
-            ("llama.context_length", self.context),
-            ("llama.rope.dimension_count", self.rope_dims),
-        ] {
-            metadata.set_count(key, count);
-        }
-        metadata.set("llama.attention.layer_norm_rms_epsilon", Value::F32(self.norm_eps));
-        metadata.set("llama.rope.freq_base", Value::F32(self.rope_base));
-        if self.rope_scale != 1.0 {
-            metadata.set_text("llama.rope.scaling.type", "linear");
-            metadata.set("llama.rope.scaling.factor", Value::F32(self.rope_scale));
-        }
-        metadata
+    /// How many layers attend to all tokens, and how many to a window.
+    pub fn layers_by_kind(&self) -> [usize; 2] {
+        let windowed = (0..self.layers).filter(|index| self.layer(*index).window.is_some()).count();
+        [self.layers - windowed, windowed]
     }
 
     /// The limits are several times any published model's, and keep every product of sizes inside `usize`.
     pub(crate) fn checked(self) -> Result<Self> {
+        let experts = self.experts.unwrap_or(Experts { count: 1, used: 1 });
         for (what, value, limit) in [
             ("number of layers", self.layers, 1 << 10),
             ("embedding length", self.dim, 1 << 16),
@@ -117,6 +158,9 @@ impl Config {
             ("vocabulary size", self.vocab, 1 << 21),
             ("context length", self.context, 1 << 24),
             ("number of rotary dimensions", self.rope_dims, self.head_dim),
+            ("number of experts", experts.count, 1 << 12),
+            ("number of experts for a token", experts.used, experts.count.min(64)),
+            ("original context length", self.stretch.map_or(1, |stretch| stretch.first_context), 1 << 24),
         ] {
             if !(1..=limit).contains(&value) {
                 return Err(invalid!("the {what} is {value}; it must be from 1 to {limit}"));
@@ -128,13 +172,40 @@ impl Config {
         if !self.head_dim.is_multiple_of(2) || !self.rope_dims.is_multiple_of(2) {
             return Err(invalid!("the head size and the number of rotary dimensions must be even"));
         }
-        for (what, value) in
-            [("norm epsilon", self.norm_eps), ("rope base", self.rope_base), ("rope scale", self.rope_scale)]
-        {
-            if !(value.is_finite() && value > 0.0) {
+        let (scales, turns) =
+            (self.scales, self.stretch.and_then(|stretch| stretch.yarn).map(|yarn| yarn.turns));
+        for (what, value) in [
+            ("norm epsilon", Some(self.norm_eps)),
+            ("rope base", Some(self.rope_base)),
+            ("rope base in windows", self.window.and_then(|window| window.rope_base)),
+            ("rope scale", Some(self.rope_scale)),
+            ("rope's attention factor", self.stretch.map(|stretch| stretch.gain)),
+            (
+                "attention temperature",
+                self.stretch.map(|stretch| stretch.temperature).filter(|value| *value != 0.0),
+            ),
+            ("YaRN beta_fast", turns.map(|turns| turns[0])),
+            ("YaRN beta_slow", turns.map(|turns| turns[1])),
+            ("embedding scale", Some(scales.embedding)),
+            ("residual scale", Some(scales.residual)),
+            ("attention scale", scales.attention),
+            ("logit scale", Some(scales.logits)),
+            ("cap on logits", scales.logit_cap),
+        ] {
+            if let Some(value) = value.filter(|value| !(value.is_finite() && *value > 0.0)) {
                 return Err(invalid!("the {what} is {value}; it must be a positive number"));
             }
         }
-        Ok(self)
+        // A window that is never full changes nothing.
+        let matters = |window: &Window| {
+            window.tokens > 0
+                && window.full_every != 1
+                && (window.tokens < self.context || window.rope_base.is_some())
+        };
+        let window = self
+            .window
+            .filter(matters)
+            .map(|window| Window { tokens: window.tokens.min(self.context), ..window });
+        Ok(Self { window, ..self })
     }
 }

@@ -1,18 +1,18 @@
 use std::path::Path;
 use std::sync::Arc;
 
-use crate::blueprint::ROPE_FACTORS;
 use crate::error::{Error, Result, invalid};
 use crate::gguf::{self, Gguf, Metadata, Tensors};
-use crate::{Blueprint, ChatTemplate, Config, TensorSpec, Tokenizer};
+use crate::rope::Divisors;
+use crate::{Blueprint, ChatTemplate, Config, Part, Rotation, Tokenizer};
 
-/// A checked Llama model whose weights are still in their mapped file.
+/// A checked model whose weights are still in their mapped file.
 pub struct Model {
     blueprint: Blueprint,
     tokenizer: Arc<Tokenizer>,
     chat_template: Option<ChatTemplate>,
     pooling: Option<&'static str>,
-    rope_frequencies: Vec<f64>,
+    divisors: Divisors,
     tensors: Tensors,
 }
 
@@ -32,7 +32,7 @@ impl Model {
         Ok(Self {
             chat_template: file.metadata.text("tokenizer.chat_template")?.map(ChatTemplate::new),
             pooling: pooling(&file.metadata)?,
-            rope_frequencies: rope_frequencies(&blueprint.config, &file.tensors)?,
+            divisors: Divisors::read(&blueprint.config, &file.tensors)?,
             tokenizer: Arc::new(tokenizer),
             tensors: file.tensors,
             blueprint,
@@ -60,21 +60,47 @@ impl Model {
         self.pooling
     }
 
-    /// Radians per position for each rotated pair of a head, with all scaling applied.
-    pub fn rope_frequencies(&self) -> &[f64] {
-        &self.rope_frequencies
+    /// The rotations of an engine whose sequences have up to `longest` tokens.
+    pub fn rotations(&self, longest: usize) -> Vec<Rotation> {
+        self.divisors.rotations(self.config(), longest)
     }
 
-    /// Lends the rows of one of the blueprint's tensors, then drops them from the resident set, so that
+    /// Lends the rows of one of the blueprint's parts, then drops them from the resident set, so that
     /// a caller who copies every tensor never holds the weights twice.
     /// It fails if they turn out to be corrupt.
-    pub fn with_tensor(&self, spec: &TensorSpec, read: impl FnOnce(&[u8])) -> Result<()> {
-        let info = self.tensors.get(&spec.name()).expect("a tensor of this model's blueprint");
-        read(self.tensors.data(info));
+    pub fn with_tensor(&self, part: &Part, read: impl FnOnce(TensorRows)) -> Result<()> {
+        let info = self.tensors.get(&part.whole.name()).expect("a tensor of this model's blueprint");
+        read(TensorRows { part, config: self.config(), data: self.tensors.data(info) });
         // Afterwards, since the reader may fault the pages in on many threads.
-        let checked = gguf::check_finite(&spec.name(), spec.dtype, self.tensors.data(info));
+        let checked = gguf::check_finite(&part.whole.name(), info.dtype, self.tensors.data(info));
         self.tensors.release(info);
         checked
+    }
+}
+
+/// A tensor in its file. Whatever the file's layout, the elements that rotate together come out as neighbours.
+pub struct TensorRows<'a> {
+    part: &'a Part,
+    config: &'a Config,
+    data: &'a [u8],
+}
+
+impl<'a> TensorRows<'a> {
+    fn place(&self, output: usize) -> usize {
+        self.part.spec.role.place_in(self.config.family.rope_layout, self.config, output)
+    }
+
+    /// Encoded, as the file has it.
+    pub fn row(&self, expert: usize, row: usize) -> &'a [u8] {
+        let Part { whole, first_row, .. } = self.part;
+        let width = gguf::row_bytes(whole.dtype, whole.cols);
+        &self.data[(expert * whole.rows + first_row + self.place(row)) * width..][..width]
+    }
+
+    /// Of a norm or a bias.
+    pub fn vector(&self) -> Vec<f32> {
+        let values = gguf::dequantize(self.part.whole.dtype, self.data);
+        (0..values.len()).map(|output| values[self.place(output)]).collect()
     }
 }
 
@@ -84,23 +110,4 @@ fn pooling(metadata: &Metadata) -> Result<Option<&'static str>> {
     // 0 is "none", as for any model that was not made for embeddings.
     let index = number.and_then(|number| number.checked_sub(1));
     Ok(index.map(|index| ["mean", "cls", "last", "rank"].get(index).copied().unwrap_or("unknown")))
-}
-
-fn rope_frequencies(config: &Config, tensors: &Tensors) -> Result<Vec<f64>> {
-    let pairs = config.rope_dims / 2;
-    let factors = match tensors.get(ROPE_FACTORS) {
-        Some(info) if (info.rows, info.cols) == (1, pairs) => {
-            gguf::dequantize(info.dtype, tensors.data(info))
-        }
-        Some(_) => return Err(invalid!("{ROPE_FACTORS} must hold {pairs} values")),
-        None => vec![1.0; pairs],
-    };
-    if !factors.iter().all(|factor| factor.is_finite() && *factor > 0.0) {
-        return Err(invalid!("{ROPE_FACTORS} must hold positive numbers"));
-    }
-    let frequency = |(pair, factor): (usize, f32)| {
-        f64::from(config.rope_base).powf(-(pair as f64) / pairs as f64)
-            / f64::from(factor * config.rope_scale)
-    };
-    Ok(factors.into_iter().enumerate().map(frequency).collect())
 }

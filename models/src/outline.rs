@@ -1,8 +1,8 @@
-//! The size and shape of any dense decoder, whether or not the engine can run it.
+//! The size and shape of a decoder, whether or not the engine can run it.
 
-use crate::error::{Result, invalid};
+use crate::error::{Error, Result, invalid, unsupported};
 use crate::gguf::{self, Gguf};
-use crate::{Blueprint, Bytes, Config, DType, Role};
+use crate::{Blueprint, Bytes, Config, DType, Role, Tokenizer};
 
 #[derive(Debug, Clone)]
 pub struct Outline {
@@ -21,21 +21,33 @@ impl Outline {
 
     pub(crate) fn from_gguf(file: &Gguf, name: &str) -> Result<Self> {
         let obstacle = match Blueprint::from_gguf(file, name) {
-            Ok(blueprint) => return Ok(Self::of(blueprint, None)),
+            Ok(blueprint) => {
+                return Ok(Self::of(
+                    blueprint,
+                    Tokenizer::from_metadata(&file.metadata).err().map(Error::into_cause),
+                ));
+            }
             Err(obstacle) => obstacle.to_string(),
         };
         let Gguf { metadata, tensors } = file;
-        let (Some(architecture), Some(embedding)) =
-            (metadata.text("general.architecture")?, tensors.get("token_embd.weight"))
-        else {
+        let Some(architecture) = metadata.text("general.architecture")? else {
             return Err(invalid!("{obstacle}"));
         };
-        let config = Config::from_metadata(
-            metadata,
-            architecture,
-            embedding.rows,
-            tensors.get("output.weight").is_none(),
-        )?;
+        let has = |part: &str| tensors.iter().any(|(name, _)| name.contains(part));
+        if [".ssm_", ".time_mix", ".shortconv"].into_iter().any(has)
+            || metadata.count(&format!("{architecture}.full_attention_interval"))?.is_some()
+        {
+            return Err(unsupported!(
+                "{architecture:?} has recurrent layers, which are not supported and cannot be sized"
+            ));
+        }
+        if has("_exps.")
+            || metadata.count(&format!("{architecture}.expert_count"))? > Some(1)
+            || has(".attn_kv_a")
+        {
+            return Err(unsupported!("it cannot be sized: {obstacle}"));
+        }
+        let config = Config::of_any_file(file, architecture)?;
         // Some architectures have no gate, and some keep it in the same tensor as the up projection.
         let has_gate = tensors.get("blk.0.ffn_gate.weight").is_some()
             || tensors.get("blk.0.ffn_up.weight").is_some_and(|up| up.rows > config.ffn_dim);

@@ -19,11 +19,8 @@ const TINY: Config = Config {
     head_dim: 32,
     vocab: 512,
     context: 16_384,
-    norm_eps: 1e-5,
-    rope_base: 10_000.0,
     rope_dims: 32,
-    rope_scale: 1.0,
-    tied: false,
+    ..Config::PLAIN
 };
 
 const SMOLLM2_135M: Config = Config {
@@ -124,7 +121,11 @@ pub fn random_row(spec: &TensorSpec, rng: &mut Rng) -> Vec<u8> {
         }
         return row;
     }
-    let (centre, bound) = if spec.role.is_norm() { (1.0, 0.2) } else { (0.0, bound) };
+    let (centre, bound) = match spec.role {
+        role if role.is_norm() => (1.0, 0.2),
+        role if role.is_vector() => (0.0, 0.5),
+        _ => (0.0, bound),
+    };
     let values: Vec<f32> = (0..spec.cols).map(|_| centre + bound * (2.0 * rng.f32() - 1.0)).collect();
     gguf::quantize(spec.dtype, &values)
 }

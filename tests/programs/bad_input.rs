@@ -61,7 +61,13 @@ fn bad_and_unsupported_models_are_refused_by_name() {
     let (folder, good) = (Folder::new(), model_bytes(&tiny()));
     let text = |key: &str, value: &str| altered(|metadata, _| metadata.set_text(key, value));
     let count = |key: &str, value: usize| altered(|metadata, _| metadata.set_count(key, value));
-    let bias = TensorEntry { name: "blk.0.attn_q.bias".into(), dtype: DType::F32, rows: 1, cols: 128 };
+    let bias = TensorEntry {
+        matrices: None,
+        name: "blk.0.ffn_up.bias".into(),
+        dtype: DType::F32,
+        rows: 1,
+        cols: 128,
+    };
     let type_at = good.windows(17).position(|name| name == b"token_embd.weight").unwrap() + 17 + 4 + 16;
     for (bytes, cause) in [
         (Vec::new(), "empty"),
@@ -70,12 +76,12 @@ fn bad_and_unsupported_models_are_refused_by_name() {
         (good[..100].to_vec(), "truncated"),
         (good[..good.len() - 1].to_vec(), "truncated"),
         ([&good[..8], &[0xFF; 8], &good[16..]].concat(), "claims 18446744073709551615 tensors"),
-        ([&good[..type_at], &[23], &good[type_at + 1..]].concat(), "IQ4_XS"),
+        ([&good[..type_at], &[21], &good[type_at + 1..]].concat(), "IQ3_S"),
         (count("general.alignment", 0), "general.alignment"),
         (text("general.architecture", "mamba"), "\"mamba\" is not supported"),
-        (text("llama.rope.scaling.type", "yarn"), "\"yarn\" rope scaling"),
+        (text("llama.rope.scaling.type", "dynamic"), "\"dynamic\" rope scaling"),
         (text("tokenizer.ggml.model", "bert"), "\"bert\" is not supported"),
-        (count("llama.expert_count", 8), "8 experts"),
+        (count("llama.expert_count", 8), "expert_used_count is missing"),
         (count("llama.block_count", 4_000_000_000), "number of layers is 4000000000"),
         (count("llama.attention.head_count_kv", 3), "cannot share"),
         (count("llama.feed_forward_length", 512), "hyperparameters make it 512"),
@@ -83,7 +89,7 @@ fn bad_and_unsupported_models_are_refused_by_name() {
         (altered(|metadata, _| metadata.set("llama.rope.freq_base", Value::F32(f32::NAN))), "rope base"),
         (altered(|_, tensors| tensors.push(tensors[1].clone())), "twice"),
         (altered(|_, tensors| drop(tensors.remove(3))), "blk.0.attn_k.weight\" is missing"),
-        (altered(|_, tensors| tensors.push(bias)), "attn_q.bias\" is not supported"),
+        (altered(|_, tensors| tensors.push(bias)), "ffn_up.bias\" is not supported"),
     ] {
         harness("--model").arg(folder.write("bad.gguf", bytes)).is_refused(cause);
     }
@@ -92,7 +98,8 @@ fn bad_and_unsupported_models_are_refused_by_name() {
 #[test]
 fn a_checkpoint_that_would_convert_wrongly_is_refused_and_nothing_is_lost() {
     for (file, from, to, cause) in [
-        ("config.json", "\"llama\"", "\"qwen3\"", "\"qwen3\" is not supported"),
+        ("config.json", "\"llama\"", "\"olmo2\"", "\"olmo2\" is not supported"),
+        ("config.json", "\"llama\"", "\"qwen3\"", "q_norm.weight\" is missing"),
         ("config.json", "\"hidden_size\":64", "\"hidden_size\":128", "config.json makes it"),
         ("tokenizer.json", "ByteLevel", "Whitespace", "pre-tokenizer"),
         ("tokenizer.json", "}", "", "tokenizer.json"),

@@ -84,7 +84,7 @@ fn llama_3s_rope_scaling_gives_the_frequencies_of_transformers() {
         converted(&changed(&[("config.json", json!({"rope_theta": 500_000.0, "rope_scaling": scaling}))]));
     // From transformers 5.9's `ROPE_INIT_FUNCTIONS["llama3"]`: pairs that are kept, blended and stretched.
     for (pair, expected) in [(7, 3.211446e-3), (8, 5.24846e-4), (9, 7.784655e-5), (15, 5.677088e-7)] {
-        assert!((model.rope_frequencies()[pair] / expected - 1.0).abs() < 1e-5, "{pair}");
+        assert!((model.rotations(1)[0].frequencies.clone()[pair] / expected - 1.0).abs() < 1e-5, "{pair}");
     }
 }
 

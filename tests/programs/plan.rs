@@ -72,22 +72,22 @@ fn a_load_too_large_for_one_gpu_is_spread_over_a_power_of_two() {
 #[test]
 fn other_decoders_are_sized_from_a_config_or_a_bare_header() {
     let folder = Folder::new();
-    let qwen3 = json!({
-        "model_type": "qwen3", "num_hidden_layers": 28, "hidden_size": 1024, "intermediate_size": 3072, "num_attention_heads": 16,
+    let config = json!({
+        "model_type": "olmo2", "num_hidden_layers": 28, "hidden_size": 1024, "intermediate_size": 3072, "num_attention_heads": 16,
         "num_key_value_heads": 8, "head_dim": 128, "vocab_size": 151_936, "max_position_embeddings": 40_960, "tie_word_embeddings": true,
     });
-    folder.write("config.json", qwen3.to_string());
+    folder.write("config.json", config.to_string());
     let plan = |model| harness("plan --profile l4 --json - --model").arg(model).json(0);
     let from_config = plan(folder.path(""));
     assert_eq!(from_config["memory"]["kv_bytes_per_token"], 2 * 28 * 8 * 128 * 2);
-    assert!(from_config["obstacle"].as_str().unwrap().contains("qwen3"));
-    // Qwen3-0.6B has 596 million parameters, and q8_0 takes 34 bytes for 32.
+    assert!(from_config["obstacle"].as_str().unwrap().contains("olmo2"));
+    // This shape has 596 million parameters, and q8_0 takes 34 bytes for 32.
     assert_eq!(from_config["memory"]["weights_bytes"].as_u64().unwrap() / 1_000_000, 633);
 
     let (mut metadata, mut tensors): (_, Vec<_>) =
         (Metadata::default(), tiny().tensors.iter().map(TensorSpec::entry).collect());
-    metadata.set_text("general.architecture", "qwen3");
-    metadata.set("qwen3.attention.layer_norm_rms_epsilon", Value::F32(1e-6));
+    metadata.set_text("general.architecture", "olmo2");
+    metadata.set("olmo2.attention.layer_norm_rms_epsilon", Value::F32(1e-6));
     for (key, count) in [
         ("block_count", 2),
         ("embedding_length", 128),
@@ -95,9 +95,10 @@ fn other_decoders_are_sized_from_a_config_or_a_bare_header() {
         ("attention.head_count", 4),
         ("context_length", 999),
     ] {
-        metadata.set_count(&format!("qwen3.{key}"), count);
+        metadata.set_count(&format!("olmo2.{key}"), count);
     }
     tensors.push(TensorEntry {
+        matrices: None,
         name: "blk.0.attn_q_norm.weight".into(),
         dtype: DType::F32,
         rows: 1,
@@ -112,6 +113,37 @@ fn other_decoders_are_sized_from_a_config_or_a_bare_header() {
         plan(folder.write("header.gguf", &file[..4096]))["memory"]["weights_bytes"],
         tiny().weight_bytes().0 + 128
     );
+}
+
+#[test]
+fn windows_and_experts_are_sized_and_recurrent_layers_are_refused() {
+    let folder = Folder::new();
+    let plan = |config: serde_json::Value| {
+        folder.write("config.json", config.to_string());
+        let mut command =
+            harness("plan --profile epyc-9654 --parallel 1 --prompt-len 32000 --json - --model");
+        command.arg(folder.path(""));
+        command
+    };
+    // Gemma 3 4B. Five of its 34 layers hold all 32,064 tokens, and the others 1,024 and some blocks.
+    let text = json!({"model_type": "gemma3_text", "hidden_size": 2560, "intermediate_size": 10_240, "num_hidden_layers": 34, "sliding_window": 1024});
+    let gemma = plan(json!({"model_type": "gemma3", "text_config": text})).json(0);
+    let mebibytes = gemma["memory"]["kv_bytes"].as_u64().unwrap() >> 20;
+    assert!((742..800).contains(&mebibytes) && gemma["obstacle"].is_null(), "{gemma}");
+
+    // Qwen3-30B-A3B, whose published Q8_0 file has 32.5 GB.
+    let mut qwen = json!({
+        "model_type": "qwen3_moe", "num_hidden_layers": 48, "hidden_size": 2048, "intermediate_size": 6144, "num_attention_heads": 32,
+        "num_key_value_heads": 4, "head_dim": 128, "vocab_size": 151_936, "max_position_embeddings": 40_960,
+        "num_experts": 128, "num_experts_per_tok": 8, "moe_intermediate_size": 768, "norm_topk_prob": true,
+    });
+    assert_eq!(
+        (plan(qwen.clone()).json(0)["memory"]["weights_bytes"].as_f64().unwrap() / 1e8).round(),
+        325.0
+    );
+
+    (qwen["model_type"], qwen["full_attention_interval"]) = ("qwen3_5_text".into(), 4.into());
+    plan(json!({"model_type": "qwen3_5", "text_config": qwen})).is_refused("recurrent layers");
 }
 
 #[test]

@@ -89,6 +89,7 @@ fn random_model(
         (synthetic::metadata(&blueprint), blueprint.tensors.iter().map(TensorSpec::entry).collect());
     change(&mut metadata);
     entries.extend(rope_factors.then(|| TensorEntry {
+        matrices: None,
         name: "rope_freqs.weight".into(),
         dtype: DType::F32,
         rows: 1,
@@ -124,9 +125,10 @@ fn agreed_perplexity(model: &Path, tolerance: f64, case: &str) -> f64 {
 fn every_tensor_type_scores_as_in_llama_cpp() {
     let folder = Folder::new();
     let (source, model) = (random_model(&folder, |_| {}, false), folder.path("model.gguf"));
-    for kind in
-        ["F16", "BF16", "Q8_0", "Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q2_K", "Q3_K_M", "Q4_K_M", "Q5_K_M", "Q6_K"]
-    {
+    for kind in [
+        "F16", "BF16", "Q8_0", "Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q2_K", "Q3_K_M", "Q4_K_M", "Q5_K_M", "Q6_K",
+        "IQ4_NL", "IQ4_XS",
+    ] {
         quantize(&source, &model, kind);
         agreed_perplexity(&model, 0.005, kind);
     }
@@ -171,13 +173,17 @@ fn a_split_model_gives_the_logits_of_the_whole() {
 
 #[test]
 #[ignore = "needs llama.cpp and its vocabulary files"]
-fn llama_3_splits_text_as_in_llama_cpp() {
-    // GPT-2's vocabulary under Llama 3's rules.
+fn each_pre_tokenizer_splits_text_as_in_llama_cpp() {
+    // GPT-2's vocabulary under the rules that have no test file of their own.
     let (folder, mut metadata) =
         (Folder::new(), gguf::Gguf::open(&outside_file("vocab/ggml-vocab-gpt-2.gguf")).unwrap().metadata);
-    metadata.set_text("tokenizer.ggml.pre", "llama-bpe");
-    let mut bytes = Vec::new();
-    gguf::write(&mut bytes, &metadata, &[], |_, _| unreachable!()).unwrap();
-    let (model, text) = (folder.write("vocab.gguf", bytes), outside_file("vocab/ggml-vocab-gpt-2.gguf.inp"));
-    assert_tokenizes_as_llama_cpp(&model, &text);
+    for name in ["llama-bpe", "smaug-bpe", "dbrx", "falcon3", "tekken", "gpt-4o"] {
+        metadata.set_text("tokenizer.ggml.pre", name);
+        let mut bytes = Vec::new();
+        gguf::write(&mut bytes, &metadata, &[], |_, _| unreachable!()).unwrap();
+        assert_tokenizes_as_llama_cpp(
+            &folder.write("vocab.gguf", bytes),
+            &outside_file("vocab/ggml-vocab-gpt-2.gguf.inp"),
+        );
+    }
 }

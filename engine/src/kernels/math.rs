@@ -1,6 +1,6 @@
 //! Element-wise functions and reductions, for use inside kernels.
 
-use std::f32::consts::{LN_2, LOG2_E};
+use std::f32::consts::{FRAC_2_SQRT_PI, LN_2, LOG2_E, SQRT_2};
 
 use super::simd::{LANES, Lanes, Simd};
 
@@ -27,6 +27,16 @@ pub(super) fn exp2<S: Simd>(s: S, x: S::F) -> S::F {
 #[inline(always)]
 pub(super) fn silu<S: Simd>(s: S, x: S::F) -> S::F {
     let exponent = s.mul(s.max(x, s.splat(-80.0)), s.splat(-LOG2_E));
+    s.div(x, s.add(s.splat(1.0), exp2(s, exponent)))
+}
+
+/// x (1 + tanh u) / 2, which is x / (1 + e⁻²ᵘ), where u is √(2/π) (x + 0.044715 x³).
+#[inline(always)]
+pub(super) fn gelu<S: Simd>(s: S, x: S::F) -> S::F {
+    const LINEAR: f32 = -SQRT_2 * FRAC_2_SQRT_PI * LOG2_E;
+    let bounded = s.max(x, s.splat(-9.0));
+    let exponent =
+        s.mul(bounded, s.mul_add(s.mul(bounded, bounded), s.splat(LINEAR * 0.044_715), s.splat(LINEAR)));
     s.div(x, s.add(s.splat(1.0), exp2(s, exponent)))
 }
 
@@ -84,13 +94,16 @@ mod tests {
                 assert!((at(exp2, x) / f64::from(x).exp2() - 1.0).abs() < 4e-6, "exp2({x})");
                 let exact = f64::from(x) / (1.0 + f64::from(-x).exp());
                 assert!((at(silu, x) - exact).abs() <= 1e-5 * exact.abs() + 1e-30, "silu({x})");
+                let (wide, slope) = (f64::from(x), (2.0 / std::f64::consts::PI).sqrt());
+                let exact = wide / 2.0 * (1.0 + (slope * (wide + 0.044_715 * wide.powi(3))).tanh());
+                assert!((at(gelu, x) - exact).abs() <= 1e-5 * exact.abs() + 1e-7, "gelu({x})");
             }
             assert_eq!([0.0, -127.0, f32::NEG_INFINITY].map(|x| at(exp2, x)), [1.0, 0.0, 0.0]);
         }
     }
 
     #[test]
-    fn exp2_and_silu_keep_their_stated_error() {
+    fn the_functions_keep_their_stated_error() {
         Isa::available().for_each(|isa| Cpu::new(isa).unwrap().run(Check));
     }
 }

@@ -4,6 +4,8 @@
 //! thread count changes. That is what makes a sequence's logits independent of its company.
 
 pub(crate) mod attention;
+mod elementwise;
+pub(crate) mod experts;
 mod math;
 pub(crate) mod matmul;
 mod peaks;

@@ -34,6 +34,8 @@ pub(crate) struct Plan {
     pub(super) load: String,
     /// Why this engine cannot run the plan, if it cannot.
     pub obstacle: Option<String>,
+    #[serde(skip)]
+    pub(super) is_model_supported: bool,
     pub(super) predicted: Predicted,
     pub memory: MemoryPlan,
     pub(super) capacity: Vec<Capacity>,
@@ -61,8 +63,13 @@ impl Plan {
             model: outline.blueprint.name.clone(),
             load: format!("{} × ({} + {}) tokens", load.parallel, load.prompt_len, load.gen_len),
             obstacle: outline.obstacle.clone().or_else(gpu),
+            is_model_supported: outline.obstacle.is_none(),
             predicted: Predicted { peak_rss_bytes: memory.peak_bytes, speed: empirical.unwrap_or(analytic) },
-            capacity: KvType::ALL.map(|kv_type| sizer.capacity(kv_type)).into(),
+            capacity: KvType::ALL
+                .into_iter()
+                .filter(|kv_type| kv_type.suits(&outline.blueprint.config))
+                .map(|kv_type| sizer.capacity(kv_type))
+                .collect(),
             spread: sizer.spread(&memory),
             memory,
             device: device.clone(),

@@ -20,7 +20,7 @@ pub(crate) struct MemoryPlan {
     pub weights_bytes: u64,
     pub pool_tokens: u64,
     pub kv_type: String,
-    /// Keys and values alone.
+    /// Keys and values alone. With windows, the figure for a token is the mean over the pool.
     pub kv_bytes: u64,
     pub kv_bytes_per_token: u64,
     /// Their scales, and any padding.
@@ -35,7 +35,7 @@ pub(crate) struct MemoryPlan {
     pub room_bytes: u64,
     pub room: String,
     pub left_bytes: i64,
-    /// `RLIMIT_MEMLOCK`, if there is one. This engine locks nothing; `llama-server --mlock` does.
+    /// `RLIMIT_MEMLOCK`, if there is one. This engine locks nothing.
     pub memlock_limit_bytes: Option<u64>,
 }
 
@@ -89,10 +89,8 @@ impl Sizer<'_> {
             (Footprint::predict(&outline.blueprint, options)?, &outline.blueprint.config);
         let weights_bytes =
             if outline.obstacle.is_some() { outline.weight_bytes } else { footprint.weights }.0;
-        let (pool_tokens, kv_bytes_per_token) = (
-            options.pool_tokens.next_multiple_of(BLOCK_TOKENS) as u64,
-            options.kv_type.token_bytes(config).0,
-        );
+        let (pool_tokens, kv_bytes) =
+            (options.pool_tokens.next_multiple_of(BLOCK_TOKENS) as u64, options.kv_bytes(config)?.0);
         let runtime_bytes = PROGRAM_BYTES
             + THREAD_BYTES * options.threads as u64
             + BYTES_PER_VOCABULARY_TOKEN * config.vocab as u64
@@ -111,9 +109,9 @@ impl Sizer<'_> {
             weights_bytes,
             pool_tokens,
             kv_type: options.kv_type.to_string(),
-            kv_bytes: pool_tokens * kv_bytes_per_token,
-            kv_bytes_per_token,
-            kv_scales_bytes: footprint.kv_cache.0 - pool_tokens * kv_bytes_per_token,
+            kv_bytes,
+            kv_bytes_per_token: kv_bytes / pool_tokens,
+            kv_scales_bytes: footprint.kv_cache.0 - kv_bytes,
             scratch_bytes: footprint.scratch.0,
             runtime_bytes,
             peak_bytes,
@@ -160,7 +158,7 @@ impl Sizer<'_> {
                 .question
                 .host_bytes
                 .filter(|_| is_gpu)
-                .map(|bytes| bytes / (kv_bytes / plan.pool_tokens)),
+                .map(|bytes| bytes / (kv_bytes / plan.pool_tokens).max(1)),
         })
     }
 }

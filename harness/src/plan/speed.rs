@@ -1,7 +1,7 @@
 //! Speed, from the cost of each step that `plateau bench` would take.
 
 use plateau_engine::{Benchmark, Cost, CostModel, Op, StepShape};
-use plateau_models::DType;
+use plateau_models::{DType, Role};
 use serde::Serialize;
 
 use super::question::Question;
@@ -63,7 +63,9 @@ pub(super) fn estimate(question: &Question) -> ([Vec<OpRow>; 2], Estimate, Optio
     let (costs, peaks) =
         (CostModel::new(&outline.blueprint, question.options.kv_type), question.device.peaks());
     let is_q8 =
-        outline.blueprint.tensors.iter().all(|tensor| tensor.role.is_norm() || tensor.dtype == DType::Q8_0);
+        outline.blueprint.tensors.iter().all(|tensor| {
+            tensor.role.is_vector() || tensor.role == Role::Router || tensor.dtype == DType::Q8_0
+        });
     let add_up = |steps: &mut dyn Iterator<Item = StepShape>| {
         let empty = |op: Op| OpRow {
             op: op.name(),

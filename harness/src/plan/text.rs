@@ -24,7 +24,11 @@ fn rate(tokens: f64) -> String {
 impl Plan {
     pub fn to_text(&self) -> String {
         let (peak, room) = (size(self.memory.needed_bytes()), size(self.memory.room_bytes));
-        let verdict = if self.fits { "fits" } else { "does not fit" };
+        let verdict = match (self.fits, self.is_model_supported) {
+            (true, true) => "fits",
+            (true, false) => "not supported, though it would fit",
+            (false, _) => "does not fit",
+        };
         let reserve = match self.memory.reserve_bytes {
             0 => String::new(),
             bytes => format!(", less a reserve of {}", size(bytes)),
@@ -100,14 +104,7 @@ impl Plan {
         let row = |(name, bytes): (String, i128)| {
             [name, mebibytes(bytes), format!("{:.2}", bytes as f64 / f64::from(1 << 30))]
         };
-        let locked = m.memlock_limit_bytes.filter(|limit| *limit < m.weights_bytes);
-        let locked = locked.map(|limit| {
-            format!(
-                "The memlock limit of {} is too low for llama-server's --mlock. This engine locks nothing.\n",
-                size(limit)
-            )
-        });
-        Table::new("", ["Memory", "MiB", "GiB"], rows.map(row)).to_text() + &locked.unwrap_or_default()
+        Table::new("", ["Memory", "MiB", "GiB"], rows.map(row)).to_text()
     }
 
     fn devices(&self) -> String {

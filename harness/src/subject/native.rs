@@ -35,7 +35,8 @@ impl Native {
                 Stage::Scratch => "scratch",
             });
         })?;
-        let token_bytes = options.kv_type.token_bytes(model.config()).0;
+        let token_bytes =
+            options.kv_bytes(model.config())?.0 / options.pool_tokens.next_multiple_of(BLOCK_TOKENS) as u64;
         Ok(Self {
             engine,
             ids: Vec::with_capacity(options.sequences),

@@ -1,24 +1,23 @@
 //! Converts a transformers checkpoint (config.json, tokenizer.json, safetensors) to a q8_0 GGUF file.
 
 mod config;
+mod sources;
 mod tokenizer;
 
-use std::collections::{BTreeSet, HashMap};
+use std::collections::HashMap;
 use std::io::{self, Write};
-use std::ops::Range;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 
 use config::CheckpointConfig;
 use memmap2::Mmap;
-use safetensors::{Dtype, SafeTensors};
-use serde::Deserialize;
+use safetensors::SafeTensors;
 use sha2::{Digest, Sha256};
+use sources::{Source, Stored};
 
-use crate::blueprint::ROPE_FACTORS;
 use crate::checkpoint::{input_files, weight_files};
-use crate::error::{Error, Result, invalid, unsupported};
+use crate::error::{Error, Result, invalid};
 use crate::gguf::{self, Metadata, TensorEntry};
-use crate::{Blueprint, DType, Outline, Role, TensorSpec, files};
+use crate::{Blueprint, DType, Outline, Role, RopeLayout, TensorSpec, files};
 
 /// `LLAMA_FTYPE_MOSTLY_Q8_0`.
 const FILE_TYPE: usize = 7;
@@ -30,17 +29,23 @@ pub(crate) fn blueprint(folder: &Path, name: &str) -> Result<Blueprint> {
 
 pub(crate) fn outline(folder: &Path, name: &str) -> Result<Outline> {
     let config = CheckpointConfig::read(folder)?;
+    let obstacle = match config.runnable() {
+        Ok(runnable) => {
+            let has_tokenizer = folder.join("tokenizer.json").is_file();
+            let obstacle = has_tokenizer
+                .then(|| tokenizer::add(&mut Metadata::default(), folder, &config, runnable.vocab).err())
+                .flatten();
+            return Ok(Outline::of(
+                Blueprint::uniform(name, runnable, DType::Q8_0),
+                obstacle.map(Error::into_cause),
+            ));
+        }
+        Err(obstacle) => obstacle.into_cause(),
+    };
     let mut blueprint =
-        Blueprint::uniform(name, config.shape().map_err(Error::in_file(folder))?, DType::Q8_0);
+        Blueprint::uniform(name, config.nearest_llama().map_err(Error::in_file(folder))?, DType::Q8_0);
     blueprint.tensors.retain(|spec| config.has_gate() || spec.role != Role::Gate);
-    Ok(Outline::of(blueprint, config.obstacle().map(|obstacle| obstacle.to_string())))
-}
-
-struct Stored {
-    shard: usize,
-    dtype: Dtype,
-    shape: Vec<usize>,
-    bytes: Range<usize>,
+    Ok(Outline::of(blueprint, Some(obstacle)))
 }
 
 /// A checkpoint whose tensors have all been found and checked.
@@ -49,8 +54,8 @@ pub(crate) struct Checkpoint {
     config: CheckpointConfig,
     blueprint: Blueprint,
     shards: Vec<Mmap>,
-    /// The source of each of the blueprint's tensors.
-    sources: Vec<(DType, Stored)>,
+    /// For each of the blueprint's tensors.
+    sources: Vec<Vec<Source>>,
     fingerprint: String,
 }
 
@@ -71,7 +76,7 @@ impl Checkpoint {
             }));
             shards.push(map);
         }
-        let sources = match_tensors(&blueprint, stored).map_err(Error::in_file(folder))?;
+        let sources = sources::find(&blueprint, &stored).map_err(Error::in_file(folder))?;
         Ok(Self {
             fingerprint: fingerprint(folder),
             folder: folder.into(),
@@ -96,67 +101,50 @@ impl Checkpoint {
 
     pub fn write(&self, out: &mut dyn Write) -> io::Result<()> {
         let metadata = self.metadata().map_err(io::Error::other)?;
-        for (spec, (dtype, stored)) in self.blueprint.tensors.iter().zip(&self.sources) {
-            let checked = gguf::check_finite(&spec.checkpoint_name(), *dtype, self.bytes(stored));
+        for source in self.sources.iter().flatten() {
+            let checked = gguf::check_finite(&source.name, source.dtype, self.bytes(source));
             checked.map_err(Error::in_file(&self.folder)).map_err(io::Error::other)?;
         }
-        let mut entries: Vec<_> = self.blueprint.tensors.iter().map(TensorSpec::entry).collect();
-        let factors = self.config.rope_factors(&self.blueprint.config).unwrap_or_default();
-        if !factors.is_empty() {
-            entries.push(TensorEntry {
-                name: ROPE_FACTORS.into(),
-                dtype: DType::F32,
-                rows: 1,
-                cols: factors.len(),
-            });
-        }
-        gguf::write(out, &metadata, &entries, |tensor, row| match self.blueprint.tensors.get(tensor) {
-            Some(spec) => gguf::quantize(spec.dtype, &self.row(spec, &self.sources[tensor], row)),
-            None => gguf::quantize(DType::F32, &factors),
+        let (tensors, divisors) = (
+            &self.blueprint.tensors,
+            self.config.rope_divisors(&self.blueprint.config).map_err(io::Error::other)?,
+        );
+        let extra = divisors.iter().map(|(name, values)| TensorEntry {
+            name: (*name).into(),
+            dtype: DType::F32,
+            rows: 1,
+            cols: values.len(),
+            matrices: None,
+        });
+        let entries = Vec::from_iter(tensors.iter().map(TensorSpec::entry).chain(extra));
+        gguf::write(out, &metadata, &entries, |tensor, row| match tensors.get(tensor) {
+            Some(spec) => gguf::quantize(
+                spec.dtype,
+                &self.row(spec, &self.sources[tensor][row / spec.rows], row % spec.rows),
+            ),
+            None => gguf::quantize(DType::F32, &divisors[tensor - tensors.len()].1),
         })
     }
 
-    fn row(&self, spec: &TensorSpec, (dtype, stored): &(DType, Stored), mut row: usize) -> Vec<f32> {
-        if matches!(spec.role, Role::Query | Role::Key) {
-            // transformers rotates element i of a head with element i + half; GGUF rotates neighbours.
-            let size = self.blueprint.config.head_dim;
-            let (head, element) = (row / size, row % size);
-            row = head * size + element / 2 + element % 2 * (size / 2);
-        }
-        let width = gguf::row_bytes(*dtype, spec.cols);
-        gguf::dequantize(*dtype, &self.bytes(stored)[row * width..][..width])
-    }
-
-    fn bytes(&self, stored: &Stored) -> &[u8] {
-        &self.shards[stored.shard][stored.bytes.clone()]
-    }
-}
-
-fn match_tensors(blueprint: &Blueprint, mut stored: HashMap<String, Stored>) -> Result<Vec<(DType, Stored)>> {
-    let source = |spec: &TensorSpec| {
-        let name = spec.checkpoint_name();
-        let tensor = stored.remove(&name).ok_or_else(|| invalid!("the tensor {name:?} is missing"))?;
-        let expected = &[spec.rows, spec.cols][usize::from(spec.role.is_norm())..];
-        if tensor.shape != expected {
-            return Err(invalid!(
-                "{name:?} has the shape {:?}, but config.json makes it {expected:?}",
-                tensor.shape
-            ));
-        }
-        match tensor.dtype {
-            Dtype::F32 => Ok((DType::F32, tensor)),
-            Dtype::F16 => Ok((DType::F16, tensor)),
-            Dtype::BF16 => Ok((DType::BF16, tensor)),
-            other => {
-                Err(unsupported!("{name:?} has the type {other}; only F32, F16 and BF16 can be converted"))
+    fn row(&self, spec: &TensorSpec, source: &Source, row: usize) -> Vec<f32> {
+        let (config, width) = (&self.blueprint.config, gguf::row_bytes(source.dtype, spec.cols));
+        let place = |output| match config.family.rope_layout {
+            RopeLayout::Neighbours => spec.role.place_in(RopeLayout::Halves, config, output),
+            RopeLayout::Halves => output,
+        };
+        let values = gguf::dequantize(source.dtype, &self.bytes(source)[place(row) * width..][..width]);
+        // Gemma's checkpoints keep how far a norm's weights are from 1.
+        match spec.role.is_vector() {
+            true if config.family.has_post_norms && spec.role.is_norm() => {
+                values.iter().map(|value| value + 1.0).collect()
             }
+            true => (0..spec.cols).map(|output| values[place(output)]).collect(),
+            false => values,
         }
-    };
-    let sources = blueprint.tensors.iter().map(source).collect::<Result<_>>()?;
-    let is_derived = |name: &&String| name.ends_with("rotary_emb.inv_freq") || *name == "lm_head.weight";
-    match stored.keys().filter(|name| !is_derived(name)).min() {
-        Some(extra) => Err(unsupported!("the tensor {extra:?} is not supported in a Llama model")),
-        None => Ok(sources),
+    }
+
+    fn bytes(&self, source: &Source) -> &[u8] {
+        &self.shards[source.shard][source.bytes.clone()]
     }
 }
 

@@ -16,11 +16,10 @@ use memmap2::Mmap;
 pub use metadata::Metadata;
 pub(crate) use preflight::needs_more;
 pub(crate) use types::check_finite;
-pub use types::{dequantize, quantize, row_bytes, type_name};
+pub use types::{DType, dequantize, levels, quantize, row_bytes, type_name};
 pub(crate) use write::byte_progress;
 pub use write::{TensorEntry, write};
 
-use crate::DType;
 use crate::error::{Error, Result, invalid, unsupported};
 use crate::files;
 
@@ -82,20 +81,21 @@ impl Tensors {
     }
 
     fn index(&mut self, file: &[u8], size: usize) -> Result<Metadata> {
-        preflight::check(file)?;
-        let content = Content::read(&mut Cursor::new(file)).map_err(|cause| invalid!("{cause}"))?;
-        for (name, tensor) in content.tensor_infos {
-            let cols = tensor.shape.dims().last().copied().unwrap_or(1);
-            let rows = tensor.shape.elem_count() / cols;
-            let start = (content.tensor_data_offset as usize).saturating_add(tensor.offset as usize);
-            let end = start.saturating_add(rows * row_bytes(tensor.ggml_dtype, cols));
+        const TENSOR_COUNT: Range<usize> = 8..16;
+        let index = preflight::check(file)?;
+        let mut keys = file[..index.keys_end].to_vec();
+        keys[TENSOR_COUNT].fill(0);
+        let content = Content::read(&mut Cursor::new(keys)).map_err(|cause| invalid!("{cause}"))?;
+        for preflight::Listed { name, dtype, rows, cols, offset } in index.tensors {
+            let start = index.data_start.saturating_add(offset as usize);
+            let end = start.saturating_add(rows * row_bytes(dtype, cols));
             if end > size {
                 return Err(invalid!(
                     "the file is truncated: it has {size} bytes, but {name:?} ends at {end}"
                 ));
             }
             let shard = self.shards.len();
-            let info = TensorInfo { dtype: tensor.ggml_dtype, rows, cols, shard, bytes: start..end };
+            let info = TensorInfo { dtype, rows, cols, shard, bytes: start..end };
             if self.infos.insert(name.clone(), info).is_some() {
                 return Err(invalid!("the tensor {name:?} is also in an earlier part of the model"));
             }

@@ -1,5 +1,6 @@
 //! A walk over the header before candle parses it. candle's parser panics on a zero alignment, trusts
-//! dimensions, keeps the last of two equal names, and turns each byte of an array into a 32-byte value.
+//! dimensions, keeps the last of two equal names, and turns each byte of an array into a 32-byte value. It also
+//! knows too few types, so the list of tensors is taken from here.
 
 use std::collections::HashSet;
 
@@ -18,7 +19,21 @@ const U32: u32 = 4;
 const STRING: u32 = 8;
 const ARRAY: u32 = 9;
 
-pub(super) fn check(file: &[u8]) -> Result<()> {
+pub(super) struct Listed {
+    pub name: String,
+    pub dtype: types::DType,
+    pub rows: usize,
+    pub cols: usize,
+    pub offset: u64,
+}
+
+pub(super) struct Index {
+    pub keys_end: usize,
+    pub data_start: usize,
+    pub tensors: Vec<Listed>,
+}
+
+pub(super) fn check(file: &[u8]) -> Result<Index> {
     walk(&mut Header::new(file))
 }
 
@@ -28,7 +43,7 @@ pub(crate) fn needs_more(start: &[u8]) -> bool {
     start.is_empty() || walk(&mut header).is_err() && header.has_run_out
 }
 
-fn walk(header: &mut Header) -> Result<()> {
+fn walk(header: &mut Header) -> Result<Index> {
     let file = header.file;
     if !file.starts_with(b"GGUF") {
         return Err(match file {
@@ -49,12 +64,13 @@ fn walk(header: &mut Header) -> Result<()> {
     let tensors = header.count("tensors", MAX_TENSORS)?;
     let keys = header.count("metadata keys", MAX_KEYS)?;
 
-    let mut names = HashSet::new();
+    let (mut names, mut alignment) = (HashSet::new(), 32);
     for _ in 0..keys {
         let key = header.unique_name(&mut names)?;
         let kind = header.u32()?;
         if key == "general.alignment" {
-            if kind != U32 || !header.u32()?.is_power_of_two() {
+            alignment = if kind == U32 { header.u32()? as usize } else { 0 };
+            if !alignment.is_power_of_two() {
                 return Err(invalid!("general.alignment must be a 32-bit power of two"));
             }
         } else {
@@ -62,11 +78,11 @@ fn walk(header: &mut Header) -> Result<()> {
         }
     }
     names.clear();
-    for _ in 0..tensors {
-        let name = header.unique_name(&mut names)?;
-        header.check_tensor(name)?;
-    }
-    Ok(())
+    let keys_end = header.at;
+    let tensors = (0..tensors)
+        .map(|_| header.unique_name(&mut names).and_then(|name| header.tensor(name)))
+        .collect::<Result<_>>()?;
+    Ok(Index { keys_end, data_start: header.at.next_multiple_of(alignment), tensors })
 }
 
 struct Header<'a> {
@@ -146,7 +162,7 @@ impl<'a> Header<'a> {
         }
     }
 
-    fn check_tensor(&mut self, name: &str) -> Result<()> {
+    fn tensor(&mut self, name: &str) -> Result<Listed> {
         let rank = self.u32()?;
         if !(1..=4).contains(&rank) {
             return Err(invalid!("{name:?} has {rank} dimensions, not 1 to 4"));
@@ -161,6 +177,12 @@ impl<'a> Header<'a> {
             let (cols, kind) = (dims[0], types::type_name(dtype));
             return Err(invalid!("{name:?} has rows of {cols} values, which do not fill {kind} blocks"));
         }
-        self.u64().map(drop)
+        Ok(Listed {
+            name: name.into(),
+            dtype,
+            rows: (elements / dims[0]) as usize,
+            cols: dims[0] as usize,
+            offset: self.u64()?,
+        })
     }
 }

@@ -3,10 +3,89 @@
 use candle_core::quantized::k_quants::{self as blocks, GgmlType};
 use half::{bf16, f16};
 
-use crate::DType;
 use crate::error::{Result, invalid, unsupported};
 
-/// `enum ggml_type`: every type that files use, with candle's equivalent where the engine runs it.
+/// The types of tensor that the engine runs.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
+pub enum DType {
+    F32,
+    F16,
+    BF16,
+    Q4_0,
+    Q4_1,
+    Q5_0,
+    Q5_1,
+    Q8_0,
+    Q2K,
+    Q3K,
+    Q4K,
+    Q5K,
+    Q6K,
+    Iq4Nl,
+    Iq4Xs,
+}
+
+impl DType {
+    /// The values in a block, and its bytes.
+    fn block(self) -> (usize, usize) {
+        match self {
+            Self::F32 => (1, 4),
+            Self::F16 | Self::BF16 => (1, 2),
+            Self::Q4_0 | Self::Iq4Nl => (32, 18),
+            Self::Q4_1 => (32, 20),
+            Self::Q5_0 => (32, 22),
+            Self::Q5_1 => (32, 24),
+            Self::Q8_0 => (32, 34),
+            Self::Q2K => (256, 84),
+            Self::Q3K => (256, 110),
+            Self::Iq4Xs => (256, 136),
+            Self::Q4K => (256, 144),
+            Self::Q5K => (256, 176),
+            Self::Q6K => (256, 210),
+        }
+    }
+
+    pub fn block_size(self) -> usize {
+        self.block().0
+    }
+
+    pub fn type_size(self) -> usize {
+        self.block().1
+    }
+
+    /// Whether its four bits choose among sixteen bytes.
+    pub fn has_levels(self) -> bool {
+        matches!(self, Self::Iq4Nl | Self::Iq4Xs)
+    }
+}
+
+/// The bytes that the IQ4 types choose among.
+const LEVELS: [i8; 16] = [-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113];
+
+/// The scale and the bytes of each 32 values of a type that [has levels](DType::has_levels).
+pub fn levels(dtype: DType, row: &[u8]) -> impl Iterator<Item = (f32, [i8; 32])> {
+    let pieces = dtype.block_size() / 32;
+    row.chunks_exact(dtype.type_size()).flat_map(move |block| {
+        (0..pieces).map(move |piece| {
+            // Each piece of IQ4_XS has a scale of six bits besides: two in one field and four in the next.
+            let own = || {
+                (block[2 + piece / 4] >> (piece % 4 * 2) & 3) << 4
+                    | block[4 + piece / 2] >> (piece % 2 * 4) & 15
+            };
+            let scale = f16::from_le_bytes([block[0], block[1]]).to_f32()
+                * if pieces == 1 { 1.0 } else { f32::from(own()) - 32.0 };
+            let nibbles = &block[block.len() - 16 * (pieces - piece)..];
+            (
+                scale,
+                std::array::from_fn(|index| {
+                    LEVELS[usize::from(nibbles[index % 16] >> (index / 16 * 4) & 15)]
+                }),
+            )
+        })
+    })
+}
+
+/// `enum ggml_type`: every type that files use, with ours where the engine runs it.
 const TYPES: &[(u32, &str, Option<DType>)] = &[
     (0, "F32", Some(DType::F32)),
     (1, "F16", Some(DType::F16)),
@@ -26,10 +105,10 @@ const TYPES: &[(u32, &str, Option<DType>)] = &[
     (17, "IQ2_XS", None),
     (18, "IQ3_XXS", None),
     (19, "IQ1_S", None),
-    (20, "IQ4_NL", None),
+    (20, "IQ4_NL", Some(DType::Iq4Nl)),
     (21, "IQ3_S", None),
     (22, "IQ2_S", None),
-    (23, "IQ4_XS", None),
+    (23, "IQ4_XS", Some(DType::Iq4Xs)),
     (29, "IQ1_M", None),
     (30, "BF16", Some(DType::BF16)),
     (34, "TQ1_0", None),
@@ -75,18 +154,17 @@ macro_rules! with_block_type {
             DType::Q5_0 => $function::<blocks::BlockQ5_0>($($argument),*),
             DType::Q5_1 => $function::<blocks::BlockQ5_1>($($argument),*),
             DType::Q8_0 => $function::<blocks::BlockQ8_0>($($argument),*),
-            DType::Q8_1 => $function::<blocks::BlockQ8_1>($($argument),*),
-            DType::Q2K => $function::<blocks::BlockQ2K>($($argument),*),
+                        DType::Q2K => $function::<blocks::BlockQ2K>($($argument),*),
             DType::Q3K => $function::<blocks::BlockQ3K>($($argument),*),
             DType::Q4K => $function::<blocks::BlockQ4K>($($argument),*),
             DType::Q5K => $function::<blocks::BlockQ5K>($($argument),*),
             DType::Q6K => $function::<blocks::BlockQ6K>($($argument),*),
-            DType::Q8K => $function::<blocks::BlockQ8K>($($argument),*),
+            DType::Iq4Nl | DType::Iq4Xs => panic!("candle has no IQ4 types"),
         }
     };
 }
 
-/// Encodes whole blocks of `values` as a file holds them.
+/// Encodes whole blocks of `values` as a file holds them. It panics for a type that has levels.
 pub fn quantize(dtype: DType, values: &[f32]) -> Vec<u8> {
     fn encode<B: GgmlType>(values: &[f32]) -> Vec<u8> {
         let mut blocks = vec![B::zeros(); values.len() / B::BLCK_SIZE];
@@ -106,6 +184,11 @@ pub fn dequantize(dtype: DType, bytes: &[u8]) -> Vec<f32> {
         let mut values = vec![0.0; blocks.len() * B::BLCK_SIZE];
         B::to_float(&blocks, &mut values);
         values
+    }
+    if dtype.has_levels() {
+        return levels(dtype, bytes)
+            .flat_map(|(scale, levels)| levels.map(|level| scale * f32::from(level)))
+            .collect();
     }
     with_block_type!(dtype, decode(bytes))
 }
@@ -127,7 +210,7 @@ pub(crate) fn check_finite(name: &str, dtype: DType, bytes: &[u8]) -> Result<()>
         DType::F32 => scan::<4>(bytes, &[2], WIDE),
         DType::BF16 => scan::<2>(bytes, &[0], WIDE),
         DType::F16 => scan::<2>(bytes, &[0], HALF),
-        DType::Q4_0 => scan::<18>(bytes, &[0], HALF),
+        DType::Q4_0 | DType::Iq4Nl => scan::<18>(bytes, &[0], HALF),
         DType::Q4_1 => scan::<20>(bytes, &[0, 2], HALF),
         DType::Q5_0 => scan::<22>(bytes, &[0], HALF),
         DType::Q5_1 => scan::<24>(bytes, &[0, 2], HALF),
@@ -137,7 +220,7 @@ pub(crate) fn check_finite(name: &str, dtype: DType, bytes: &[u8]) -> Result<()>
         DType::Q4K => scan::<144>(bytes, &[0, 2], HALF),
         DType::Q5K => scan::<176>(bytes, &[0, 2], HALF),
         DType::Q6K => scan::<210>(bytes, &[208], HALF),
-        DType::Q8_1 | DType::Q8K => unreachable!("no file holds these"),
+        DType::Iq4Xs => scan::<136>(bytes, &[0], HALF),
     };
     is_finite
         .then_some(())
@@ -149,9 +232,13 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_tensor_is_refused_exactly_if_candle_decodes_it_to_something_that_is_not_finite() {
+    fn a_tensor_is_refused_exactly_if_it_decodes_to_something_that_is_not_finite() {
         for dtype in TYPES.iter().filter_map(|entry| entry.2) {
-            let good = quantize(dtype, &[0.3; 512]);
+            let good = if dtype.has_levels() {
+                vec![0x11; row_bytes(dtype, 512)]
+            } else {
+                quantize(dtype, &[0.3; 512])
+            };
             for at in 0..good.len() - 1 {
                 let mut bytes = good.clone();
                 bytes[at..at + 2].fill(0xFF);

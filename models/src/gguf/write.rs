@@ -5,8 +5,8 @@ use std::io::{self, Write};
 
 use indicatif::{ProgressBar, ProgressStyle};
 
-use super::{Metadata, Value, types};
-use crate::DType;
+use super::types::{self, DType};
+use super::{Metadata, Value};
 
 const ALIGNMENT: usize = 32;
 /// Below this a file is written before anyone could read a progress bar.
@@ -19,11 +19,17 @@ pub struct TensorEntry {
     pub dtype: DType,
     pub rows: usize,
     pub cols: usize,
+    /// The third dimension, if it has one. Their rows are counted on.
+    pub matrices: Option<usize>,
 }
 
 impl TensorEntry {
     fn bytes(&self) -> usize {
-        self.rows * types::row_bytes(self.dtype, self.cols)
+        self.all_rows() * types::row_bytes(self.dtype, self.cols)
+    }
+
+    fn all_rows(&self) -> usize {
+        self.rows * self.matrices.unwrap_or(1)
     }
 }
 
@@ -41,7 +47,7 @@ pub fn write(
         _ => byte_progress("writing GGUF", total as u64),
     };
     for (index, tensor) in tensors.iter().enumerate() {
-        for number in 0..tensor.rows {
+        for number in 0..tensor.all_rows() {
             let bytes = row(index, number);
             assert_eq!(bytes.len(), types::row_bytes(tensor.dtype, tensor.cols), "a row of {}", tensor.name);
             out.write_all(&bytes)?;
@@ -71,7 +77,8 @@ fn header(metadata: &Metadata, tensors: &[TensorEntry]) -> Vec<u8> {
     let mut offset = 0;
     for tensor in tensors {
         put_string(&mut out, &tensor.name);
-        let dims = &[tensor.cols, tensor.rows][..if tensor.rows == 1 { 1 } else { 2 }];
+        let rows = Some(tensor.rows).filter(|_| tensor.all_rows() > 1);
+        let dims = Vec::from_iter([Some(tensor.cols), rows, tensor.matrices].into_iter().flatten());
         out.extend((dims.len() as u32).to_le_bytes());
         dims.iter().for_each(|dim| put_length(&mut out, *dim));
         out.extend(types::id(tensor.dtype).to_le_bytes());

@@ -7,7 +7,7 @@ use std::fmt;
 use std::str::FromStr;
 
 use bytemuck::Pod;
-use plateau_models::{Bytes, Config};
+use plateau_models::{Bytes, Config, Layer};
 
 use super::rope::Rotations;
 use super::{Head, Shape};
@@ -44,6 +44,11 @@ impl KvType {
     /// The scales of one token in every layer, whatever the type.
     pub fn scale_bytes(config: &Config) -> Bytes {
         Bytes((2 * config.layers * config.kv_heads * size_of::<f32>()) as u64)
+    }
+
+    /// Large biases in a few dimensions of the keys leave eight bits nothing for the others.
+    pub fn suits(self, config: &Config) -> bool {
+        self == Self::I16 || !config.has_biases
     }
 
     fn element_bytes(self) -> usize {
@@ -153,13 +158,22 @@ impl Geometry {
 }
 
 impl KvCache {
-    pub fn new(memory: &mut Memory, config: &Config, blocks: usize, kind: KvType) -> Result<Self> {
+    /// For the layers that have a window, or for those that have none.
+    pub fn new(
+        memory: &mut Memory,
+        config: &Config,
+        is_windowed: bool,
+        blocks: usize,
+        kind: KvType,
+    ) -> Result<Self> {
         let shape = Shape::of(config);
         let page_bytes = size_of::<Scales>() + BLOCK_TOKENS * shape.vectors * LANES * kind.element_bytes();
-        let size = config.layers * config.kv_heads * blocks * page_bytes;
+        let [keys, values] =
+            if is_windowed { ["keys in windows", "values in windows"] } else { ["keys", "values"] };
+        let size = config.layers_by_kind()[usize::from(is_windowed)] * config.kv_heads * blocks * page_bytes;
         Ok(Self {
-            keys: memory.buffer("keys", Purpose::KvCache, size)?,
-            values: memory.buffer("values", Purpose::KvCache, size)?,
+            keys: memory.buffer(keys, Purpose::KvCache, size)?,
+            values: memory.buffer(values, Purpose::KvCache, size)?,
             geometry: Geometry { shape, blocks, page_bytes },
             kind,
         })
@@ -171,9 +185,9 @@ impl Kernels {
     pub fn store_kv(
         &mut self,
         batch: &Batch,
-        layer: usize,
+        layer: Layer,
         new: [&Rows; 2],
-        rotations: &Rotations,
+        rotations: Option<&Rotations>,
         cache: &mut KvCache,
     ) {
         let pages = [Disjoint::new(&mut cache.keys), Disjoint::new(&mut cache.values)];
@@ -193,11 +207,11 @@ impl Kernels {
 
 struct Store<'a> {
     batch: &'a Batch,
-    layer: usize,
+    layer: Layer,
     heads: std::ops::Range<usize>,
     rows: std::ops::Range<usize>,
     new: [&'a Rows; 2],
-    rotations: &'a Rotations,
+    rotations: Option<&'a Rotations>,
     pages: &'a [Disjoint<'a, u8>; 2],
     geometry: Geometry,
     kind: KvType,
@@ -221,13 +235,17 @@ impl Store<'_> {
         for head in self.heads.clone() {
             for index in self.rows.clone() {
                 let row = &self.batch.rows[index];
-                let (block, slot) =
-                    (self.batch.table(row)[row.position / BLOCK_TOKENS], row.position % BLOCK_TOKENS);
-                let page = self.geometry.page_start(self.layer, head, block);
+                let (block, slot) = (
+                    self.batch.table(row, self.layer)[row.position / BLOCK_TOKENS],
+                    row.position % BLOCK_TOKENS,
+                );
+                let page = self.geometry.page_start(self.layer.place, head, block);
                 let cells = page + size_of::<Scales>();
 
                 let key = buffer.read(self.new[0].row(index), head);
-                self.rotations.apply(index, key);
+                if let Some(rotations) = self.rotations {
+                    rotations.apply(index, key);
+                }
                 let scale = C::key_step(s, key);
                 self.write(0, page, slot, scale);
                 for (vector, lanes) in key.iter().enumerate() {

@@ -16,7 +16,7 @@ use std::ops::Range;
 pub(crate) use cache::KvCache;
 pub use cache::KvType;
 use cache::{Cell, step_by_length};
-use plateau_models::Config;
+use plateau_models::{Config, Layer, Stretch};
 pub(crate) use rope::Rotations;
 use segment::{Page, Queries, Query, RECORD_EXTRA, SEGMENT, SEGMENT_BLOCKS, Segment, Workspace, attend};
 
@@ -39,12 +39,34 @@ struct Shape {
     head_dim: usize,
     /// Vectors in a head, which is padded with zeros to fill them.
     vectors: usize,
+    scale: Option<f32>,
+    stretch: Option<Stretch>,
 }
 
 impl Shape {
     fn of(config: &Config) -> Self {
         let Config { kv_heads, head_dim, .. } = *config;
-        Self { kv_heads, group: config.group(), head_dim, vectors: head_dim.div_ceil(LANES) }
+        Self {
+            kv_heads,
+            group: config.group(),
+            head_dim,
+            vectors: head_dim.div_ceil(LANES),
+            scale: config.scales.attention,
+            stretch: config.stretch,
+        }
+    }
+
+    /// What turns the dot products of a query with this step into scores, in powers of two.
+    #[inline(always)]
+    fn score_scale(&self, step: f32, position: usize) -> f32 {
+        let warmth = match self.stretch {
+            Some(Stretch { temperature, first_context, .. }) if temperature != 0.0 => {
+                1.0 + temperature * ((position / first_context) as f32).ln_1p()
+            }
+            _ => 1.0,
+        };
+        warmth
+            * self.scale.map_or(step * LOG2_E / (self.head_dim as f32).sqrt(), |scale| step * LOG2_E * scale)
     }
 
     fn record(&self) -> usize {
@@ -117,14 +139,14 @@ fn split_below(threads: usize) -> usize {
 #[derive(Clone, Copy)]
 pub(crate) struct Attention<'a> {
     pub batch: &'a Batch,
-    pub layer: usize,
+    pub layer: Layer,
     pub queries: &'a Rows,
-    pub rotations: &'a Rotations,
+    pub rotations: Option<&'a Rotations>,
     pub cache: &'a KvCache,
 }
 
 impl Kernels {
-    /// Rotates each row's queries and attends to its sequence up to and including itself.
+    /// Rotates each row's queries and attends to its sequence or its window, up to and including itself.
     pub fn attend(&mut self, inputs: Attention, scratch: &mut AttentionScratch, out: &mut Rows) {
         let (cpu, threads, shape) = (self.cpu, self.pool.threads(), inputs.cache.geometry.shape);
         let AttentionScratch { pairs, records, partials, runs } = scratch;
@@ -198,10 +220,10 @@ impl Kernel for Task<'_> {
 impl Task<'_> {
     #[inline(always)]
     fn attend<S: Simd, C: Cell>(self, s: S) {
-        let Attention { batch, cache, .. } = self.inputs;
+        let Attention { batch, cache, layer, .. } = self.inputs;
         let shape = cache.geometry.shape;
         let (record, tile_pairs) = (shape.record(), shape.vectors * LANES / 2);
-        let table = batch.table(&batch.rows[self.rows.start]);
+        let table = batch.table(&batch.rows[self.rows.start], layer);
         let mut heads = [Query::default(); QUERIES_PER_TASK];
         let mut work = Workspace::new();
 
@@ -216,24 +238,30 @@ impl Task<'_> {
                 let (row, member) =
                     (self.rows.start + (first + index) / shape.group, (first + index) % shape.group);
                 let values = buffer.read(self.inputs.queries.row(row), self.head * shape.group + member);
-                self.inputs.rotations.apply(row, values);
+                if let Some(rotations) = self.inputs.rotations {
+                    rotations.apply(row, values);
+                }
                 let step = encode(s, values, index % TILE, &mut self.pairs[index / TILE * tile_pairs..]);
-                let scale = step * LOG2_E / (shape.head_dim as f32).sqrt();
-                *query = Query { scale, visible: batch.rows[row].position + 1 };
+                let end = batch.rows[row].position + 1;
+                *query = Query {
+                    scale: shape.score_scale(step, end - 1),
+                    start: end - layer.window.unwrap_or(end).min(end),
+                    end,
+                };
                 segment::clear(&mut sums[index * record..][..record]);
             }
 
-            for number in self.segments.clone() {
+            for number in self.segments.start.max(heads[0].start / SEGMENT)..self.segments.end {
                 let mut segment = self.inputs.segment::<C>(table, self.head, number);
                 for (tile, heads) in heads.chunks(TILE).enumerate() {
-                    if heads[heads.len() - 1].visible <= segment.start {
+                    if heads[heads.len() - 1].end <= segment.start {
                         continue;
                     }
                     let queries = Queries { heads, pairs: &self.pairs[tile * tile_pairs..][..tile_pairs] };
                     with_tile_rows!(heads.len(), attend::<S, C>(s, &queries, &segment, &mut work, latest));
                     segment.next_keys = None;
                     for (index, query) in heads.iter().enumerate() {
-                        if query.visible > segment.start {
+                        if query.end > segment.start && query.start < segment.start + SEGMENT {
                             let sum = &mut sums[(tile * TILE + index) * record..][..record];
                             segment::merge(s, sum, &latest[index * record..][..record]);
                         }
@@ -283,7 +311,7 @@ impl<'a> Attention<'a> {
             std::array::from_fn(|offset| {
                 // Past the end the last block stands in, and is not read.
                 let block = table[(number * SEGMENT_BLOCKS + offset).min(table.len() - 1)];
-                Page::new(&all[geometry.page_start(self.layer, head, block)..][..geometry.page_bytes])
+                Page::new(&all[geometry.page_start(self.layer.place, head, block)..][..geometry.page_bytes])
             })
         };
         Segment {

@@ -1,5 +1,7 @@
 //! Rotary position embedding. The angles of a batch are computed once and serve every layer.
 
+use plateau_models::Rotation;
+
 use crate::Result;
 use crate::batch::Batch;
 use crate::kernels::simd::Lanes;
@@ -29,7 +31,12 @@ impl Rotations {
 
 impl Kernels {
     /// Angles are taken in `f64`: in `f32` they lose three digits by position 100,000.
-    pub fn rotations(&mut self, batch: &Batch, frequencies: &[f64], Rotations(out): &mut Rotations) {
+    pub fn rotations(
+        &mut self,
+        batch: &Batch,
+        Rotation { frequencies, gain }: &Rotation,
+        Rotations(out): &mut Rotations,
+    ) {
         let stride = out.stride;
         self.pool.run_chunks(
             &mut out.data[..batch.rows.len() * stride],
@@ -40,7 +47,7 @@ impl Kernels {
                         angles.as_flattened_mut().as_chunks_mut().0.iter_mut().zip(frequencies)
                     {
                         let (sin, cos) = (row.position as f64 * frequency).sin_cos();
-                        *pair = [cos as f32, sin as f32];
+                        *pair = [cos as f32 * gain, sin as f32 * gain];
                     }
                 }
             },

@@ -20,8 +20,9 @@ const WEIGHT_LIMIT: f32 = 4095.0;
 pub(super) struct Query {
     /// Turns a dot product into a score in powers of two.
     pub scale: f32,
-    /// How many tokens it attends to.
-    pub visible: usize,
+    /// It attends to the tokens between these.
+    pub start: usize,
+    pub end: usize,
 }
 
 /// Up to [`TILE`] queries.
@@ -99,7 +100,7 @@ pub(super) fn finish<S: Simd>(s: S, record: &[Lanes], out: &mut [f32]) {
     }
 }
 
-/// Writes a record for each of `N` queries, in order of position. One that ends before the segment
+/// Writes a record for each of `N` queries, in order of position. One that sees none of the segment
 /// gets a cleared record.
 #[inline(always)]
 pub(super) fn attend<S: Simd, C: Cell, const N: usize>(
@@ -109,7 +110,7 @@ pub(super) fn attend<S: Simd, C: Cell, const N: usize>(
     work: &mut Workspace,
     records: &mut [Lanes],
 ) {
-    let tokens = (queries.heads[N - 1].visible - segment.start).min(SEGMENT);
+    let tokens = (queries.heads[N - 1].end - segment.start).min(SEGMENT);
     for block in 0..tokens.div_ceil(BLOCK_TOKENS) {
         if S::WIDE {
             score::<S, C, 4, N>(s, queries, segment, block, 0, work);
@@ -127,8 +128,8 @@ pub(super) fn attend<S: Simd, C: Cell, const N: usize>(
     let vectors = queries.pairs.len() * 2 / LANES;
     let mut steps = [0.0; N];
     for (index, record) in records.chunks_exact_mut(vectors + RECORD_EXTRA).take(N).enumerate() {
-        let Query { scale, visible } = queries.heads[index];
-        let own = visible.saturating_sub(segment.start).min(SEGMENT);
+        let Query { scale, start, end } = queries.heads[index];
+        let own = start.saturating_sub(segment.start)..end.saturating_sub(segment.start).min(SEGMENT);
         let weights = &mut work.weights[index][..tokens.div_ceil(LANES)];
         steps[index] = softmax(s, &mut work.scores[index], own, scale, segment, weights, record);
     }
@@ -195,19 +196,21 @@ fn fetch<C, const W: usize>(ahead: &mut *const Pairs<C>) {
     *ahead = ahead.wrapping_add(W);
 }
 
-/// Turns the first `tokens` scores into integer weights that include the values' scales, and zeroes the
+/// Turns the scores of `visible` tokens into integer weights that include the values' scales, and zeroes the
 /// other weights. Fills in the record's denominator and top score, and returns the weights' step.
 #[inline(always)]
 fn softmax<S: Simd, C: Cell>(
     s: S,
     scores: &mut [Lanes; SEGMENT / LANES],
-    tokens: usize,
+    visible: std::ops::Range<usize>,
     scale: f32,
     segment: &Segment<C>,
     weights: &mut [[i16; LANES]],
     record: &mut [Lanes],
 ) -> f32 {
+    let (hidden, tokens) = if visible.is_empty() { (0, 0) } else { (visible.start, visible.end) };
     let scores = &mut scores[..tokens.div_ceil(LANES)];
+    scores.as_flattened_mut()[..hidden].fill(f32::NEG_INFINITY);
     scores.as_flattened_mut()[tokens..].fill(f32::NEG_INFINITY);
     let mut top = s.splat(f32::MIN);
     for lanes in &*scores {

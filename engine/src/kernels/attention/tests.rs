@@ -1,7 +1,7 @@
 //! Rotation, the cache and attention together, against the textbook formula in `f64`.
 
 use fastrand::Rng;
-use plateau_models::{Config, TokenId, synthetic};
+use plateau_models::{Config, Rotation, TokenId, Window, synthetic};
 
 use super::{Attention, AttentionScratch, KvCache, KvType, Rotations};
 use crate::batch::Batch;
@@ -26,7 +26,8 @@ fn reference(config: &Config, frequencies: &[f64], history: &History, head: usiz
     };
     let (query, shared) = (read(history.len() - 1, 0, head), head / config.group());
     let (mut sum, mut total) = (vec![0.0; size], 0.0);
-    for position in 0..history.len() {
+    for position in history.len().saturating_sub(config.layer(1).window.unwrap_or(usize::MAX))..history.len()
+    {
         let weight = (query.iter().zip(read(position, 1, shared)).map(|(q, k)| q * k).sum::<f64>()
             / (size as f64).sqrt())
         .exp();
@@ -44,7 +45,7 @@ fn check(isa: Isa, kind: KvType, config: &Config, mut value: impl FnMut(usize) -
     let mut kernels = Kernels::new(isa, threads).unwrap();
     let mut blocks: Vec<BlockId> = (0..LENGTH.div_ceil(BLOCK_TOKENS) as u32).map(BlockId).collect();
     rng.shuffle(&mut blocks);
-    let mut cache = KvCache::new(memory, config, blocks.len(), kind).unwrap();
+    let mut cache = KvCache::new(memory, config, config.window.is_some(), blocks.len(), kind).unwrap();
     let mut scratch = AttentionScratch::new(memory, config, [ROWS, 1, LENGTH], threads).unwrap();
     let mut rotations = Rotations::new(memory, ROWS, config.rope_dims).unwrap();
     let frequencies: Vec<f64> = (0..config.rope_dims / 2).map(|pair| 0.7f64.powi(pair as i32)).collect();
@@ -64,12 +65,22 @@ fn check(isa: Isa, kind: KvType, config: &Config, mut value: impl FnMut(usize) -
             &vec![TokenId(0); rows],
             start,
             (Output::Logits, 1),
-            &blocks[..history.len().div_ceil(BLOCK_TOKENS)],
+            [&blocks[..history.len().div_ceil(BLOCK_TOKENS)]; 2],
         );
-        kernels.rotations(&batch, &frequencies, &mut rotations);
-        kernels.store_kv(&batch, 1, [&new[1], &new[2]], &rotations, &mut cache);
+        kernels.rotations(
+            &batch,
+            &Rotation { frequencies: frequencies.clone().into(), gain: 1.0 },
+            &mut rotations,
+        );
+        kernels.store_kv(&batch, config.layer(1), [&new[1], &new[2]], Some(&rotations), &mut cache);
         kernels.attend(
-            Attention { batch: &batch, layer: 1, queries: &new[0], rotations: &rotations, cache: &cache },
+            Attention {
+                batch: &batch,
+                layer: config.layer(1),
+                queries: &new[0],
+                rotations: Some(&rotations),
+                cache: &cache,
+            },
             &mut scratch,
             &mut out,
         );
@@ -104,7 +115,12 @@ fn attention_matches_a_naive_reference_at_ragged_sizes() {
             config(4, 1, 100, 50),
             config(5, 1, 8, 8),
             config(50, 1, 16, 16),
-        ] {
+        ]
+        .into_iter()
+        .chain([1, 17, 300].map(|tokens| Config {
+            window: Some(Window { tokens, full_every: 0, rope_base: None }),
+            ..config(4, 2, 32, 32)
+        })) {
             check(isa, kind, &config, |_| 4.0 * values.f32() - 2.0, &mut rng);
         }
     }

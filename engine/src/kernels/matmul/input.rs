@@ -70,6 +70,18 @@ impl Input {
 impl Kernels {
     /// Makes the first `rows` of `source` the input of the next products, after `norm` if there is one.
     pub fn prepare(&mut self, source: &Rows, rows: usize, norm: Option<Norm>, input: &mut Input) {
+        self.gather(source, rows, Some, norm, input);
+    }
+
+    /// The same, but `choose` gives the row of `source` for each of the input's, or none to leave a gap.
+    pub fn gather(
+        &mut self,
+        source: &Rows,
+        rows: usize,
+        choose: impl Fn(usize) -> Option<usize> + Sync,
+        norm: Option<Norm>,
+        input: &mut Input,
+    ) {
         (input.rows, input.blocks) = (rows, source.stride * LANES / BLOCK);
         let forms = input.forms.each_mut().map(|form| (!form.is_empty()).then(|| Disjoint::new(form)));
         let (cpu, normalised) = (self.cpu, Disjoint::new(&mut input.normalised));
@@ -77,14 +89,17 @@ impl Kernels {
             // SAFETY: no other task has this thread's row at the same time.
             let normalised =
                 unsafe { normalised.slice(thread * source.stride..(thread + 1) * source.stride) };
-            cpu.run(PrepareTile { source, rows, tile, norm, normalised, forms: &forms });
+            let chosen = std::array::from_fn(|token| {
+                Some(tile * TILE + token).filter(|row| *row < rows).and_then(&choose)
+            });
+            cpu.run(PrepareTile { source, chosen, tile, norm, normalised, forms: &forms });
         });
     }
 }
 
 struct PrepareTile<'a> {
     source: &'a Rows,
-    rows: usize,
+    chosen: [Option<usize>; TILE],
     tile: usize,
     norm: Option<Norm<'a>>,
     normalised: &'a mut [Lanes],
@@ -94,8 +109,9 @@ struct PrepareTile<'a> {
 impl Kernel for PrepareTile<'_> {
     #[inline(always)]
     fn run<S: Simd>(self, s: S) {
-        for index in self.tile * TILE..self.rows.min((self.tile + 1) * TILE) {
-            let mut row = self.source.padded(index);
+        for (index, chosen) in (self.tile * TILE..).zip(self.chosen) {
+            let Some(chosen) = chosen else { continue };
+            let mut row = self.source.padded(chosen);
             if let Some(Norm { weights, epsilon }) = self.norm {
                 let mean = sum_of_squares(s, row) / self.source.width as f32;
                 let scale = s.splat((mean + epsilon).sqrt().recip());

@@ -1,6 +1,6 @@
 //! A weight matrix in strips: which format it takes, its size, and packing it from a file's rows.
 
-use plateau_models::gguf::row_bytes;
+use plateau_models::gguf::levels;
 use plateau_models::{DType, TensorSpec};
 
 use super::format::{Encoding, Format};
@@ -13,8 +13,8 @@ macro_rules! with_format {
         use plateau_models::DType::*;
         use $crate::kernels::matmul::{floats::Floats, planes::Planes, q8::*};
         with_format!(@match ($layout.dtype, $layout.has_byte_dot), $format, $value,
-            (Q8_0, true) => Q8Quads,
-            (Q8_0, false) => Q8Pairs,
+            (Q8_0 | Iq4Nl | Iq4Xs, true) => Q8Quads,
+            (Q8_0 | Iq4Nl | Iq4Xs, false) => Q8Pairs,
             (F32, _) => Floats<f32>,
             (F16, _) => Floats<half::f16>,
             (BF16, _) => Floats<half::bf16>,
@@ -32,7 +32,7 @@ macro_rules! with_format {
                 type $format = $type;
                 $value
             })*
-            (Q8_1 | Q8K, _) => unreachable!("no file holds these, and opening one that claims to fails"),
+
         }
     };
 }
@@ -45,11 +45,19 @@ pub(crate) struct Layout {
     pub(super) has_byte_dot: bool,
     rows: usize,
     cols: usize,
+    /// How many such matrices follow each other.
+    experts: usize,
 }
 
 impl Layout {
     pub fn new(spec: &TensorSpec, isa: Isa) -> Self {
-        Self { dtype: spec.dtype, has_byte_dot: isa.has_byte_dot(), rows: spec.rows, cols: spec.cols }
+        Self {
+            dtype: spec.dtype,
+            has_byte_dot: isa.has_byte_dot(),
+            rows: spec.rows,
+            cols: spec.cols,
+            experts: spec.experts.unwrap_or(1),
+        }
     }
 
     /// The form that its input must take.
@@ -58,7 +66,7 @@ impl Layout {
     }
 
     pub fn bytes(&self) -> usize {
-        self.strips() * self.strip_bytes()
+        self.experts * self.strips() * self.strip_bytes()
     }
 
     pub(super) fn strips(&self) -> usize {
@@ -84,6 +92,11 @@ impl Matrix<'_> {
         bytemuck::cast_slice(&self.data[strip * size..][..size])
     }
 
+    #[inline]
+    pub(super) fn of_expert(&self, expert: usize) -> Self {
+        Self { data: &self.data[expert * self.layout.strips() * self.layout.strip_bytes()..], ..*self }
+    }
+
     /// Decodes one row, which is how an embedding is looked up.
     pub fn read_row(&self, row: usize, out: &mut [f32]) {
         with_format!(self.layout, F => {
@@ -95,13 +108,29 @@ impl Matrix<'_> {
 }
 
 impl Kernels {
-    /// Rearranges a GGUF tensor's rows into `packed`, which must be zeroed and of the layout's size.
-    pub fn pack(&mut self, layout: Layout, source: &[u8], packed: &mut [u8]) {
-        let width = row_bytes(layout.dtype, layout.cols);
-        self.pool.run_chunks(packed, layout.strip_bytes(), |strip, packed| {
-            for (row, source) in source[strip * BLOCK * width..].chunks_exact(width).take(BLOCK).enumerate() {
-                with_format!(layout, F => F::pack(layout.dtype, source, row, bytemuck::cast_slice_mut(packed)));
+    /// Rearranges a GGUF tensor into `packed`, which must be zeroed and of the layout's size. `source` gives an
+    /// expert's row.
+    pub fn pack<'a>(
+        &mut self,
+        layout: Layout,
+        source: impl Fn(usize, usize) -> &'a [u8] + Sync,
+        packed: &mut [u8],
+    ) {
+        self.pool.run_chunks(packed, layout.strip_bytes(), |index, packed| {
+            let (expert, first) = (index / layout.strips(), index % layout.strips() * BLOCK);
+            for row in 0..BLOCK.min(layout.rows - first) {
+                let source = source(expert, first + row);
+                let widened = layout.dtype.has_levels().then(|| as_q8(layout.dtype, source));
+                with_format!(layout, F => F::pack(layout.dtype, widened.as_deref().unwrap_or(source), row, bytemuck::cast_slice_mut(packed)));
             }
         });
     }
+}
+
+/// The IQ4 types are bytes with a scale for each 32, and are held as that.
+fn as_q8(dtype: DType, row: &[u8]) -> Vec<u8> {
+    let block = |(scale, levels): (f32, [i8; BLOCK])| {
+        half::f16::from_f32(scale).to_le_bytes().into_iter().chain(levels.map(i8::cast_unsigned))
+    };
+    levels(dtype, row).flat_map(block).collect()
 }

@@ -14,14 +14,15 @@ use std::marker::PhantomData;
 use std::ops::Range;
 
 use format::{Encoding, Format};
-pub(crate) use input::{Input, Norm};
+pub(crate) use input::{Form, Input, Norm};
 use matrix::with_format;
 pub(crate) use matrix::{Layout, Matrix};
 
-use super::math::silu;
+use super::math::{gelu, silu};
 use super::simd::{Cpu, Kernel, Lanes, Simd, prefetch};
 use super::{Kernels, Rows, TASKS_PER_THREAD, TILE, with_tile_rows};
 use crate::threads::Disjoint;
+use plateau_models::Activation;
 
 const CACHE_LINE: usize = 64;
 /// How far ahead of its first use a weight is fetched, at least.
@@ -32,8 +33,15 @@ const STREAM_AHEAD: usize = 4096;
 enum Finish {
     Store,
     Add,
-    /// The product, times the SiLU of that value.
-    Gate,
+    /// The product, times the activation of that value.
+    Gate(Activation),
+}
+
+/// The rows of an input that go through one expert. They begin a tile.
+#[derive(Clone)]
+pub(crate) struct Group {
+    pub expert: usize,
+    pub rows: Range<usize>,
 }
 
 struct Output<'a> {
@@ -69,12 +77,44 @@ impl Kernels {
         self.for_each_strip(input, matrix.layout.strips(), |task| task.multiply(&matrix, &out, Finish::Add));
     }
 
-    /// `out = silu(gate · input) * (up · input)`.
-    pub fn project_gated(&mut self, input: &Input, gate: Matrix, up: Matrix, out: &mut Rows) {
+    /// `out = activation(gate · input) * (up · input)`.
+    pub fn project_gated(
+        &mut self,
+        input: &Input,
+        [gate, up]: [Matrix; 2],
+        activation: Activation,
+        out: &mut Rows,
+    ) {
         let out = Output::new(out, &gate);
         self.for_each_strip(input, gate.layout.strips(), |task| {
             task.multiply(&gate, &out, Finish::Store);
-            task.multiply(&up, &out, Finish::Gate);
+            task.multiply(&up, &out, Finish::Gate(activation));
+        });
+    }
+
+    /// As [`Self::project`], or with a second matrix as [`Self::project_gated`], for each group with its own expert.
+    pub fn project_groups(
+        &mut self,
+        input: &Input,
+        groups: &[Group],
+        first: Matrix,
+        up: Option<(Matrix, Activation)>,
+        out: &mut Rows,
+    ) {
+        let (cpu, strips, out) = (self.cpu, first.layout.strips(), Output::new(out, &first));
+        self.pool.run(groups.len() * strips, |task, _| {
+            let Group { expert, rows } = groups[task / strips].clone();
+            let task = Task {
+                cpu,
+                input,
+                strip: task % strips,
+                tiles: rows.start / TILE..rows.end.div_ceil(TILE),
+                rows,
+            };
+            task.multiply(&first.of_expert(expert), &out, Finish::Store);
+            up.inspect(|(up, activation)| {
+                task.multiply(&up.of_expert(expert), &out, Finish::Gate(*activation))
+            });
         });
     }
 
@@ -84,7 +124,13 @@ impl Kernels {
         let shares = (TASKS_PER_THREAD * self.pool.threads()).div_ceil(strips).min(tiles);
         self.pool.run(strips * shares, |task, _| {
             let (strip, share) = (task / shares, task % shares);
-            job(Task { cpu, input, strip, tiles: tiles * share / shares..tiles * (share + 1) / shares });
+            job(Task {
+                cpu,
+                input,
+                strip,
+                tiles: tiles * share / shares..tiles * (share + 1) / shares,
+                rows: 0..input.rows,
+            });
         });
     }
 }
@@ -95,6 +141,8 @@ struct Task<'a> {
     input: &'a Input,
     strip: usize,
     tiles: Range<usize>,
+    /// All the tokens that go through its matrix.
+    rows: Range<usize>,
 }
 
 impl Task<'_> {
@@ -125,15 +173,15 @@ struct Ahead {
 impl<F: Format> Kernel for StripProduct<'_, F> {
     #[inline(always)]
     fn run<S: Simd>(self, s: S) {
-        let Task { input, tiles, .. } = self.task;
+        let Task { rows, tiles, .. } = self.task;
         // A strip that is read several times stays in cache, and the next one is fetched a little on each pass.
-        let passes = tiles.len() * if S::WIDE || input.rows <= TILE / 2 { 1 } else { 2 };
+        let passes = tiles.len() * if S::WIDE || rows.len() <= TILE / 2 { 1 } else { 2 };
         let size = size_of_val(self.weights);
         let next = self.weights.as_ptr().cast::<u8>().wrapping_add(size - size / passes + STREAM_AHEAD);
         let lines_per_block = size_of::<F::Weights>().div_ceil(CACHE_LINE * passes);
         let mut ahead = Ahead { next, end: next.wrapping_add(size), lines_per_block };
         for tile in tiles.clone() {
-            with_tile_rows!(input.rows - tile * TILE, multiply_tile::<S, F>(s, &self, tile, &mut ahead));
+            with_tile_rows!(rows.end - tile * TILE, multiply_tile::<S, F>(s, &self, tile, &mut ahead));
         }
     }
 }
@@ -186,7 +234,8 @@ fn multiply_vectors<S: Simd, F: Format, const W: usize, const N: usize>(
             *place = match finish {
                 Finish::Store => *product,
                 Finish::Add => s.store(s.add(s.load(place), s.load(product))),
-                Finish::Gate => s.store(s.mul(silu(s, s.load(place)), s.load(product))),
+                Finish::Gate(Activation::Silu) => s.store(s.mul(silu(s, s.load(place)), s.load(product))),
+                Finish::Gate(Activation::Gelu) => s.store(s.mul(gelu(s, s.load(place)), s.load(product))),
             };
         }
     }

@@ -3,7 +3,7 @@
 use fastrand::Rng;
 use plateau_models::gguf::dequantize;
 use plateau_models::synthetic::random_row;
-use plateau_models::{DType, Role, TensorSpec};
+use plateau_models::{Activation, DType, Role, TensorSpec};
 
 use super::{Input, Layout, Matrix, Norm};
 use crate::kernels::{Isa, Kernels, Rows};
@@ -28,11 +28,11 @@ impl Packed {
         [rows, cols]: [usize; 2],
         rng: &mut Rng,
     ) -> Self {
-        let spec = TensorSpec { role: Role::Up, layer: None, dtype, rows, cols };
+        let spec = TensorSpec { role: Role::Up, layer: None, dtype, rows, cols, experts: None };
         let source: Vec<Vec<u8>> = (0..rows).map(|_| random_row(&spec, rng)).collect();
         let layout = Layout::new(&spec, isa);
         let mut data = Memory::new(false).scratch("matrix", layout.bytes()).unwrap();
-        kernels.pack(layout, &source.concat(), &mut data);
+        kernels.pack(layout, |_, row| &source[row], &mut data);
         Self { layout, data, rows: source.iter().map(|row| dequantize(dtype, row)).collect() }
     }
 
@@ -75,7 +75,7 @@ fn products_match_a_naive_reference_at_ragged_sizes() {
             kernels.prepare(&source, tokens, None, &mut input);
             kernels.project(&input, [(a.matrix(), &mut first), (b.matrix(), &mut second)]);
             kernels.project_add(&input, a.matrix(), &mut second);
-            kernels.project_gated(&input, a.matrix(), b.matrix(), &mut gated);
+            kernels.project_gated(&input, [a.matrix(), b.matrix()], Activation::Silu, &mut gated);
 
             // Rounding activations to 8 bits moves an output by about 0.002, and to 16 bits by 0.00001.
             let tolerance = if dtype.block_size() > 1 && (isa.has_byte_dot() || dtype != DType::Q8_0) {

@@ -5,12 +5,14 @@
 use std::sync::LazyLock;
 
 use plateau_engine::{Engine, Options, Request};
-use plateau_models::{Blueprint, Config, DType, Message, Model, Source, Specials, synthetic};
+use plateau_models::{
+    Blueprint, Config, DType, Experts, Family, Message, Model, Source, Specials, Window, synthetic,
+};
 
 static VALID: LazyLock<Vec<u8>> = LazyLock::new(|| {
     let tiny = synthetic::blueprint("tiny").unwrap().config;
     let config = Config {
-        layers: 1,
+        layers: 2,
         dim: 32,
         ffn_dim: 32,
         heads: 2,
@@ -18,6 +20,10 @@ static VALID: LazyLock<Vec<u8>> = LazyLock::new(|| {
         head_dim: 16,
         rope_dims: 16,
         vocab: 260,
+        family: Family::named("gemma3").unwrap(),
+        window: Some(Window { tokens: 3, full_every: 2, rope_base: Some(100.0) }),
+        experts: Some(Experts { count: 3, used: 2 }),
+        has_biases: true,
         ..tiny
     };
     let mut bytes = Vec::new();

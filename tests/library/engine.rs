@@ -7,10 +7,15 @@ use plateau_engine::{
 use plateau_harness::{Hunt, Probe};
 use plateau_models::{Blueprint, Config, DType, Model, TokenId};
 
+use crate::support::families::families;
 use crate::support::{Folder, error_against_candle, random_tokens, tiny};
 
 fn tiny_model() -> Model {
-    Model::open(&Folder::new().model(&tiny())).unwrap()
+    model_of(&tiny())
+}
+
+fn model_of(blueprint: &Blueprint) -> Model {
+    Model::open(&Folder::new().model(blueprint)).unwrap()
 }
 
 /// A request that uses every part of the sampler.
@@ -71,8 +76,12 @@ fn transcripts(
 
 #[test]
 fn logits_are_bit_identical_alone_or_batched_for_any_chunking_and_threads() {
-    let (model, mut rng) = (tiny_model(), Rng::with_seed(1));
-    for (isa, kv_type) in Isa::available().map(|isa| (isa, KvType::I16)).chain([(Isa::best(), KvType::Q8)]) {
+    let (mut rng, best) = (Rng::with_seed(1), Isa::best());
+    let llamas = Isa::available().map(|isa| (tiny(), isa, KvType::I16)).chain([(tiny(), best, KvType::Q8)]);
+    for (blueprint, isa, kv_type) in
+        llamas.chain(families().into_iter().map(|family| (family, best, KvType::I16)))
+    {
+        let model = model_of(&blueprint);
         let requests: Vec<Request> = (0..9).map(|number| any_request(&mut rng, number, 700)).collect();
         let alone = Options { sequences: 1, threads: 1, batch_tokens: 1, isa, kv_type, ..Options::default() };
         let unshared: Vec<Request> =
@@ -83,15 +92,19 @@ fn logits_are_bit_identical_alone_or_batched_for_any_chunking_and_threads() {
             [(7, 2, 240, 8192), (3, 5, 37, 8192), (7, 3, 1000, 832), (1, 8, 64, 832)]
         {
             let options = Options { sequences, threads, batch_tokens, pool_tokens, ..alone.clone() };
-            assert!(transcripts(&model, &options, &requests, &mut rng) == expected, "{options:?}");
+            assert!(
+                transcripts(&model, &options, &requests, &mut rng) == expected,
+                "{}: {options:?}",
+                blueprint.name
+            );
         }
     }
 }
 
 #[test]
 fn under_random_submits_and_cancels_every_request_ends_and_every_block_returns() {
-    let (model, mut preemptions) = (tiny_model(), 0);
-    for seed in 0..20 {
+    let (models, mut preemptions) = (Vec::from_iter(families().iter().map(model_of)), 0);
+    for (seed, model) in (0..48).zip(models.iter().cycle()) {
         let mut rng = Rng::with_seed(seed);
         let options = Options {
             sequences: rng.usize(1..9),
@@ -100,7 +113,7 @@ fn under_random_submits_and_cancels_every_request_ends_and_every_block_returns()
             threads: 1,
             ..Options::default()
         };
-        let mut engine = Engine::new(&model, &options).unwrap();
+        let mut engine = Engine::new(model, &options).unwrap();
         let (mut open, mut to_submit): (BTreeMap<RequestId, usize>, _) = (BTreeMap::new(), 40);
         while to_submit > 0 || !open.is_empty() {
             if to_submit > 0 && rng.u8(..6) == 0 {
@@ -134,9 +147,10 @@ fn under_random_submits_and_cancels_every_request_ends_and_every_block_returns()
 fn a_step_allocates_nothing_and_a_request_gives_everything_back() {
     Hunt::alone(|| {
         let (probe, mut rng) = (Probe::new().unwrap(), Rng::with_seed(2));
-        for dtype in [DType::Q8_0, DType::F16, DType::Q4_1, DType::Q6K] {
-            let model =
-                Model::open(&Folder::new().model(&Blueprint::uniform("tiny", tiny().config, dtype))).unwrap();
+        let types = [DType::F16, DType::Q4_1, DType::Q6K]
+            .map(|dtype| Blueprint::uniform("tiny", tiny().config, dtype));
+        for blueprint in families().into_iter().chain(types) {
+            let model = model_of(&blueprint);
             let mut engine = Engine::new(
                 &model,
                 &Options { pool_tokens: 900, threads: 3, profile: true, ..Options::default() },
@@ -275,10 +289,41 @@ fn requests_that_can_never_run_are_refused_with_the_numbers() {
 
 #[test]
 fn the_predicted_footprint_is_the_real_one() {
-    let (model, options) = (tiny_model(), Options::default().sized_for(3, 1000));
-    let engine = Engine::new(&model, &options).unwrap();
-    assert_eq!(Footprint::predict(model.blueprint(), &options).unwrap(), Footprint::of(engine.regions()));
-    assert_eq!(Footprint::of(engine.regions()).weights, model.blueprint().weight_bytes());
+    let options = Options::default().sized_for(3, 1000);
+    for blueprint in families() {
+        let real = Footprint::of(Engine::new(&model_of(&blueprint), &options).unwrap().regions());
+        assert_eq!(Footprint::predict(&blueprint, &options).unwrap(), real);
+    }
+    assert_eq!(Footprint::predict(&tiny(), &options).unwrap().weights, tiny().weight_bytes());
+}
+
+fn family(name: &str) -> Blueprint {
+    families().into_iter().find(|family| family.name == name).unwrap()
+}
+
+#[test]
+fn a_window_holds_the_same_memory_at_any_length_and_a_conversation_resumes_in_it() {
+    let (mistral, sized) = (family("mistral"), |tokens| Options::default().sized_for(1, tokens));
+    let [short, long] =
+        [2000, 16_000].map(|tokens| Footprint::predict(&mistral, &sized(tokens)).unwrap().kv_cache);
+    assert_eq!(short, long);
+
+    let (mut engine, text) = (
+        Engine::new(&model_of(&mistral), &sized(16_000)).unwrap(),
+        random_tokens(&mut Rng::with_seed(1), 9000, 512),
+    );
+    let mut cached = |length: usize| {
+        engine.submit(Request::new(text[..length].to_vec(), 1)).unwrap();
+        (0..100).find_map(|_| Some(engine.step().events().next()?.cached_tokens)).unwrap()
+    };
+    // The blocks at token 4,000 have long gone back to the pool.
+    assert_eq!([8200, 8300, 4000].map(&mut cached), [0, 8192, 0]);
+}
+
+#[test]
+fn eight_bit_keys_are_refused_where_keys_have_biases() {
+    let options = Options { kv_type: KvType::Q8, ..Options::default() };
+    assert!(matches!(Footprint::predict(&family("qwen2"), &options), Err(Error::InaccurateKv(KvType::Q8))));
 }
 
 #[test]

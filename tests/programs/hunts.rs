@@ -1,6 +1,7 @@
 use std::process::Stdio;
 use std::time::Duration;
 
+use crate::support::families::families;
 use crate::support::{Folder, Ran, Run, TINY, causes, finding, harness, seeds};
 
 #[test]
@@ -17,6 +18,21 @@ fn the_native_engine_is_clean_with_nothing_found() {
                 .all(|call| call["jemalloc"]["active_bytes"].is_u64() && call["free_kv_blocks"].is_u64())
         );
         assert_eq!(report["runs"].as_array().unwrap().len(), 8);
+    }
+}
+
+#[test]
+fn every_family_is_clean_and_allocates_nothing_in_a_step() {
+    let folder = Folder::new();
+    for family in families() {
+        let report =
+            harness("--parallel 3 --prompt-len 400 --json - --model").arg(folder.model(&family)).json(0);
+        assert_eq!(
+            (causes(&report), &report["steps"]["allocations"]),
+            (vec![], &0.into()),
+            "{}",
+            family.name
+        );
     }
 }
 

@@ -1,6 +1,8 @@
 //! Helpers that the test programs share.
 #![allow(dead_code, reason = "each test program uses some")]
 
+pub mod families;
+
 use std::fs::{self, File};
 use std::io::{BufRead, BufReader, Lines};
 use std::path::{Path, PathBuf};

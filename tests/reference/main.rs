@@ -3,6 +3,7 @@
 
 mod accuracy;
 mod cases;
+mod checkpoints;
 mod clients;
 mod family;
 mod growth;

@@ -13,7 +13,7 @@ use crate::{Benchmark, Footprint, Isa, KvType, Options, check_context};
 
 #[derive(Args, Clone)]
 pub struct ModelArg {
-    /// A GGUF file, a folder of safetensors, hf:OWNER/REPO[/FILE.gguf] or synthetic:NAME
+    /// A GGUF file, a folder of safetensors, hf:OWNER/REPO[:Q4_K_M|/FILE.gguf] or synthetic:NAME
     #[arg(long, short, default_value = DEFAULT_MODEL)]
     pub model: Source,
 }

@@ -115,6 +115,7 @@ impl PlanArgs {
         let file = match source {
             Source::Path(path) if path.is_file() => Some(format!("--model {model}")),
             Source::Hub { repo, file: Some(file) } => Some(format!("--hf-repo {repo} --hf-file {file}")),
+            Source::Quantised { .. } => Some(format!("--hf-repo {}", &source.to_string()["hf:".len()..])),
             _ => None,
         };
         let layers = if is_gpu { " --n-gpu-layers 999" } else { "" };

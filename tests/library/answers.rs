@@ -53,6 +53,7 @@ fn calls_are_read_as_each_family_writes_them() {
         ),
         (MistralNamed, "[TOOL_CALLS]f[CALL_ID]123456789[ARGS]A[TOOL_CALLS]g[ARGS]{}"),
         (Granite, r#"<|tool_call|>[{"name": "f", "arguments": A}, {"arguments": {}, "name": "g"}]"#),
+        (Granite, r#"<tool_call>[{"arguments": A, "name": "f"}, {"arguments": {}, "name": "g"}]"#),
         (Json, "```json\n[{\"name\": \"f\", \"arguments\": A},\n {\"name\": \"g\", \"arguments\": {}}]\n```"),
     ] {
         let text = text.replace(" A", r#" {"a": "}\"<"}"#).replace("]A", r#"]{"a": "}\"<"}"#);

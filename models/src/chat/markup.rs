@@ -69,6 +69,11 @@ impl CallFormat {
         }
     }
 
+    /// All that it may be read by. Granite 3.1 writes Hermes' mark, though its template asks for its own.
+    pub(super) fn openers(self) -> [&'static str; 2] {
+        [self.opener(), if self == Self::Granite { Self::Hermes.opener() } else { self.opener() }]
+    }
+
     pub fn arguments_key(self) -> &'static str {
         if self == Self::Llama3 { "parameters" } else { "arguments" }
     }

@@ -150,7 +150,7 @@ impl Reader {
     }
 
     fn think(&mut self, character: char) {
-        let (text, is_over) = self.look_for(self.markup.think[1], character);
+        let (text, end) = self.look_for(&[self.markup.think[1]], character);
         let had_text = matches!(self.state, State::Thinking { has_text: true });
         let text = if had_text { &text } else { text.trim_start() };
         self.state = State::Thinking { has_text: had_text || !text.is_empty() };
@@ -159,45 +159,40 @@ impl Reader {
         } else {
             Piece::Reasoning(text.into())
         });
-        if is_over {
+        if end.is_some() {
             (self.gap, self.state) = (String::new(), State::AfterThought);
         }
     }
 
     fn text(&mut self, character: char) {
-        let opener = self.markup.calls.opener();
-        let (text, is_found) = self.look_for(opener, character);
+        let (text, opener) = self.look_for(&self.markup.calls.openers(), character);
         self.give(Piece::Content(text));
-        if is_found {
-            self.gap.push_str(opener);
+        if let Some(opener) = opener {
+            self.gap.push_str(&opener);
             (self.is_marked, self.state) = (true, State::Between { follows_call: false });
         }
     }
 
-    /// Returns the text that can no longer be `mark` or the space before it, and whether `mark` has come.
-    fn look_for(&mut self, mark: &str, character: char) -> (String, bool) {
+    /// Returns the text that can no longer be one of `marks` or the space before it, and the mark if it has come.
+    fn look_for(&mut self, marks: &[&str], character: char) -> (String, Option<String>) {
         let mut text = String::new();
         self.partial.push(character);
-        while !mark.starts_with(&self.partial) {
+        while !marks.iter().any(|mark| mark.starts_with(&self.partial)) {
             let first = self.partial.remove(0);
             self.gap.push(first);
             if !first.is_whitespace() {
                 text += &take(&mut self.gap);
             }
         }
-        let is_found = self.partial == mark;
-        if is_found {
-            self.partial.clear();
-        }
-        (text, is_found)
+        (text, marks.contains(&self.partial.as_str()).then(|| take(&mut self.partial)))
     }
 
     fn between(&mut self, character: char, follows_call: bool) {
-        let opener = self.markup.calls.opener();
+        let openers @ [own, other] = self.markup.calls.openers();
         let marks: &[&str] =
-            if follows_call { &[opener, "</tool_call>", "```"] } else { &[opener, "```json"] };
+            if follows_call { &[own, other, "</tool_call>", "```"] } else { &[own, other, "```json"] };
         self.partial.push(character);
-        if self.partial == opener {
+        if openers.contains(&self.partial.as_str()) {
             if follows_call {
                 self.gap.clear();
             }

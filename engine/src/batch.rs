@@ -4,7 +4,8 @@ use std::ops::Range;
 
 use plateau_models::{Layer, TokenId};
 
-use crate::blocks::BlockId;
+use crate::blocks::{BLOCK_TOKENS, BlockId};
+use crate::options::Capacity;
 
 /// What is wanted of a row, besides its keys and values.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -29,7 +30,12 @@ pub(crate) struct Batch {
 }
 
 impl Batch {
-    pub fn with_capacity(rows: usize, blocks: usize) -> Self {
+    /// A dry run needs no room.
+    pub fn with_capacity(capacity: Option<&Capacity>) -> Self {
+        let (rows, blocks) =
+            capacity.map_or((0, 0), |&Capacity { rows, sequences, longest, window, .. }| {
+                (rows, (1 + usize::from(window.is_some())) * sequences * longest.div_ceil(BLOCK_TOKENS))
+            });
         Self { rows: Vec::with_capacity(rows), tables: Vec::with_capacity(blocks) }
     }
 

@@ -53,10 +53,21 @@ impl Benchmark {
     }
 
     /// Gives the prefill and the decode. `observe` sees each step, outside the timing.
-    pub fn run(&self, model: Model, base: Options, mut observe: impl FnMut(&Step)) -> Result<[Profile; 2]> {
-        let (costs, mut engine) =
-            (CostModel::new(model.blueprint(), base.kv_type), Engine::new(&model, &self.options(base))?);
-        drop(model);
+    pub fn run(&self, model: Model, base: Options, observe: impl FnMut(&Step)) -> Result<[Profile; 2]> {
+        self.run_with_draft(model, None, Options { draft_max: 0, ..base }, observe)
+    }
+
+    /// The same, with speculation as `base` says.
+    pub fn run_with_draft(
+        &self,
+        model: Model,
+        draft: Option<Model>,
+        base: Options,
+        mut observe: impl FnMut(&Step),
+    ) -> Result<[Profile; 2]> {
+        let costs = CostModel::new(model.blueprint(), base.kv_type);
+        let mut engine = Engine::with_draft(&model, draft.as_ref(), &self.options(base))?;
+        drop((model, draft));
         self.submit(&mut engine)?;
         let mut phases = [Profile::default(), Profile::default()];
         while !engine.is_idle() {

@@ -1,15 +1,16 @@
-use std::sync::Arc;
+use std::sync::{Arc, Mutex};
 
 use plateau_models::{Model, Tokenizer};
 
 use crate::batch::Batch;
 use crate::blocks::BLOCK_TOKENS;
+use crate::draft::{DraftModel, Drafter};
 use crate::footprint::Buffers;
 use crate::forward::Forward;
 use crate::kernels::Kernels;
 use crate::memory::Memory;
 use crate::options::Capacity;
-use crate::profile::{Op, Profiler};
+use crate::profile::Op;
 use crate::sampler::Sampler;
 use crate::scheduler::Scheduler;
 use crate::sequence::Sequence;
@@ -35,9 +36,10 @@ pub struct Engine {
     scheduler: Scheduler,
     batch: Batch,
     forward: Forward,
-    sampler: Sampler,
+    drafter: Drafter,
+    kernels: Kernels,
+    samplers: Vec<Sampler>,
     outputs: Outputs,
-    profiler: Profiler,
     tokenizer: Arc<Tokenizer>,
     longest_piece: usize,
     context: usize,
@@ -51,33 +53,43 @@ impl Engine {
         Self::observed(model, options, |_| {})
     }
 
+    /// As [`Self::new`], with a small model of the same vocabulary to guess ahead.
+    pub fn with_draft(model: &Model, draft: Option<&Model>, options: &Options) -> Result<Self> {
+        Self::start(model, draft, options, |_| {})
+    }
+
     /// As [`Self::new`], with a call after each stage of start-up.
     pub fn observed(model: &Model, options: &Options, reached: impl FnMut(Stage)) -> Result<Self> {
-        Footprint::predict(model.blueprint(), options)?.check_available()?;
-        let (config, tokenizer) = (model.config(), model.tokenizer().clone());
+        Self::start(model, None, options, reached)
+    }
+
+    fn start(
+        model: &Model,
+        draft: Option<&Model>,
+        options: &Options,
+        reached: impl FnMut(Stage),
+    ) -> Result<Self> {
+        let (config, tokenizer, draft) =
+            (model.config(), model.tokenizer().clone(), draft.filter(|_| options.draft_max > 0));
+        draft.map_or(Ok(()), |draft| DraftModel::check(draft, &tokenizer))?;
+        Footprint::predict_with_draft(model.blueprint(), draft.map(Model::blueprint), options)?
+            .check_available()?;
         let capacity = Capacity::new(config, options)?;
-        let mut kernels = Kernels::new(options.isa, options.threads)?;
-        let mut memory = Memory::new(false);
-        let Buffers { weights, caches, scratch, sampler, pools } = Buffers::new(
-            &mut memory,
-            model.blueprint(),
-            options,
-            |weights| weights.load(model, &mut kernels),
-            reached,
-        )?;
-        let (ropes, longest_piece) = (model.rotations(capacity.longest), tokenizer.longest_piece());
+        let (mut kernels, mut memory) = (Kernels::new(options.isa, options.threads)?, Memory::new(false));
+        let Buffers { forward, samplers, pools } =
+            Buffers::new(&mut memory, model.blueprint(), options, Some((model, &mut kernels)), reached)?;
+        let draft = draft.map(|draft| {
+            DraftModel::new(&mut memory, draft.blueprint(), options, capacity, Some((draft, &mut kernels)))
+        });
+        let longest_piece = tokenizer.longest_piece();
         Ok(Self {
             scheduler: Scheduler::new(pools, capacity, options.prefill_first),
-            batch: Batch::with_capacity(
-                capacity.rows,
-                (1 + usize::from(capacity.window.is_some()))
-                    * capacity.sequences
-                    * capacity.longest.div_ceil(BLOCK_TOKENS),
-            ),
-            forward: Forward { config: config.clone(), ropes, weights, caches, scratch, kernels },
-            sampler,
+            batch: Batch::with_capacity(Some(&capacity)),
+            forward,
+            drafter: Drafter::new(config, capacity.rows.min(options.draft_max + 1), draft.transpose()?),
+            kernels,
+            samplers,
             outputs: Outputs::new(&capacity, longest_piece, config.dim),
-            profiler: Profiler::new(options.profile, config.layers),
             tokenizer,
             longest_piece,
             context: config.context,
@@ -118,32 +130,48 @@ impl Engine {
         }
     }
 
-    /// Runs one batch: a token for every decoding request, and prompt chunks in the room that is left.
+    /// Runs one batch: a token or more for every decoding request, and prompt chunks in the room that is left.
     /// It allocates nothing, on any thread.
     pub fn step(&mut self) -> Step<'_> {
-        self.profiler.start_step();
-        let decode_tokens = self.scheduler.schedule(&mut self.batch);
-        let (prefill_tokens, shape) = (self.batch.rows.len() - decode_tokens, StepShape::of(&self.batch));
-        let sequences = self.scheduler.started().filter(|sequence| sequence.scheduled > 0).count();
-        self.profiler.finish(Op::Schedule);
+        let Self { scheduler, batch, forward, kernels, .. } = self;
+        forward.profiler.start_step();
+        let decoding = scheduler.schedule();
+        let drafted_tokens = self.drafter.propose(scheduler, kernels);
+        scheduler.fill(batch);
+        let (prefill_tokens, shape) = (batch.rows.len() - decoding - drafted_tokens, StepShape::of(batch));
+        let sequences = scheduler.scheduled().count();
+        forward.profiler.finish(Op::Schedule);
 
-        if !self.batch.rows.is_empty() {
-            self.forward.run_layers(&mut self.batch, &mut self.profiler);
-            self.scheduler.pool_states(self.forward.hidden_states(&self.batch));
-            self.forward.run_head(&mut self.batch, &mut self.profiler);
+        if !batch.rows.is_empty() {
+            forward.run_layers(batch, kernels);
+            scheduler.pool_states(forward.hidden_states(batch));
+            forward.run_head(batch, kernels);
         }
 
-        let logits = &self.forward.scratch.logits;
+        let logits = &forward.scratch.logits;
+        let unsampled = Mutex::new(scheduler.scheduled().filter(|sequence| sequence.samples()));
+        let samplers = sequences.min(self.samplers.len());
+        kernels.pool.run_chunks(&mut self.samplers[..samplers], 1, |_, sampler| {
+            let next = || unsampled.lock().expect("an iterator does not panic").next();
+            std::iter::from_fn(next).for_each(|sequence| sequence.select(logits, &mut sampler[0]));
+        });
+        drop(unsampled);
+
+        let mut kept_rows = 0;
         self.outputs.clear();
-        self.scheduler
-            .complete(|sequence| self.outputs.take(sequence, logits, &mut self.sampler, &self.tokenizer));
-        self.profiler.finish(Op::Sample);
+        scheduler.complete(|sequence| {
+            self.outputs.take(sequence, &self.tokenizer);
+            kept_rows += sequence.scheduled;
+        });
+        forward.profiler.finish(Op::Sample);
         Step {
             prefill_tokens,
-            decode_tokens,
+            decode_tokens: kept_rows - prefill_tokens,
+            drafted_tokens,
+            accepted_tokens: kept_rows - prefill_tokens - decoding,
             sequences,
             shape,
-            spans: &self.profiler.spans,
+            spans: &forward.profiler.spans,
             outputs: &self.outputs,
             logits,
         }

@@ -2,6 +2,7 @@ use std::io;
 
 use plateau_models::Bytes;
 
+use crate::options::MAX_DRAFT;
 use crate::{Available, Footprint, Isa};
 
 pub type Result<T> = std::result::Result<T, Error>;
@@ -11,6 +12,10 @@ pub type Result<T> = std::result::Result<T, Error>;
 pub enum Error {
     #[error("a {0} KV cache is not accurate for a model whose keys have biases; use i16")]
     InaccurateKv(crate::KvType),
+    #[error("the draft model has another vocabulary: it differs in {others} of the model's {tokens} tokens")]
+    OtherVocabulary { others: usize, tokens: usize },
+    #[error("a draft of {0} tokens is too long; the limit is {MAX_DRAFT}")]
+    LongDraft(usize),
     #[error(transparent)]
     Model(#[from] plateau_models::Error),
     #[error("the {what} is {value}; it must be from 1 to {limit}")]

@@ -3,33 +3,22 @@
 use plateau_models::{Blueprint, Bytes};
 
 use crate::blocks::BlockPool;
-use crate::kernels::attention::KvCache;
+use crate::draft::DraftModel;
+use crate::forward::{Forward, Loading};
 use crate::memory::{Memory, Purpose, Region};
 use crate::options::Capacity;
 use crate::sampler::Sampler;
-use crate::scratch::Scratch;
 use crate::sequence::Pools;
-use crate::weights::Weights;
 use crate::window::WindowPool;
-use crate::{Available, Error, Options, Result};
+use crate::{Available, Error, Options, Result, Stage};
 
 /// The memory that a server's requests share besides, unless it is told otherwise.
 pub const REQUEST_MEMORY: Bytes = Bytes::mib(96);
 
-/// The parts of start-up, each reported when it is complete.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub enum Stage {
-    Weights,
-    KvCache,
-    Scratch,
-}
-
 pub(crate) struct Buffers {
-    pub weights: Weights,
-    /// For the layers without a window, and for those with one.
-    pub caches: [KvCache; 2],
-    pub scratch: Scratch,
-    pub sampler: Sampler,
+    pub forward: Forward,
+    /// One for each thread that can have a sequence to itself.
+    pub samplers: Vec<Sampler>,
     pub pools: Pools,
 }
 
@@ -38,20 +27,14 @@ impl Buffers {
         memory: &mut Memory,
         blueprint: &Blueprint,
         options: &Options,
-        load: impl FnOnce(&mut Weights) -> Result<()>,
+        loading: Option<Loading>,
         mut reached: impl FnMut(Stage),
     ) -> Result<Self> {
-        let config = &blueprint.config;
-        let capacity = Capacity::new(config, options)?;
-        let mut weights = Weights::new(memory, blueprint, options.isa)?;
-        load(&mut weights)?;
-        reached(Stage::Weights);
-        let mut cache =
-            |is_windowed, blocks| KvCache::new(memory, config, is_windowed, blocks, options.kv_type);
-        let caches = [cache(false, capacity.blocks)?, cache(true, capacity.window_blocks)?];
-        reached(Stage::KvCache);
-        let scratch = Scratch::new(memory, config, &weights, &capacity)?;
-        let (sampler, main) = (Sampler::new(memory, config.vocab)?, BlockPool::new(memory, capacity.blocks)?);
+        let capacity = Capacity::new(&blueprint.config, options)?;
+        let forward = Forward::new(memory, blueprint, options, &capacity, loading, &mut reached)?;
+        let samplers =
+            (0..capacity.threads.min(capacity.sequences)).map(|_| Sampler::new(memory, capacity.vocab));
+        let (samplers, main) = (samplers.collect::<Result<_>>()?, BlockPool::new(memory, capacity.blocks)?);
         let windows = capacity
             .window
             .map(|tokens| {
@@ -59,7 +42,7 @@ impl Buffers {
             })
             .transpose()?;
         reached(Stage::Scratch);
-        Ok(Self { weights, caches, scratch, sampler, pools: Pools { main, windows } })
+        Ok(Self { forward, samplers, pools: Pools { main, windows } })
     }
 }
 
@@ -74,8 +57,19 @@ pub struct Footprint {
 impl Footprint {
     /// What an engine would take, from a dry run of the code that builds one.
     pub fn predict(blueprint: &Blueprint, options: &Options) -> Result<Self> {
+        Self::predict_with_draft(blueprint, None, options)
+    }
+
+    pub fn predict_with_draft(
+        blueprint: &Blueprint,
+        draft: Option<&Blueprint>,
+        options: &Options,
+    ) -> Result<Self> {
         let mut memory = Memory::new(true);
-        Buffers::new(&mut memory, blueprint, options, |_| Ok(()), |_| {})?;
+        Buffers::new(&mut memory, blueprint, options, None, |_| {})?;
+        if let Some(draft) = draft.filter(|_| options.draft_max > 0) {
+            DraftModel::new(&mut memory, draft, options, Capacity::new(&blueprint.config, options)?, None)?;
+        }
         Ok(Self::of(&memory.regions))
     }
 

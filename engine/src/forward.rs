@@ -1,14 +1,17 @@
 //! The forward pass, from a batch of tokens to the logits of its output rows.
 
-use plateau_models::{Config, Layer, Role, Rotation, Scales};
+use plateau_models::{Blueprint, Config, Layer, Model, Role, Rotation, Scales};
 
 use crate::batch::{Batch, Output};
 use crate::kernels::Kernels;
 use crate::kernels::attention::{Attention, KvCache};
+use crate::memory::Memory;
+use crate::options::Capacity;
 use crate::pooling::HiddenState;
 use crate::profile::{Op, Profiler};
 use crate::scratch::{Mixture, Scratch};
 use crate::weights::Weights;
+use crate::{Options, Result};
 
 pub(crate) struct Forward {
     pub config: Config,
@@ -17,17 +20,57 @@ pub(crate) struct Forward {
     /// For the layers without a window, and for those with one.
     pub caches: [KvCache; 2],
     pub scratch: Scratch,
-    pub kernels: Kernels,
+    pub profiler: Profiler,
+}
+
+/// What fills the buffers. A dry run has none.
+pub(crate) type Loading<'a> = (&'a Model, &'a mut Kernels);
+
+/// The parts of start-up, each reported when it is complete.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Stage {
+    Weights,
+    KvCache,
+    Scratch,
 }
 
 impl Forward {
+    pub fn new(
+        memory: &mut Memory,
+        blueprint: &Blueprint,
+        options: &Options,
+        capacity: &Capacity,
+        mut loading: Option<Loading>,
+        mut reached: impl FnMut(Stage),
+    ) -> Result<Self> {
+        let (config, mut weights) = (blueprint.config.clone(), Weights::new(memory, blueprint, options.isa)?);
+        loading.iter_mut().try_for_each(|(model, kernels)| weights.load(model, kernels))?;
+        reached(Stage::Weights);
+        let mut cache =
+            |is_windowed, blocks| KvCache::new(memory, &config, is_windowed, blocks, options.kv_type);
+        let caches = [cache(false, capacity.blocks)?, cache(true, capacity.window_blocks)?];
+        reached(Stage::KvCache);
+        Ok(Self {
+            ropes: loading.map_or(Vec::new(), |(model, _)| model.rotations(capacity.longest)),
+            scratch: Scratch::new(memory, &config, &weights, capacity)?,
+            profiler: Profiler::new(options.profile, config.layers),
+            config,
+            weights,
+            caches,
+        })
+    }
+
+    pub fn has_windows(&self) -> bool {
+        self.config.window.is_some()
+    }
+
     /// Adds the batch to the KV cache, and leaves it with only the rows that have an output.
-    pub fn run_layers(&mut self, batch: &mut Batch, profiler: &mut Profiler) {
-        self.embed(batch);
-        profiler.finish(Op::Embed);
+    pub fn run_layers(&mut self, batch: &mut Batch, kernels: &mut Kernels) {
+        self.embed(batch, kernels);
+        self.profiler.finish(Op::Embed);
         for index in 0..self.config.layers {
             let layer = self.config.layer(index);
-            self.project_and_store(batch, layer, profiler);
+            self.project_and_store(batch, layer, kernels);
             // The last layer's keys and values are all that later tokens need of a row.
             if index + 1 == self.config.layers {
                 self.scratch.keep(batch, |row| row.output.is_some());
@@ -35,16 +78,16 @@ impl Forward {
             if batch.rows.is_empty() {
                 return;
             }
-            self.attend(batch, layer, profiler);
+            self.attend(batch, layer, kernels);
             match self.config.experts {
-                None => self.feed_forward(batch.rows.len(), index, profiler),
-                Some(_) => self.ask_experts(batch.rows.len(), index, profiler),
+                None => self.feed_forward(batch.rows.len(), index, kernels),
+                Some(_) => self.ask_experts(batch.rows.len(), index, kernels),
             }
         }
     }
 
-    fn embed(&mut self, batch: &Batch) {
-        let Self { config, ropes, weights, scratch: s, kernels, .. } = self;
+    fn embed(&mut self, batch: &Batch, kernels: &mut Kernels) {
+        let Self { config, ropes, weights, scratch: s, .. } = self;
         let embedding = weights.matrix(None, Role::Embedding);
         for (index, row) in batch.rows.iter().enumerate() {
             embedding.read_row(row.token.index(), s.residual.row_mut(index));
@@ -56,11 +99,11 @@ impl Forward {
             .for_each(|(rope, rotations)| kernels.rotations(batch, rope, rotations));
     }
 
-    fn project_and_store(&mut self, batch: &Batch, layer: Layer, profiler: &mut Profiler) {
-        let Self { config, weights, caches, scratch: s, kernels, .. } = self;
+    fn project_and_store(&mut self, batch: &Batch, layer: Layer, kernels: &mut Kernels) {
+        let Self { config, weights, caches, scratch: s, .. } = self;
         let (rows, of) = (batch.rows.len(), Some(layer.index));
         kernels.prepare(&s.residual, rows, weights.norm(of, Role::AttentionNorm), &mut s.input);
-        profiler.finish(Op::Encode);
+        self.profiler.finish(Op::Encode);
 
         let qkv = [(Role::Query, &mut s.queries), (Role::Key, &mut s.keys), (Role::Value, &mut s.values)];
         kernels.project(&s.input, qkv.map(|(role, out)| (weights.matrix(of, role), out)));
@@ -68,16 +111,16 @@ impl Forward {
         kernels.adjust_heads(&mut s.queries, rows, weights.bias(of, Role::QueryBias), norm(Role::QueryNorm));
         kernels.adjust_heads(&mut s.keys, rows, weights.bias(of, Role::KeyBias), norm(Role::KeyNorm));
         kernels.adjust_heads(&mut s.values, rows, weights.bias(of, Role::ValueBias), None);
-        profiler.finish(Op::Qkv);
+        self.profiler.finish(Op::Qkv);
 
         let (rotations, cache) =
             (layer.rope.map(|rope| &s.rotations[rope]), &mut caches[usize::from(layer.window.is_some())]);
         kernels.store_kv(batch, layer, [&s.keys, &s.values], rotations, cache);
-        profiler.finish(Op::StoreKv);
+        self.profiler.finish(Op::StoreKv);
     }
 
-    fn attend(&mut self, batch: &Batch, layer: Layer, profiler: &mut Profiler) {
-        let Self { caches, scratch: s, kernels, .. } = self;
+    fn attend(&mut self, batch: &Batch, layer: Layer, kernels: &mut Kernels) {
+        let Self { caches, scratch: s, .. } = self;
         let (rotations, cache) =
             (layer.rope.map(|rope| &s.rotations[rope]), &caches[usize::from(layer.window.is_some())]);
         kernels.attend(
@@ -85,28 +128,34 @@ impl Forward {
             &mut s.attention,
             &mut s.attended,
         );
-        profiler.finish(Op::Attention);
+        self.profiler.finish(Op::Attention);
         kernels.prepare(&s.attended, batch.rows.len(), None, &mut s.input);
-        profiler.finish(Op::Encode);
-        self.add_to_residual(batch.rows.len(), layer.index, Role::AttentionOutput, Role::PostAttentionNorm);
-        profiler.finish(Op::AttentionOutput);
+        self.profiler.finish(Op::Encode);
+        self.add_to_residual(
+            batch.rows.len(),
+            layer.index,
+            Role::AttentionOutput,
+            Role::PostAttentionNorm,
+            kernels,
+        );
+        self.profiler.finish(Op::AttentionOutput);
     }
 
-    fn feed_forward(&mut self, rows: usize, layer: usize, profiler: &mut Profiler) {
-        let Self { config, weights, scratch: s, kernels, .. } = self;
+    fn feed_forward(&mut self, rows: usize, layer: usize, kernels: &mut Kernels) {
+        let Self { config, weights, scratch: s, .. } = self;
         kernels.prepare(&s.residual, rows, weights.norm(Some(layer), Role::FfnNorm), &mut s.input);
-        profiler.finish(Op::Encode);
+        self.profiler.finish(Op::Encode);
         let matrices = [Role::Gate, Role::Up].map(|role| weights.matrix(Some(layer), role));
         kernels.project_gated(&s.input, matrices, config.family.activation, &mut s.hidden);
-        profiler.finish(Op::GateUp);
+        self.profiler.finish(Op::GateUp);
         kernels.prepare(&s.hidden, rows, None, &mut s.input);
-        profiler.finish(Op::Encode);
-        self.add_to_residual(rows, layer, Role::Down, Role::PostFfnNorm);
-        profiler.finish(Op::Down);
+        self.profiler.finish(Op::Encode);
+        self.add_to_residual(rows, layer, Role::Down, Role::PostFfnNorm, kernels);
+        self.profiler.finish(Op::Down);
     }
 
-    fn ask_experts(&mut self, rows: usize, layer: usize, profiler: &mut Profiler) {
-        let Self { config, weights, scratch: s, kernels, .. } = self;
+    fn ask_experts(&mut self, rows: usize, layer: usize, kernels: &mut Kernels) {
+        let Self { config, weights, scratch: s, .. } = self;
         let Mixture { router_input, scores, routing, input, results } =
             s.mixture.as_mut().expect("it has experts");
         let (matrix, norm) =
@@ -116,7 +165,7 @@ impl Forward {
         routing.choose(scores, rows);
         let (groups, tokens) = (&routing.groups, &routing.tokens);
         kernels.gather(&s.residual, tokens.len(), |row| tokens[row], norm, input);
-        profiler.finish(Op::Encode);
+        self.profiler.finish(Op::Encode);
         kernels.project_groups(
             input,
             groups,
@@ -124,17 +173,24 @@ impl Forward {
             Some((matrix(Role::Up), config.family.activation)),
             &mut s.hidden,
         );
-        profiler.finish(Op::GateUp);
+        self.profiler.finish(Op::GateUp);
         kernels.gather(&s.hidden, tokens.len(), |row| tokens[row].map(|_| row), None, input);
-        profiler.finish(Op::Encode);
+        self.profiler.finish(Op::Encode);
         kernels.project_groups(input, groups, matrix(Role::Down), None, results);
         kernels.mix(routing, results, rows, config.scales.residual, &mut s.residual);
-        profiler.finish(Op::Down);
+        self.profiler.finish(Op::Down);
     }
 
     /// Ends a block, with the product of `matrix` and the input.
-    fn add_to_residual(&mut self, rows: usize, layer: usize, matrix: Role, norm: Role) {
-        let Self { config, weights, scratch: s, kernels, .. } = self;
+    fn add_to_residual(
+        &mut self,
+        rows: usize,
+        layer: usize,
+        matrix: Role,
+        norm: Role,
+        kernels: &mut Kernels,
+    ) {
+        let Self { config, weights, scratch: s, .. } = self;
         let matrix = weights.matrix(Some(layer), matrix);
         let Some(added) = &mut s.added else { return kernels.project_add(&s.input, matrix, &mut s.residual) };
         kernels.project(&s.input, [(matrix, added)]);
@@ -155,14 +211,14 @@ impl Forward {
     }
 
     /// Ends the pass with a row of logits for each row that asks for one.
-    pub fn run_head(&mut self, batch: &mut Batch, profiler: &mut Profiler) {
-        let Self { config, weights, scratch: s, kernels, .. } = self;
+    pub fn run_head(&mut self, batch: &mut Batch, kernels: &mut Kernels) {
+        let Self { config, weights, scratch: s, .. } = self;
         s.keep(batch, |row| row.output == Some(Output::Logits));
         if batch.rows.is_empty() {
             return;
         }
         kernels.prepare(&s.residual, batch.rows.len(), weights.norm(None, Role::OutputNorm), &mut s.input);
-        profiler.finish(Op::Encode);
+        self.profiler.finish(Op::Encode);
         kernels.project(&s.input, [(weights.matrix(None, Role::Output), &mut s.logits)]);
         let Scales { logits: divisor, logit_cap, .. } = config.scales;
         if divisor != 1.0 || logit_cap.is_some() {
@@ -171,6 +227,6 @@ impl Forward {
                 row.iter_mut().for_each(|logit| *logit = squeeze(*logit / divisor))
             });
         }
-        profiler.finish(Op::Logits);
+        self.profiler.finish(Op::Logits);
     }
 }

@@ -27,10 +27,12 @@ mod blocks;
 #[cfg(feature = "cli")]
 pub mod cli;
 mod cost;
+mod draft;
 mod engine;
 mod error;
 mod footprint;
 mod forward;
+mod guesses;
 #[allow(clippy::needless_range_loop, reason = "tiles index several arrays of registers by constant bounds")]
 mod kernels;
 mod memory;
@@ -55,7 +57,8 @@ pub use blocks::BLOCK_TOKENS;
 pub use cost::{Cost, CostModel, StepShape};
 pub use engine::{Counters, Engine};
 pub use error::{Error, Result};
-pub use footprint::{Footprint, REQUEST_MEMORY, Stage};
+pub use footprint::{Footprint, REQUEST_MEMORY};
+pub use forward::Stage;
 pub use kernels::attention::KvType;
 pub use kernels::{Isa, Peaks};
 pub use memory::{Purpose, Region};

@@ -14,7 +14,8 @@ const MAX_POOL_TOKENS: usize = 1 << 32;
 const MAX_BATCH_TOKENS: usize = 1 << 16;
 const MAX_THREADS: usize = 1 << 10;
 /// A prompt is scored this many tokens at a time, if the engine has no more rows of logits anyway.
-const MIN_OUTPUTS: usize = 6;
+const MIN_OUTPUTS: usize = 12;
+pub(crate) const MAX_DRAFT: usize = 255;
 
 #[derive(Debug, Clone)]
 pub struct Options {
@@ -29,6 +30,9 @@ pub struct Options {
     pub threads: usize,
     pub isa: Isa,
     pub kv_type: KvType,
+    /// The most tokens that are guessed ahead in a step, or 0 for no speculation. Guesses only fill a step up to one row
+    /// more than this. They change no answer, but a request can get several tokens in a step.
+    pub draft_max: usize,
     /// Holds decoding back while any running request has prompt left, as batch benchmarks do.
     pub prefill_first: bool,
     /// Times each operation; see [`Step::spans`](crate::Step::spans).
@@ -44,6 +48,7 @@ impl Default for Options {
             threads: std::thread::available_parallelism().map_or(1, NonZero::get),
             isa: Isa::best(),
             kv_type: KvType::default(),
+            draft_max: MIN_OUTPUTS - 1,
             prefill_first: false,
             profile: false,
         }
@@ -79,6 +84,7 @@ pub(crate) struct Capacity {
     pub outputs: usize,
     /// Positions in one sequence.
     pub longest: usize,
+    pub vocab: usize,
     pub threads: usize,
 }
 
@@ -93,6 +99,9 @@ impl Capacity {
             if !(1..=limit).contains(&value) {
                 return Err(Error::OutOfRange { what, value, limit });
             }
+        }
+        if options.draft_max > MAX_DRAFT {
+            return Err(Error::LongDraft(options.draft_max));
         }
         let blocks = options.pool_tokens.div_ceil(BLOCK_TOKENS);
         if !options.kv_type.suits(config) {
@@ -109,8 +118,9 @@ impl Capacity {
             window,
             window_blocks: window.map_or(0, in_windows).min(blocks),
             rows,
-            outputs: options.sequences.max(MIN_OUTPUTS),
+            outputs: options.sequences.max(MIN_OUTPUTS).max(options.draft_max + 1),
             longest: config.context.min(blocks * BLOCK_TOKENS),
+            vocab: config.vocab,
             threads: options.threads,
         })
     }

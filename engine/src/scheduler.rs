@@ -52,8 +52,8 @@ impl Scheduler {
         self.remove_first(|sequence| sequence.id == id)
     }
 
-    /// Fills `batch`, and returns how many of its rows are decoding sequences'.
-    pub fn schedule(&mut self, batch: &mut Batch) -> usize {
+    /// Gives each sequence its rows of the next step, and returns how many of them decode.
+    pub fn schedule(&mut self) -> usize {
         self.grow();
         self.admit();
 
@@ -71,18 +71,26 @@ impl Scheduler {
             rows: self.capacity.rows - decoding,
             logits: self.capacity.outputs - decoding,
         });
-
-        batch.clear();
-        for sequence in self.sequences.iter_mut().take(self.running) {
-            if sequence.scheduled > 0 {
-                let (start, end) = (sequence.computed, sequence.computed + sequence.scheduled);
-                self.pools.windows.iter_mut().for_each(|windows| sequence.in_windows.reach(end, windows));
-                let blocks = [&sequence.blocks[..end.div_ceil(BLOCK_TOKENS)], &sequence.in_windows.table];
-                let output = if sequence.embedding.is_some() { Output::HiddenState } else { Output::Logits };
-                batch.push(&sequence.tokens[start..end], start, (output, sequence.outputs().len()), blocks);
-            }
-        }
         decoding
+    }
+
+    pub fn fill(&mut self, batch: &mut Batch) {
+        batch.clear();
+        let mut logit_rows = 0;
+        for sequence in self.sequences.iter_mut().take(self.running).filter(|sequence| sequence.scheduled > 0)
+        {
+            let (start, end) = (sequence.computed, sequence.computed + sequence.scheduled);
+            self.pools.windows.iter_mut().for_each(|windows| sequence.in_windows.reach(end, windows));
+            let blocks = [&sequence.blocks[..end.div_ceil(BLOCK_TOKENS)], &sequence.in_windows.table];
+            let output = if sequence.embedding.is_some() { Output::HiddenState } else { Output::Logits };
+            batch.push(&sequence.tokens[start..end], start, (output, sequence.outputs().len()), blocks);
+            (sequence.first_row, logit_rows) = (logit_rows, logit_rows + sequence.logit_rows());
+        }
+    }
+
+    /// The sequences that have rows in the step, in the batch's order.
+    pub fn scheduled(&mut self) -> impl Iterator<Item = &mut Sequence> + Send {
+        self.sequences.iter_mut().take(self.running).filter(|sequence| sequence.scheduled > 0)
     }
 
     /// The sequences that hold blocks, in the batch's order.

@@ -3,7 +3,10 @@
 use fastrand::Rng;
 use plateau_models::TokenId;
 
+use crate::batch::{Batch, Output};
 use crate::blocks::{BLOCK_TOKENS, BlockId, BlockPool, Prefix};
+use crate::guesses::Guesses;
+use crate::kernels::Rows;
 use crate::sampler::Sampler;
 use crate::text::TextStream;
 use crate::window::{WindowBlocks, WindowPool};
@@ -31,7 +34,7 @@ impl std::ops::SubAssign for Room {
 /// Every buffer has its final capacity from the start, so a step never grows one.
 pub(crate) struct Sequence {
     pub id: RequestId,
-    /// The prompt, then what has been generated.
+    /// The prompt, then what has been generated, and within a step its draft.
     pub tokens: Vec<TokenId>,
     pub prompt_len: usize,
     /// The length at which it ends.
@@ -41,6 +44,9 @@ pub(crate) struct Sequence {
     pub scheduled: usize,
     /// The first position whose output is still wanted.
     pub next_output: usize,
+    /// Its first row of logits in the current step.
+    pub first_row: usize,
+    pub draft: Guesses,
     pub cached_tokens: usize,
     pub finished: bool,
     pub blocks: Vec<BlockId>,
@@ -79,6 +85,8 @@ impl Sequence {
             computed: 0,
             scheduled: 0,
             next_output: if wants_all { 0 } else { prompt_len - 1 },
+            first_row: 0,
+            draft: Guesses::default(),
             cached_tokens: 0,
             finished: false,
             blocks: Vec::with_capacity(max_len.div_ceil(BLOCK_TOKENS)),
@@ -119,7 +127,7 @@ impl Sequence {
         Room { rows: self.scheduled - rows, logits: self.logit_rows() - logits }
     }
 
-    fn logit_rows(&self) -> usize {
+    pub fn logit_rows(&self) -> usize {
         if self.embedding.is_some() { 0 } else { self.outputs().len() }
     }
 
@@ -130,12 +138,55 @@ impl Sequence {
         do_share && end <= self.next_output && leader.tokens.starts_with(&self.tokens[..end])
     }
 
-    /// Chooses the next token, and adds it.
-    pub fn sample(&mut self, logits: &[f32], sampler: &mut Sampler) -> TokenId {
+    /// How many more guesses it can take. They stay within its last block, so they cost no other sequence anything.
+    /// A mask is known for one token only.
+    pub fn draft_room(&self) -> usize {
+        let may_guess = self.pending() == 1 + self.draft.tokens
+            && self.next_output == self.computed
+            && self.computed >= self.prompt_len;
+        let end = self.tokens.len().next_multiple_of(BLOCK_TOKENS).min(self.max_len - 1);
+        if may_guess && self.mask.is_none() { end - self.tokens.len() } else { 0 }
+    }
+
+    pub fn guess(&mut self, token: TokenId) {
+        self.tokens.push(token);
+        (self.scheduled, self.draft.tokens) = (self.scheduled + 1, self.draft.tokens + 1);
+    }
+
+    /// Adds the last `count` of its scheduled tokens. A draft model has no pool for its windows.
+    pub fn add_to_draft_batch(&self, batch: &mut Batch, count: usize, has_windows: bool) {
+        let end = self.computed + self.scheduled;
+        let blocks = &self.blocks[..end.div_ceil(BLOCK_TOKENS)];
+        let output = (Output::Logits, usize::from(self.draft.confidence.is_some()));
+        batch.push(
+            &self.tokens[end - count..end],
+            end - count,
+            output,
+            [blocks, if has_windows { blocks } else { &[] }],
+        );
+    }
+
+    /// Whether the current step reaches its last token, and so gives it a new one.
+    pub fn samples(&self) -> bool {
+        self.scheduled == self.pending() && self.embedding.is_none()
+    }
+
+    /// Chooses tokens until one is not the guess in its place, and drops the guesses from there on.
+    pub fn select(&mut self, logits: &Rows, sampler: &mut Sampler) {
         let Self { sampling, mask, tokens, prompt_len, rng, .. } = self;
-        let token = sampler.sample(logits, sampling, mask.as_deref(), tokens, *prompt_len, rng);
-        tokens.push(token);
-        token
+        for position in tokens.len() - self.draft.tokens..=tokens.len() {
+            let logits = logits.row(self.first_row + position - 1 - self.next_output);
+            let token =
+                sampler.sample(logits, sampling, mask.as_deref(), &tokens[..position], *prompt_len, rng);
+            if tokens.get(position) != Some(&token) {
+                tokens.truncate(position);
+                tokens.push(token);
+                break;
+            }
+        }
+        let refused = self.computed + self.scheduled + 1 - tokens.len();
+        self.scheduled -= refused;
+        self.draft.settle(self.draft.tokens - refused);
     }
 
     /// Takes blocks until every token has a place. If there are too few, it takes none.

@@ -7,13 +7,13 @@ use plateau_models::{TokenId, Tokenizer};
 use crate::kernels::Rows;
 use crate::options::Capacity;
 use crate::request::MAX_STOP_BYTES;
-use crate::sampler::Sampler;
 use crate::sequence::Sequence;
 use crate::text::TextStream;
 use crate::{Event, Finish, RequestId, Span, StepShape};
 
-/// An [`Event`] without its borrows. The n-th belongs to the n-th row of logits.
+/// An [`Event`] without its borrows.
 struct Record {
+    row: usize,
     request: RequestId,
     token: TokenId,
     generated: bool,
@@ -50,14 +50,8 @@ impl Outputs {
         self.embeddings.clear();
     }
 
-    /// Takes the sequence's rows of logits: reports the prompt tokens they predict, or samples the next.
-    pub fn take(
-        &mut self,
-        sequence: &mut Sequence,
-        logits: &Rows,
-        sampler: &mut Sampler,
-        tokenizer: &Tokenizer,
-    ) {
+    /// Reports the tokens that the sequence's rows of logits predict, up to one that ends it.
+    pub fn take(&mut self, sequence: &mut Sequence, tokenizer: &Tokenizer) {
         if let Some(sum) = &sequence.embedding {
             sequence.finished = sequence.scheduled == sequence.pending();
             if sequence.finished {
@@ -67,32 +61,36 @@ impl Outputs {
             }
             return;
         }
-        for position in sequence.outputs() {
-            let (known, start) = (sequence.tokens.get(position + 1).copied(), self.text.len());
-            let token = known.unwrap_or_else(|| sequence.sample(logits.row(self.records.len()), sampler));
+        for (row, position) in (sequence.first_row..).zip(sequence.outputs()) {
+            let (generated, start) = (position + 1 >= sequence.prompt_len, self.text.len());
             let (finish, stop_index) =
-                if known.is_some() { (None, None) } else { self.add_text(sequence, token, tokenizer) };
-            sequence.finished = finish.is_some();
+                if generated { self.add_text(sequence, position + 1, tokenizer) } else { (None, None) };
             self.records.push(Record {
+                row,
                 request: sequence.id,
-                token,
-                generated: known.is_none(),
+                token: sequence.tokens[position + 1],
+                generated,
                 text: start..self.text.len(),
                 finish,
                 stop_index,
                 cached_tokens: sequence.cached_tokens,
             });
+            if finish.is_some() {
+                (sequence.finished, sequence.scheduled) = (true, position + 1 - sequence.computed);
+                return;
+            }
         }
     }
 
-    /// Returns why the token ends its sequence, if it does, and at which stop string.
+    /// Returns why the token at `position` ends its sequence, if it does, and at which stop string.
     fn add_text(
         &mut self,
         sequence: &mut Sequence,
-        token: TokenId,
+        position: usize,
         tokenizer: &Tokenizer,
     ) -> (Option<Finish>, Option<usize>) {
-        let at_limit = (sequence.tokens.len() == sequence.max_len).then_some(Finish::Length);
+        let token = sequence.tokens[position];
+        let at_limit = (position + 1 == sequence.max_len).then_some(Finish::Length);
         let (piece, finish) = if tokenizer.ends().contains(&token) && !sequence.ignore_end {
             (&[][..], Some(Finish::EndToken))
         } else if sequence.spelled.contains(&token) {
@@ -109,8 +107,11 @@ impl Outputs {
 pub struct Step<'a> {
     /// Prompt tokens computed, not counting those that came from the prefix cache.
     pub prefill_tokens: usize,
-    /// Sequences that fed back a token they had generated.
+    /// Tokens that decoding sequences got: one each, and the accepted guesses.
     pub decode_tokens: usize,
+    /// Guesses that were tried, and those that turned out right.
+    pub drafted_tokens: usize,
+    pub accepted_tokens: usize,
     /// Sequences that had rows in the batch.
     pub sequences: usize,
     pub shape: StepShape,
@@ -124,11 +125,11 @@ impl<'a> Step<'a> {
     /// The step's tokens, in the order that their requests started.
     pub fn events(&self) -> impl Iterator<Item = Event<'a>> + use<'a> {
         let (outputs, logits) = (self.outputs, self.logits);
-        outputs.records.iter().enumerate().map(|(row, record)| Event {
+        outputs.records.iter().map(|record| Event {
             request: record.request,
             token: record.token,
             generated: record.generated,
-            logits: logits.row(row),
+            logits: logits.row(record.row),
             text: &outputs.text[record.text.clone()],
             finish: record.finish,
             stop_index: record.stop_index,

@@ -1,78 +1,13 @@
 use std::collections::BTreeMap;
 
 use fastrand::Rng;
-use plateau_engine::{
-    Engine, Error, Finish, Footprint, Isa, KvType, Options, Pooling, Request, RequestId, Sampling,
-};
+use plateau_engine::{Engine, Error, Finish, Footprint, Isa, KvType, Options, Request, RequestId, Sampling};
 use plateau_harness::{Hunt, Probe};
-use plateau_models::{Blueprint, Config, DType, Model, TokenId};
+use plateau_models::{Blueprint, Config, DType, TokenId};
 
+use crate::requests::{any_request, busy_request, model_of, tiny_model, transcripts};
 use crate::support::families::families;
 use crate::support::{Folder, error_against_candle, random_tokens, tiny};
-
-fn tiny_model() -> Model {
-    model_of(&tiny())
-}
-
-fn model_of(blueprint: &Blueprint) -> Model {
-    Model::open(&Folder::new().model(blueprint)).unwrap()
-}
-
-/// A request that uses every part of the sampler.
-fn busy_request(rng: &mut Rng, longest: usize) -> Request {
-    let sampling = Sampling {
-        temperature: 0.9,
-        top_k: rng.usize(..50),
-        top_p: 0.9,
-        min_p: 0.01,
-        repeat_penalty: 1.1,
-        presence_penalty: 0.2,
-        logit_bias: vec![(TokenId(9), 1.0)],
-        seed: rng.u64(..),
-        ..Sampling::default()
-    };
-    // Half of the prompts start the same way.
-    let (length, shared) = (rng.usize(1..longest), if rng.bool() { 200 } else { 0 });
-    let prompt =
-        [random_tokens(&mut Rng::with_seed(7), shared.min(length - 1), 512), random_tokens(rng, length, 512)]
-            .concat();
-    let request = Request::new(prompt[..length].to_vec(), rng.usize(1..80));
-    let mask = rng.bool().then(|| (0..16).map(|_| rng.u32(..)).collect());
-    Request {
-        sampling, mask, stop: vec!["zz".into(), "é".into()], score_prompt: rng.u8(..8) == 0, ..request
-    }
-}
-
-/// Of every four, one asks for an embedding.
-fn any_request(rng: &mut Rng, number: usize, longest: usize) -> Request {
-    let embed = number.is_multiple_of(4).then_some([Pooling::Mean, Pooling::Last][number / 4 % 2]);
-    Request { embed, ..busy_request(rng, longest) }
-}
-
-/// For each request, the token and the bits of the logits of each event, or those of its embedding.
-fn transcripts(
-    model: &Model,
-    options: &Options,
-    requests: &[Request],
-    rng: &mut Rng,
-) -> Vec<Vec<(TokenId, Vec<u32>)>> {
-    let mut engine = Engine::new(model, options).unwrap();
-    let (mut waiting, mut transcripts) = (requests.iter().peekable(), vec![Vec::new(); requests.len()]);
-    while waiting.peek().is_some() || !engine.is_idle() {
-        if let Some(request) = waiting.next_if(|_| rng.bool()) {
-            engine.submit(request.clone()).unwrap();
-        }
-        let step = engine.step();
-        let events = step.events().map(|event| (event.request, event.token, event.logits));
-        for (request, token, values) in
-            events.chain(step.embeddings().map(|(id, values)| (id, TokenId(0), values)))
-        {
-            transcripts[request.0 as usize]
-                .push((token, values.iter().map(|value| value.to_bits()).collect()));
-        }
-    }
-    transcripts
-}
 
 #[test]
 fn logits_are_bit_identical_alone_or_batched_for_any_chunking_and_threads() {
@@ -169,7 +104,8 @@ fn a_step_allocates_nothing_and_a_request_gives_everything_back() {
 
 #[test]
 fn a_decoding_request_gets_a_token_in_every_step_while_long_prompts_prefill() {
-    let (mut rng, options) = (Rng::with_seed(3), Options::default().sized_for(11, 2100));
+    let (mut rng, options) =
+        (Rng::with_seed(3), Options { draft_max: 0, ..Options::default() }.sized_for(11, 2100));
     let mut engine = Engine::new(&tiny_model(), &options).unwrap();
     let first = engine.submit(Request { ignore_end: true, ..Request::new(vec![TokenId(5)], 200) }).unwrap();
     (0..10).for_each(|_| _ = engine.submit(Request::new(random_tokens(&mut rng, 2000, 512), 1)).unwrap());

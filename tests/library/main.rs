@@ -1,9 +1,11 @@
 //! The three libraries, through their public interfaces.
 
 mod answers;
+mod drafts;
 mod engine;
 mod hunts;
 mod models;
+mod requests;
 #[path = "../support/mod.rs"]
 mod support;
 

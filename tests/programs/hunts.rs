@@ -22,11 +22,12 @@ fn the_native_engine_is_clean_with_nothing_found() {
 }
 
 #[test]
-fn every_family_is_clean_and_allocates_nothing_in_a_step() {
+fn every_family_is_clean_with_speculation_and_allocates_nothing_in_a_step() {
     let folder = Folder::new();
     for family in families() {
-        let report =
-            harness("--parallel 3 --prompt-len 400 --json - --model").arg(folder.model(&family)).json(0);
+        let report = harness("--parallel 3 --prompt-len 400 --draft-max 11 --json - --model")
+            .arg(folder.model(&family))
+            .json(0);
         assert_eq!(
             (causes(&report), &report["steps"]["allocations"]),
             (vec![], &0.into()),

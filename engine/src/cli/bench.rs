@@ -9,7 +9,7 @@ use plateau_models::TokenId;
 use serde::Serialize;
 use serde_json::json;
 
-use super::shared::{BenchmarkArgs, EngineArgs, ModelArg, output, report, write_json};
+use super::shared::{BenchmarkArgs, DraftArg, EngineArgs, ModelArg, output, report, write_json};
 use crate::{Benchmark, Engine, Footprint, Options, Peaks, Request, Span, Step};
 
 const SHORT_PROMPT_TOKENS: usize = 16;
@@ -36,6 +36,8 @@ pub struct Bench {
     json: Option<PathBuf>,
     #[command(flatten)]
     engine: EngineArgs,
+    #[command(flatten)]
+    draft: DraftArg,
 }
 
 #[derive(Serialize)]
@@ -79,15 +81,19 @@ impl Bench {
         let inputs = self.model.model.files();
         let (json, trace_file) = (output(&self.json, &inputs)?, output(&self.trace, &inputs)?);
         let load = Benchmark::from(self.load);
-        let options = Options { profile: self.profile || trace_file.is_some(), ..self.engine.options() };
+        let draft = self.draft.blueprint()?;
+        let base = if draft.is_some() { self.engine.options() } else { self.engine.options_to_measure() };
+        let options = Options { profile: self.profile || trace_file.is_some(), ..base };
         let blueprint = self.model.model.blueprint()?;
         load.check_context(blueprint.config.context)?;
-        Footprint::predict(&blueprint, &load.options(options.clone()))?.check_available()?;
+        Footprint::predict_with_draft(&blueprint, draft.as_ref(), &load.options(options.clone()))?
+            .check_available()?;
 
         let (origin, mut trace) = (Instant::now(), Vec::new());
-        let phases = load.run(self.model.open()?, options.clone(), |step| {
-            trace.extend(trace_file.iter().flat_map(|_| trace_events(step, origin)));
-        })?;
+        let phases =
+            load.run_with_draft(self.model.open()?, self.draft.open()?, options.clone(), |step| {
+                trace.extend(trace_file.iter().flat_map(|_| trace_events(step, origin)));
+            })?;
         let [prefill, decode] = phases.each_ref().map(|phase| phase.tokens_per_second());
         let (peak_rss_bytes, threads, isa) = (crate::peak_rss(), options.threads, options.isa);
         let mut text = format!("prefill {prefill:9.1} tokens/s\ndecode  {decode:9.1} tokens/s\n");

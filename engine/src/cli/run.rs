@@ -11,7 +11,7 @@ use rustyline::error::ReadlineError;
 use rustyline::{Behavior, Config, DefaultEditor};
 
 use super::sampling::SamplingArgs;
-use super::shared::{EngineArgs, ModelArg, positive};
+use super::shared::{DraftArg, EngineArgs, ModelArg, positive};
 use crate::{Engine, Finish, Options, Request, Sampling};
 
 /// The pool of a conversation, unless the model's context is shorter.
@@ -44,6 +44,8 @@ pub struct Run {
     sampling: SamplingArgs,
     #[command(flatten)]
     engine: EngineArgs,
+    #[command(flatten)]
+    draft: DraftArg,
 }
 
 impl Run {
@@ -110,7 +112,11 @@ impl Run {
 
     fn start(&self, model: &Model, tokens: usize) -> Result<Engine> {
         let pool_tokens = self.ctx_size.unwrap_or(tokens.min(model.config().context));
-        Ok(Engine::new(model, &Options { sequences: 1, pool_tokens, ..self.engine.options() })?)
+        Ok(Engine::with_draft(
+            model,
+            self.draft.open()?.as_ref(),
+            &Options { sequences: 1, pool_tokens, ..self.engine.options() },
+        )?)
     }
 
     fn encode(&self, model: &Model, messages: &[Message]) -> Result<Vec<TokenId>> {

@@ -9,7 +9,7 @@ use plateau_models::{Bytes, ChatTemplate, Model, read_text};
 use serde_json::{Map, Value};
 
 use super::sampling::SamplingArgs;
-use super::shared::{EngineArgs, ModelArg, positive};
+use super::shared::{DraftArg, EngineArgs, ModelArg, positive};
 use crate::server::{Access, Defaults, Heap, Loaded, Server};
 use crate::{Engine, Footprint, Options, Pooling, REQUEST_MEMORY};
 
@@ -66,6 +66,8 @@ pub struct Serve {
     sampling: SamplingArgs,
     #[command(flatten)]
     engine: EngineArgs,
+    #[command(flatten)]
+    draft: DraftArg,
 }
 
 #[derive(Args)]
@@ -199,7 +201,7 @@ impl Serve {
         let blueprint = self.model.model.blueprint()?;
         let pool_tokens = if self.ctx_size == 0 { blueprint.config.context } else { self.ctx_size as usize };
         let options = Options { sequences: self.parallel, pool_tokens, ..self.engine.options() };
-        let needed = Footprint::predict(&blueprint, &options)?;
+        let needed = Footprint::predict_with_draft(&blueprint, self.draft.blueprint()?.as_ref(), &options)?;
         Footprint { scratch: Bytes(needed.scratch.0.saturating_add(self.request_memory.0)), ..needed }
             .check_available()?;
 
@@ -216,7 +218,10 @@ impl Serve {
         }
         let own_pooling =
             || model.pooling().unwrap_or("mean").parse().map_err(|cause| format!("{cause}; see --pooling"));
-        let (engine, name) = (Engine::new(&model, &options)?, self.alias.unwrap_or(blueprint.name));
+        let (engine, name) = (
+            Engine::with_draft(&model, self.draft.open()?.as_ref(), &options)?,
+            self.alias.unwrap_or(blueprint.name),
+        );
         eprintln!(
             "{}: {} for {} sequences in a pool of {pool_tokens} tokens, and up to {} for requests",
             name.escape_debug(),

@@ -6,7 +6,7 @@ use std::process::ExitCode;
 
 use anyhow::Result;
 use clap::Args;
-use plateau_models::{DEFAULT_MODEL, Model, OutputFile, Source};
+use plateau_models::{Blueprint, DEFAULT_MODEL, Model, OutputFile, Source};
 use serde::Serialize;
 
 use crate::{Benchmark, Footprint, Isa, KvType, Options, check_context};
@@ -43,6 +43,9 @@ pub struct EngineArgs {
     /// The most tokens in one step, or --parallel if that is more
     #[arg(long, value_name = "N", default_value_t = Options::default().batch_tokens, value_parser = positive)]
     pub batch_size: usize,
+    /// The most tokens to guess ahead in a step; 0 turns speculation off [default: 11 to answer, 0 to measure]
+    #[arg(long, value_name = "N")]
+    pub draft_max: Option<usize>,
     /// avx512-vnni, avx-vnni, avx2 or portable [default: the fastest that the CPU has]
     #[arg(long, value_name = "NAME", env = "PLATEAU_KERNELS")]
     pub kernels: Option<Isa>,
@@ -56,8 +59,32 @@ impl EngineArgs {
             isa: self.kernels.unwrap_or(defaults.isa),
             kv_type: self.kv_type,
             batch_tokens: self.batch_size,
+            draft_max: self.draft_max.unwrap_or(defaults.draft_max),
             ..defaults
         }
+    }
+
+    /// Random prompts lead to repeats, which speculation would make look fast.
+    pub fn options_to_measure(&self) -> Options {
+        Options { draft_max: self.draft_max.unwrap_or(0), ..self.options() }
+    }
+}
+
+#[derive(Args, Clone)]
+#[command(next_help_heading = "Engine")]
+pub struct DraftArg {
+    /// A small model of the same vocabulary that guesses ahead, named as --model is
+    #[arg(long, value_name = "MODEL")]
+    pub draft_model: Option<Source>,
+}
+
+impl DraftArg {
+    pub fn blueprint(&self) -> Result<Option<Blueprint>> {
+        Ok(self.draft_model.as_ref().map(Source::blueprint).transpose()?)
+    }
+
+    pub fn open(&self) -> Result<Option<Model>> {
+        Ok(self.draft_model.as_ref().map(|source| Model::open(&source.fetch()?)).transpose()?)
     }
 }
 

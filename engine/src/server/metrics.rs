@@ -45,6 +45,8 @@ pub(super) struct Metrics {
     pub prompt_tokens: u64,
     pub cached_tokens: u64,
     pub generated_tokens: u64,
+    pub drafted_tokens: u64,
+    pub accepted_tokens: u64,
     pub longest_sequence: usize,
     pub steps: u64,
     /// The sum over steps of the sequences that ran.
@@ -81,6 +83,8 @@ impl Metrics {
             self.prefill_seconds += share(step.prefill_tokens);
             self.decode_seconds += share(step.decode_tokens);
             self.prompt_tokens += step.prefill_tokens as u64;
+            self.drafted_tokens += step.drafted_tokens as u64;
+            self.accepted_tokens += step.accepted_tokens as u64;
             self.steps += 1;
             self.sequence_steps += step.sequences as u64;
         }

@@ -83,6 +83,8 @@ fn tokens(page: &mut Page, m: &Metrics) {
         "plateau_generated_tokens_total llamacpp:tokens_predicted_total vllm:generation_tokens_total",
         "Tokens generated.", generated,
     );
+    page.counter("plateau_drafted_tokens_total vllm:spec_decode_num_draft_tokens_total", "Tokens guessed ahead.", m.drafted_tokens as f64);
+    page.counter("plateau_accepted_tokens_total vllm:spec_decode_num_accepted_tokens_total", "Guesses that were right.", m.accepted_tokens as f64);
     page.counter("llamacpp:n_tokens_max", "Tokens in the longest sequence.", m.longest_sequence as f64);
     page.gauge("llamacpp:prompt_tokens_seconds", "Prompt tokens a second, since the start.", ratio(computed, m.prefill_seconds));
     page.gauge(

@@ -58,7 +58,7 @@ impl HuntArgs {
             is_native || !self.inject.contains(&Cause::KvLeak),
             "--inject kv-leak needs a KV pool, and candle has none"
         );
-        let (base, blueprint) = (self.engine.options(), self.model.model.blueprint()?);
+        let (base, blueprint) = (self.engine.options_to_measure(), self.model.model.blueprint()?);
         let context = blueprint.config.context.min(if is_native { usize::MAX } else { MAX_SEQ_LEN });
         let mut workload = Workload {
             pool_tokens: self.ctx_size,

@@ -5,7 +5,7 @@ use std::process::ExitCode;
 
 use anyhow::{Context, Result};
 use clap::Args;
-use plateau_engine::cli::shared::{BenchmarkArgs, EngineArgs, ModelArg, output, report};
+use plateau_engine::cli::shared::{BenchmarkArgs, DraftArg, EngineArgs, ModelArg, output, report};
 use plateau_engine::{Available, Benchmark, Footprint, KvType, Options, REQUEST_MEMORY};
 use plateau_models::{Bytes, Source};
 
@@ -40,6 +40,8 @@ pub struct PlanArgs {
     json: Option<PathBuf>,
     #[command(flatten)]
     engine: EngineArgs,
+    #[command(flatten)]
+    draft: DraftArg,
 }
 
 impl PlanArgs {
@@ -79,6 +81,7 @@ impl PlanArgs {
         };
         let mut plan = Plan::new(&Question {
             outline: &outline,
+            draft: self.draft.blueprint()?.filter(|_| options.draft_max > 0),
             load,
             options,
             device: &device,
@@ -111,6 +114,13 @@ impl PlanArgs {
             REQUEST_MEMORY => String::new(),
             other => format!(" --request-memory {}", other.0),
         };
+        let draft = self
+            .draft
+            .draft_model
+            .iter()
+            .map(|draft| format!(" --draft-model {}", quote([draft.to_string().as_str()])));
+        let draft =
+            String::from_iter(draft.chain(engine.draft_max.map(|tokens| format!(" --draft-max {tokens}"))));
         let is_runnable = plan.obstacle.is_none() && plan.fits;
         let file = match source {
             Source::Path(path) if path.is_file() => Some(format!("--model {model}")),
@@ -120,7 +130,7 @@ impl PlanArgs {
         };
         let layers = if is_gpu { " --n-gpu-layers 999" } else { "" };
         Commands {
-            serve: is_runnable.then(|| format!("plateau serve --model {model} {sizes}{ours}{budget}")),
+            serve: is_runnable.then(|| format!("plateau serve --model {model} {sizes}{ours}{draft}{budget}")),
             convert: (file.is_none() && plan.obstacle.is_none()).then(|| format!("plateau convert {model} --out model.gguf")),
             // Its prompt cache would take up to 8 GiB beyond the plan.
             llama_server: format!("llama-server {} {sizes}{theirs}{layers} --kv-unified --cache-ram 0", file.unwrap_or("--model model.gguf".into())),

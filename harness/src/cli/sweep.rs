@@ -66,8 +66,11 @@ impl Sweep {
         // The kernel's peak only rises, so the smallest goes first.
         self.ctx_size.sort_unstable();
         self.ctx_size.dedup();
-        let options =
-            |pool_tokens| Options { sequences: self.parallel, pool_tokens, ..self.engine.options() };
+        let options = |pool_tokens| Options {
+            sequences: self.parallel,
+            pool_tokens,
+            ..self.engine.options_to_measure()
+        };
         self.model.check_load(&options(self.ctx_size[self.ctx_size.len() - 1]), 1, 1)?;
         let (config, path) = (self.model.model.blueprint()?.config, self.model.model.fetch()?);
         let measure = |&ctx_size: &usize| {

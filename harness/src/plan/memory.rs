@@ -84,16 +84,22 @@ impl Sizer<'_> {
     }
 
     fn size(&self, options: &Options) -> plateau_engine::Result<MemoryPlan> {
-        let Question { outline, room: (room_bytes, room), reserve_bytes, .. } = self.question;
-        let (footprint, config) =
-            (Footprint::predict(&outline.blueprint, options)?, &outline.blueprint.config);
+        let Question { outline, draft, room: (room_bytes, room), reserve_bytes, .. } = self.question;
+        let (footprint, config) = (
+            Footprint::predict_with_draft(&outline.blueprint, draft.as_ref(), options)?,
+            &outline.blueprint.config,
+        );
         let weights_bytes =
             if outline.obstacle.is_some() { outline.weight_bytes } else { footprint.weights }.0;
-        let (pool_tokens, kv_bytes) =
-            (options.pool_tokens.next_multiple_of(BLOCK_TOKENS) as u64, options.kv_bytes(config)?.0);
+        let pool_tokens = options.pool_tokens.next_multiple_of(BLOCK_TOKENS) as u64;
+        let of_draft = draft
+            .as_ref()
+            .map_or(0, |draft| options.kv_type.for_draft(&draft.config).token_bytes(&draft.config).0);
+        let kv_bytes = options.kv_bytes(config)?.0 + of_draft * pool_tokens;
         let runtime_bytes = PROGRAM_BYTES
             + THREAD_BYTES * options.threads as u64
-            + BYTES_PER_VOCABULARY_TOKEN * config.vocab as u64
+            + BYTES_PER_VOCABULARY_TOKEN
+                * (config.vocab + draft.as_ref().map_or(0, |draft| draft.config.vocab)) as u64
             + BYTES_PER_POOL_TOKEN * pool_tokens;
         let peak_bytes = weights_bytes + footprint.kv_cache.0 + footprint.scratch.0 + runtime_bytes;
         let [server_bytes, request_bytes] = match self.question.device.is_gpu() {

@@ -1,13 +1,14 @@
 //! What a plan is asked for.
 
 use plateau_engine::{Benchmark, Options};
-use plateau_models::Outline;
+use plateau_models::{Blueprint, Outline};
 
 use super::calibration::Calibration;
 use super::device::Device;
 
 pub(crate) struct Question<'a> {
     pub outline: &'a Outline,
+    pub draft: Option<Blueprint>,
     pub load: Benchmark,
     pub options: Options,
     pub device: &'a Device,

@@ -48,6 +48,8 @@ pub(super) const FLAGS: &[(&str, &str, Meaning)] = &[
     ("-b --batch-size", "_BATCH", Same("--batch-size")),
     ("-ctk --cache-type-k", "_CACHE_TYPE_K", KvType),
     ("-ctv --cache-type-v", "_CACHE_TYPE_V", KvType),
+    ("-md --model-draft --spec-draft-model", "_MODEL_DRAFT _SPEC_DRAFT_MODEL", Same("--draft-model")),
+    ("--draft-max --draft --draft-n --spec-draft-n-max", "_DRAFT_MAX _SPEC_DRAFT_N_MAX", Same("--draft-max")),
     ("-n --predict --n-predict", "_N_PREDICT", Same("--n-predict")),
     ("-s --seed", "", Same("--seed")),
     ("--temp --temperature", "_TEMPERATURE", Same("--temperature")),

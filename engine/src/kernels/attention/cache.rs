@@ -51,6 +51,11 @@ impl KvType {
         self == Self::I16 || !config.has_biases
     }
 
+    /// The type that a draft model gets beside a model with this one.
+    pub fn for_draft(self, config: &Config) -> Self {
+        if self.suits(config) { self } else { Self::I16 }
+    }
+
     fn element_bytes(self) -> usize {
         match self {
             Self::I16 => 2,

@@ -60,7 +60,7 @@ fn check(isa: Isa, kind: KvType, config: &Config, mut value: impl FnMut(usize) -
             (0..3).for_each(|which| new[which].row_mut(row).fill_with(|| value(which)));
             history.push(new.each_ref().map(|rows| rows.row(row).to_vec()));
         }
-        let mut batch = Batch::with_capacity(ROWS, blocks.len());
+        let mut batch = Batch::with_capacity(None);
         batch.push(
             &vec![TokenId(0); rows],
             start,

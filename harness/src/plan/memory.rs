@@ -7,9 +7,9 @@ use super::question::Question;
 
 // The rest of the process, fitted to `plateau bench` on Linux x86-64: code and stacks; the tokenizer, with
 // what parsing it leaves in the allocator; and the requests.
-const PROGRAM_BYTES: u64 = 8_250_000;
+const PROGRAM_BYTES: u64 = 9_900_000;
 const THREAD_BYTES: u64 = 100_000;
-const BYTES_PER_VOCABULARY_TOKEN: u64 = 225;
+const BYTES_PER_VOCABULARY_TOKEN: u64 = 238;
 const BYTES_PER_POOL_TOKEN: u64 = 5;
 // What `plateau serve` has besides, fitted in the same way: more code, and the vocabulary as grammars need it.
 const SERVER_BYTES: u64 = 7_000_000;

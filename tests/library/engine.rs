@@ -1,7 +1,7 @@
 use std::collections::BTreeMap;
 
 use fastrand::Rng;
-use plateau_engine::{Engine, Error, Finish, Footprint, Isa, KvType, Options, Request, RequestId, Sampling};
+use plateau_engine::{Engine, Error, Finish, Footprint, Isa, KvType, Options, Request, RequestId};
 use plateau_harness::{Hunt, Probe};
 use plateau_models::{Blueprint, Config, DType, TokenId};
 

@@ -1,5 +1,4 @@
-//! Takes apart the blocks of GGUF's quantised types. Each is, 32 values at a time, small unsigned
-//! integers with a scale and perhaps an offset for each half.
+//! Takes apart the blocks of GGUF's types of two to six bits.
 
 use std::array::from_fn;
 
@@ -8,62 +7,52 @@ use plateau_models::DType;
 
 use crate::kernels::BLOCK;
 
-/// `value = scale × (quant − zero) + offset`, where the type gives the zero.
-pub(super) struct Piece {
-    pub quants: [u8; BLOCK],
-    pub scales: [f32; 2],
-    pub offsets: [f32; 2],
+fn bits(block: &[u8], at: usize, shift: usize, width: usize) -> u8 {
+    block[at] >> shift & ((1 << width) - 1)
 }
 
-/// The `index`-th 32 values of a row.
-pub(super) fn piece(dtype: DType, row: &[u8], index: usize) -> Piece {
-    let pieces = dtype.block_size() / BLOCK;
-    let (block, i) = (&row[index / pieces * dtype.type_size()..][..dtype.type_size()], index % pieces);
-    let float = |at: usize| f16::from_le_bytes([block[at], block[at + 1]]).to_f32();
-    let bits = |at: usize, shift: usize, width: usize| block[at] >> shift & ((1 << width) - 1);
-    let whole = |quants, scale, offset| Piece { quants, scales: [scale; 2], offsets: [offset; 2] };
-    // The older types keep values 0 to 15 in low nibbles and the rest in high ones, and fifth bits apart.
-    let nibble = |start: usize, j: usize| bits(start + j % 16, j / 16 * 4, 4);
-    let fifth = |start: usize, j: usize| bits(start + j / 8, j % 8, 1) << 4;
+/// The integers of a Q4_0, Q4_1, Q5_0 or Q5_1 block. It ends with their fifth bits, if any, and then their nibbles:
+/// 0 to 15 in the low ones, and the rest in the high ones.
+pub(super) fn small_block(dtype: DType, block: &[u8]) -> [u8; BLOCK] {
+    let (nibbles, has_fifths) = (block.len() - 16, matches!(dtype, DType::Q5_0 | DType::Q5_1));
+    let fifth = |j: usize| if has_fifths { bits(block, nibbles - 4 + j / 8, j % 8, 1) << 4 } else { 0 };
+    from_fn(|j| bits(block, nibbles + j % 16, j / 16 * 4, 4) | fifth(j))
+}
+
+/// The `i`-th 32 integers of a K-quant's block of 256.
+pub(super) fn k_quants(dtype: DType, block: &[u8], i: usize) -> [u8; BLOCK] {
+    let bits = |at, shift, width| bits(block, at, shift, width);
     match dtype {
-        DType::Q4_0 => whole(from_fn(|j| nibble(2, j)), float(0), 0.0),
-        DType::Q4_1 => whole(from_fn(|j| nibble(4, j)), float(0), float(2)),
-        DType::Q5_0 => whole(from_fn(|j| nibble(6, j) | fifth(2, j)), float(0), 0.0),
-        DType::Q5_1 => whole(from_fn(|j| nibble(8, j) | fifth(4, j)), float(0), float(2)),
-        DType::Q4K | DType::Q5K => {
-            // Eight 6-bit scales and eight 6-bit minimums share twelve bytes.
-            let six_bits = |which: usize| match i {
-                ..4 => bits(4 + 4 * which + i, 0, 6),
-                _ => bits(8 + i, 4 * which, 4) | bits(4 * which + i, 6, 2) << 4,
-            };
-            let quant = |j: usize| match dtype {
-                DType::Q4K => bits(16 + i / 2 * BLOCK + j, i % 2 * 4, 4),
-                _ => bits(48 + i / 2 * BLOCK + j, i % 2 * 4, 4) | bits(16 + j, i, 1) << 4,
-            };
-            whole(from_fn(quant), float(0) * f32::from(six_bits(0)), -float(2) * f32::from(six_bits(1)))
-        }
-        DType::Q6K => Piece {
-            quants: from_fn(|j| {
-                bits(i / 4 * 64 + i % 2 * BLOCK + j, i % 4 / 2 * 4, 4)
-                    | bits(128 + i / 4 * BLOCK + j, i % 4 * 2, 2) << 4
-            }),
-            scales: from_fn(|half| float(208) * f32::from(block[192 + 2 * i + half] as i8)),
-            offsets: [0.0; 2],
-        },
-        DType::Q3K => {
-            let scale =
-                |n: usize| (bits(96 + n % 8, n / 8 * 4, 4) | bits(104 + n % 4, n / 4 * 2, 2) << 4) as i8 - 32;
-            Piece {
-                quants: from_fn(|j| bits(32 + i / 4 * BLOCK + j, i % 4 * 2, 2) | bits(j, i, 1) << 2),
-                scales: from_fn(|half| float(108) * f32::from(scale(2 * i + half))),
-                offsets: [0.0; 2],
-            }
-        }
-        DType::Q2K => Piece {
-            quants: from_fn(|j| bits(16 + i / 4 * BLOCK + j, i % 4 * 2, 2)),
-            scales: from_fn(|half| float(80) * f32::from(bits(2 * i + half, 0, 4))),
-            offsets: from_fn(|half| -float(82) * f32::from(bits(2 * i + half, 4, 4))),
-        },
-        _ => unreachable!("{dtype:?} is not packed in planes"),
+        DType::Q2K => from_fn(|j| bits(16 + i / 4 * BLOCK + j, i % 4 * 2, 2)),
+        DType::Q3K => from_fn(|j| bits(32 + i / 4 * BLOCK + j, i % 4 * 2, 2) | bits(j, i, 1) << 2),
+        DType::Q4K => from_fn(|j| bits(16 + i / 2 * BLOCK + j, i % 2 * 4, 4)),
+        DType::Q5K => from_fn(|j| bits(48 + i / 2 * BLOCK + j, i % 2 * 4, 4) | bits(16 + j, i, 1) << 4),
+        _ => from_fn(|j| {
+            bits(i / 4 * 64 + i % 2 * BLOCK + j, i % 4 / 2 * 4, 4)
+                | bits(128 + i / 4 * BLOCK + j, i % 4 * 2, 2) << 4
+        }),
     }
+}
+
+/// The `n`-th of its small scales, which its minimums follow if it has any. Those without are in two's complement.
+pub(super) fn k_factor(dtype: DType, block: &[u8], n: usize) -> u8 {
+    let bits = |at, shift, width| bits(block, at, shift, width);
+    match (dtype, n / 8, n % 8) {
+        (DType::Q2K, ..) => bits(n % 16, n / 16 * 4, 4),
+        (DType::Q3K, ..) => (bits(96 + n % 8, n / 8 * 4, 4) | bits(104 + n % 4, n / 4 * 2, 2) << 4) ^ 32,
+        // Eight 6-bit scales and eight 6-bit minimums share twelve bytes.
+        (DType::Q4K | DType::Q5K, which, i @ ..4) => bits(4 + 4 * which + i, 0, 6),
+        (DType::Q4K | DType::Q5K, which, i) => bits(8 + i, 4 * which, 4) | bits(4 * which + i, 6, 2) << 4,
+        _ => block[192 + n],
+    }
+}
+
+/// What its scales are multiplied by, and then its minimums if it has any.
+pub(super) fn k_floats(dtype: DType, block: &[u8]) -> impl Iterator<Item = f16> {
+    let start = match dtype {
+        DType::Q4K | DType::Q5K => 0,
+        DType::Q2K => 80,
+        _ => block.len() - 2,
+    };
+    block[start..].as_chunks().0.iter().map(|bytes| f16::from_le_bytes(*bytes))
 }

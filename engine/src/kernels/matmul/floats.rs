@@ -6,8 +6,7 @@ use bytemuck::Pod;
 use half::{bf16, f16};
 use plateau_models::DType;
 
-use super::format::{Encoding, Format, Sums};
-use super::input::Form;
+use super::format::{Ahead, Encoding, Form, Format, Sums};
 use crate::kernels::simd::{LANES, Lanes, Simd};
 use crate::kernels::{BLOCK, TILE};
 
@@ -54,7 +53,7 @@ impl<T: Float> Format for Floats<T> {
         }
     }
 
-    fn unpack(block: &Self::Weights, row: usize) -> [f32; BLOCK] {
+    fn unpack(block: &Self::Weights, row: usize, _: usize) -> [f32; BLOCK] {
         std::array::from_fn(|column| block[column].as_flattened()[row].into())
     }
 
@@ -65,7 +64,9 @@ impl<T: Float> Format for Floats<T> {
         first: usize,
         inputs: &[FloatBlock; TILE],
         sums: &mut Sums<S, W, N>,
+        ahead: &mut Ahead,
     ) {
+        ahead.fetch();
         for (column, vectors) in weights.iter().enumerate() {
             for token in 0..N {
                 let input = s.splat(inputs[token].as_flattened()[column]);

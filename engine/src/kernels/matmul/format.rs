@@ -6,24 +6,53 @@
 use bytemuck::Pod;
 use plateau_models::DType;
 
-use super::input::Form;
 use crate::kernels::math::{ROUNDER, SMALLEST_STEP, reduce_each};
-use crate::kernels::simd::{LANES, Lanes, Simd};
+use crate::kernels::simd::{LANES, Lanes, Simd, prefetch};
 use crate::kernels::{BLOCK, TILE};
+
+pub(super) const CACHE_LINE: usize = 64;
 
 /// Sums for `N` tokens by `W` vectors of outputs.
 pub(super) type Sums<S, const W: usize, const N: usize> = [[<S as Simd>::F; W]; N];
+pub(super) type Ints<S, const W: usize, const N: usize> = [[<S as Simd>::I; W]; N];
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Form {
+    Bytes,
+    SummedBytes,
+    LongBytes,
+    Words,
+    Floats,
+}
+
+/// Weights to fetch from memory while the present ones are multiplied.
+pub(super) struct Ahead {
+    pub next: *const u8,
+    /// For each 32 columns.
+    pub lines: usize,
+}
+
+impl Ahead {
+    #[inline(always)]
+    pub fn fetch(&mut self) {
+        for _ in 0..self.lines {
+            prefetch(self.next);
+            self.next = self.next.wrapping_add(CACHE_LINE);
+        }
+    }
+}
 
 pub(super) trait Format {
-    /// 32 columns of a strip.
+    /// A block of a strip's columns.
     type Weights: Pod + Send;
-    /// 32 activations of one token.
+    /// As many activations of one token.
     type Input: Encoding;
 
     /// Puts one row of a GGUF tensor into lane `row` of a strip.
     fn pack(dtype: DType, source: &[u8], row: usize, strip: &mut [Self::Weights]);
 
-    fn unpack(block: &Self::Weights, row: usize) -> [f32; BLOCK];
+    /// The `piece`-th 32 of a block's values in `row`.
+    fn unpack(block: &Self::Weights, row: usize, piece: usize) -> [f32; BLOCK];
 
     /// Adds a block's products to the sums of `W` vectors of outputs, starting with vector `first`.
     fn accumulate<S: Simd, const W: usize, const N: usize>(
@@ -32,12 +61,15 @@ pub(super) trait Format {
         first: usize,
         inputs: &[Self::Input; TILE],
         sums: &mut Sums<S, W, N>,
+        ahead: &mut Ahead,
     );
 }
 
 /// A form that activations take before a product.
 pub(super) trait Encoding: Pod + Send {
     const FORM: Form;
+    /// How many times 32 columns a block has.
+    const SPAN: usize = 1;
 
     /// Encodes a row into place `token` of each block of a tile.
     fn encode<S: Simd>(s: S, row: &[Lanes], token: usize, tile: &mut [[Self; TILE]]);

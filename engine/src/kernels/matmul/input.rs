@@ -1,23 +1,16 @@
 //! The right-hand side of a product: normalised and encoded once, however many matrices then read it.
 
 use super::floats::FloatBlock;
-use super::format::Encoding;
-use super::planes::SummedBlock;
+use super::format::{Encoding, Form};
+use super::k_quants::LongBlock;
 use super::q8::{ByteBlock, WordBlock};
+use super::small::SummedBlock;
 use crate::Result;
 use crate::kernels::math::sum_of_squares;
 use crate::kernels::simd::{Kernel, LANES, Lanes, Simd};
 use crate::kernels::{BLOCK, Kernels, Rows, TILE};
 use crate::memory::{Buffer, Memory};
 use crate::threads::Disjoint;
-
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub(crate) enum Form {
-    Bytes,
-    SummedBytes,
-    Words,
-    Floats,
-}
 
 /// The weights of an RMS norm, padded like a row, and its epsilon.
 #[derive(Clone, Copy)]
@@ -28,7 +21,7 @@ pub(crate) struct Norm<'a> {
 
 pub(crate) struct Input {
     /// For each [`Form`], by tile, then block, then token; empty if no matrix of the model takes it.
-    forms: [Buffer<u8>; 4],
+    forms: [Buffer<u8>; 5],
     /// A row for each thread.
     normalised: Buffer<Lanes>,
     pub(super) rows: usize,
@@ -53,6 +46,11 @@ impl Input {
         let forms = [
             buffer("8-bit inputs", Form::Bytes, size_of::<ByteBlock>())?,
             buffer("8-bit inputs with sums", Form::SummedBytes, size_of::<SummedBlock>())?,
+            buffer(
+                "8-bit inputs in long blocks",
+                Form::LongBytes,
+                size_of::<LongBlock>().div_ceil(LongBlock::SPAN),
+            )?,
             buffer("16-bit inputs", Form::Words, size_of::<WordBlock>())?,
             buffer("float inputs", Form::Floats, size_of::<FloatBlock>())?,
         ];
@@ -62,7 +60,7 @@ impl Input {
 
     #[inline(always)]
     pub(super) fn tile<E: Encoding>(&self, tile: usize) -> &[[E; TILE]] {
-        let size = self.blocks * size_of::<[E; TILE]>();
+        let size = self.blocks / E::SPAN * size_of::<[E; TILE]>();
         bytemuck::cast_slice(&self.forms[E::FORM as usize][tile * size..][..size])
     }
 }
@@ -103,7 +101,7 @@ struct PrepareTile<'a> {
     tile: usize,
     norm: Option<Norm<'a>>,
     normalised: &'a mut [Lanes],
-    forms: &'a [Option<Disjoint<'a, u8>>; 4],
+    forms: &'a [Option<Disjoint<'a, u8>>; 5],
 }
 
 impl Kernel for PrepareTile<'_> {
@@ -122,6 +120,7 @@ impl Kernel for PrepareTile<'_> {
             }
             encode::<S, ByteBlock>(s, row, index, self.forms);
             encode::<S, SummedBlock>(s, row, index, self.forms);
+            encode::<S, LongBlock>(s, row, index, self.forms);
             encode::<S, WordBlock>(s, row, index, self.forms);
             encode::<S, FloatBlock>(s, row, index, self.forms);
         }
@@ -129,9 +128,9 @@ impl Kernel for PrepareTile<'_> {
 }
 
 #[inline(always)]
-fn encode<S: Simd, E: Encoding>(s: S, row: &[Lanes], index: usize, forms: &[Option<Disjoint<u8>>; 4]) {
+fn encode<S: Simd, E: Encoding>(s: S, row: &[Lanes], index: usize, forms: &[Option<Disjoint<u8>>; 5]) {
     if let Some(form) = &forms[E::FORM as usize] {
-        let (tile, size) = (index / TILE, row.len() * LANES / BLOCK * size_of::<[E; TILE]>());
+        let (tile, size) = (index / TILE, row.len() * LANES / BLOCK / E::SPAN * size_of::<[E; TILE]>());
         // SAFETY: each task encodes the rows of its own tile.
         let blocks = unsafe { form.slice(tile * size..(tile + 1) * size) };
         E::encode(s, row, index % TILE, bytemuck::cast_slice_mut(blocks));

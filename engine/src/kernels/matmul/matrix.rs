@@ -3,28 +3,29 @@
 use plateau_models::gguf::levels;
 use plateau_models::{DType, TensorSpec};
 
-use super::format::{Encoding, Format};
-use super::input::Form;
+use super::format::{Encoding, Form, Format};
 use crate::kernels::{BLOCK, Isa, Kernels};
 
 /// Evaluates an expression with `$format` standing for the [`Format`] of a [`Layout`].
 macro_rules! with_format {
     ($layout:expr, $format:ident => $value:expr) => {{
         use plateau_models::DType::*;
-        use $crate::kernels::matmul::{floats::Floats, planes::Planes, q8::*};
+        use $crate::kernels::matmul::{floats::Floats, k_quants::KQuants, q8::*, small::Small};
         with_format!(@match ($layout.dtype, $layout.has_byte_dot), $format, $value,
             (Q8_0 | Iq4Nl | Iq4Xs, true) => Q8Quads,
             (Q8_0 | Iq4Nl | Iq4Xs, false) => Q8Pairs,
             (F32, _) => Floats<f32>,
             (F16, _) => Floats<half::f16>,
             (BF16, _) => Floats<half::bf16>,
-            (Q2K, _) => Planes<2, 2, true, 8>,
-            (Q3K, _) => Planes<3, 2, false, 8>,
-            (Q4_0, _) => Planes<4, 1, false, 9>,
-            (Q4_1 | Q4K, _) => Planes<4, 1, true, 10>,
-            (Q5_0, _) => Planes<5, 1, false, 11>,
-            (Q5_1 | Q5K, _) => Planes<5, 1, true, 12>,
-            (Q6K, _) => Planes<6, 2, false, 14>)
+            (Q4_0, _) => Small<4, false, 9>,
+            (Q4_1, _) => Small<4, true, 10>,
+            (Q5_0, _) => Small<5, false, 11>,
+            (Q5_1, _) => Small<5, true, 12>,
+            (Q2K, _) => KQuants<2, 2, 4, true, 42>,
+            (Q3K, _) => KQuants<3, 2, 6, false, 55>,
+            (Q4K, _) => KQuants<4, 1, 6, true, 72>,
+            (Q5K, _) => KQuants<5, 1, 6, true, 88>,
+            (Q6K, _) => KQuants<6, 2, 8, false, 105>)
     }};
     (@match $key:expr, $format:ident, $value:expr, $($pattern:pat => $type:ty),*) => {
         match $key {
@@ -75,7 +76,7 @@ impl Layout {
 
     #[inline]
     fn strip_bytes(&self) -> usize {
-        self.cols.div_ceil(BLOCK) * with_format!(self, F => size_of::<<F as Format>::Weights>())
+        with_format!(self, F => self.cols.div_ceil(BLOCK * <F as Format>::Input::SPAN) * size_of::<<F as Format>::Weights>())
     }
 }
 
@@ -100,8 +101,9 @@ impl Matrix<'_> {
     /// Decodes one row, which is how an embedding is looked up.
     pub fn read_row(&self, row: usize, out: &mut [f32]) {
         with_format!(self.layout, F => {
-            for (values, block) in out.chunks_mut(BLOCK).zip(self.strip::<F>(row / BLOCK)) {
-                values.copy_from_slice(&F::unpack(block, row % BLOCK)[..values.len()]);
+            let (strip, span) = (self.strip::<F>(row / BLOCK), <F as Format>::Input::SPAN);
+            for (index, values) in out.chunks_mut(BLOCK).enumerate() {
+                values.copy_from_slice(&F::unpack(&strip[index / span], row % BLOCK, index % span)[..values.len()]);
             }
         });
     }

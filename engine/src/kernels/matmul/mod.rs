@@ -1,30 +1,32 @@
 //! Products of weight matrices with a batch of activations.
 
+mod bits;
 mod blocks;
 mod floats;
 mod format;
 mod input;
+mod k_quants;
 mod matrix;
-mod planes;
 mod q8;
+mod small;
 #[cfg(test)]
 mod tests;
 
 use std::marker::PhantomData;
 use std::ops::Range;
 
-use format::{Encoding, Format};
-pub(crate) use input::{Form, Input, Norm};
+pub(crate) use format::Form;
+use format::{Ahead, CACHE_LINE, Encoding, Format};
+pub(crate) use input::{Input, Norm};
 use matrix::with_format;
 pub(crate) use matrix::{Layout, Matrix};
 
 use super::math::{gelu, silu};
-use super::simd::{Cpu, Kernel, Lanes, Simd, prefetch};
+use super::simd::{Cpu, Kernel, Lanes, Simd};
 use super::{Kernels, Rows, TASKS_PER_THREAD, TILE, with_tile_rows};
 use crate::threads::Disjoint;
 use plateau_models::Activation;
 
-const CACHE_LINE: usize = 64;
 /// How far ahead of its first use a weight is fetched, at least.
 const STREAM_AHEAD: usize = 4096;
 
@@ -149,7 +151,7 @@ impl Task<'_> {
     fn multiply(&self, matrix: &Matrix, out: &Output, finish: Finish) {
         with_format!(matrix.layout, F => {
             let weights = matrix.strip::<F>(self.strip);
-            assert_eq!(weights.len(), self.input.blocks);
+            assert_eq!(weights.len() * <F as Format>::Input::SPAN, self.input.blocks);
             self.cpu.run(StripProduct::<F> { task: self, weights, out, finish, format: PhantomData });
         });
     }
@@ -163,13 +165,6 @@ struct StripProduct<'a, F: Format> {
     format: PhantomData<F>,
 }
 
-/// Weights to fetch from memory while the present ones are multiplied.
-struct Ahead {
-    next: *const u8,
-    end: *const u8,
-    lines_per_block: usize,
-}
-
 impl<F: Format> Kernel for StripProduct<'_, F> {
     #[inline(always)]
     fn run<S: Simd>(self, s: S) {
@@ -178,9 +173,11 @@ impl<F: Format> Kernel for StripProduct<'_, F> {
         let passes = tiles.len() * if S::WIDE || rows.len() <= TILE / 2 { 1 } else { 2 };
         let size = size_of_val(self.weights);
         let next = self.weights.as_ptr().cast::<u8>().wrapping_add(size - size / passes + STREAM_AHEAD);
-        let lines_per_block = size_of::<F::Weights>().div_ceil(CACHE_LINE * passes);
-        let mut ahead = Ahead { next, end: next.wrapping_add(size), lines_per_block };
+        let (end, lines) =
+            (next.wrapping_add(size), size_of::<F::Weights>().div_ceil(CACHE_LINE * passes * F::Input::SPAN));
+        let mut ahead = Ahead { next, lines };
         for tile in tiles.clone() {
+            ahead.lines *= usize::from(ahead.next < end);
             with_tile_rows!(rows.end - tile * TILE, multiply_tile::<S, F>(s, &self, tile, &mut ahead));
         }
     }
@@ -212,14 +209,9 @@ fn multiply_vectors<S: Simd, F: Format, const W: usize, const N: usize>(
 ) {
     let StripProduct { task, weights, out, finish, .. } = *product;
     let inputs = task.input.tile::<F::Input>(tile);
-    let lines = if ahead.next < ahead.end { ahead.lines_per_block } else { 0 };
     let mut sums = [[s.splat(0.0); W]; N];
     for (weights, inputs) in weights.iter().zip(inputs) {
-        for _ in 0..lines {
-            prefetch(ahead.next);
-            ahead.next = ahead.next.wrapping_add(CACHE_LINE);
-        }
-        F::accumulate(s, weights, first, inputs, &mut sums);
+        F::accumulate(s, weights, first, inputs, &mut sums, ahead);
     }
     let mut products = [[[0.0; _]; W]; N];
     for token in 0..N {

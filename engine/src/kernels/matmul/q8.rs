@@ -4,8 +4,7 @@ use bytemuck::{Pod, Zeroable};
 use half::f16;
 use plateau_models::DType;
 
-use super::format::{Encoding, Format, Rounded, Sums};
-use super::input::Form;
+use super::format::{Ahead, Encoding, Form, Format, Rounded, Sums};
 use crate::kernels::math::{ROUNDER, largest_magnitude, step};
 use crate::kernels::simd::{LANES, Lanes, Simd};
 use crate::kernels::{BLOCK, TILE};
@@ -78,7 +77,7 @@ impl Format for Q8Quads {
         Q8Weights::pack::<4>(source, row, strip, 0x80);
     }
 
-    fn unpack(block: &Q8Weights, row: usize) -> [f32; BLOCK] {
+    fn unpack(block: &Q8Weights, row: usize, _: usize) -> [f32; BLOCK] {
         block.unpack::<4>(row, 0x80)
     }
 
@@ -89,7 +88,9 @@ impl Format for Q8Quads {
         first: usize,
         inputs: &[ByteBlock; TILE],
         sums: &mut Sums<S, W, N>,
+        ahead: &mut Ahead,
     ) {
+        ahead.fetch();
         let mut dots = [[s.splat_int(0); W]; N];
         for token in 0..N {
             dots[token] = [s.splat_int(inputs[token].start); W];
@@ -154,7 +155,7 @@ impl Format for Q8Pairs {
         Q8Weights::pack::<2>(source, row, strip, 0);
     }
 
-    fn unpack(block: &Q8Weights, row: usize) -> [f32; BLOCK] {
+    fn unpack(block: &Q8Weights, row: usize, _: usize) -> [f32; BLOCK] {
         block.unpack::<2>(row, 0)
     }
 
@@ -165,7 +166,9 @@ impl Format for Q8Pairs {
         first: usize,
         inputs: &[WordBlock; TILE],
         sums: &mut Sums<S, W, N>,
+        ahead: &mut Ahead,
     ) {
+        ahead.fetch();
         let mut dots = [[s.splat_int(0); W]; N];
         let vectors: &[[i8; BLOCK]; BLOCK] = bytemuck::cast_ref(&weights.quants);
         for pair in 0..BLOCK / 2 {

@@ -99,7 +99,7 @@ fn products_match_a_naive_reference_at_ragged_sizes() {
             assert_close(
                 &read,
                 a.rows[row].iter().copied().map(f64::from),
-                2e-4 * f64::from(u8::from(dtype != DType::Q8_0)),
+                1e-7 * f64::from(u8::from(dtype != DType::Q8_0)),
                 &case,
             );
         }
@@ -127,5 +127,42 @@ fn the_norm_matches_its_formula_and_survives_a_row_of_zeros() {
             assert_close(out.row(0), packed.times(&normalised), tolerance, &isa.to_string());
             assert_eq!(out.row(1), [0.0; 20]);
         }
+    }
+}
+
+#[test]
+fn every_type_is_held_at_its_size_in_the_file() {
+    for dtype in TYPES {
+        let spec = TensorSpec { role: Role::Up, layer: None, dtype, rows: 64, cols: 512, experts: None };
+        assert_eq!(Layout::new(&spec, Isa::best()).bytes() as u64, spec.bytes().0, "{dtype:?}");
+    }
+}
+
+#[test]
+fn the_largest_weights_by_the_largest_activations_overflow_no_sum() {
+    for (isa, dtype) in Isa::available().flat_map(|isa| TYPES[4..].iter().map(move |dtype| (isa, *dtype))) {
+        let spec = TensorSpec { role: Role::Up, layer: None, dtype, rows: 1, cols: 256, experts: None };
+        // Every bit of the integers is set.
+        let mut row = vec![0xFF; spec.bytes().0 as usize];
+        for block in row.chunks_mut(dtype.type_size()) {
+            let floats = match dtype {
+                DType::Q2K => 80..84,
+                DType::Q3K | DType::Q6K => block.len() - 2..block.len(),
+                DType::Q4_0 | DType::Q5_0 => 0..2,
+                _ => 0..4,
+            };
+            block[floats].fill(0x20);
+        }
+        let (mut kernels, memory, layout) =
+            (Kernels::new(isa, 1).unwrap(), &mut Memory::new(false), Layout::new(&spec, isa));
+        let mut data = memory.scratch("matrix", layout.bytes()).unwrap();
+        kernels.pack(layout, |_, _| &row, &mut data);
+        let [mut source, mut out] = [256, 1].map(|width| Rows::new(memory, "row", 1, width).unwrap());
+        let mut input = Input::new(memory, &[layout.form()], 1, 256, 1).unwrap();
+        source.row_mut(0).fill(-1.0);
+        kernels.prepare(&source, 1, None, &mut input);
+        kernels.project(&input, [(Matrix { layout, data: &data }, &mut out)]);
+        let expected = -dequantize(dtype, &row).into_iter().map(f64::from).sum::<f64>();
+        assert_close(out.row(0), [expected], 1e-4 * expected.abs(), &format!("{isa} {dtype:?}"));
     }
 }

@@ -74,6 +74,7 @@ impl<const VNNI: bool> Simd for Avx2<VNNI> {
     type F = F;
     type I = I;
     const WIDE: bool = false;
+    const HAS_NARROW_SUMS: bool = !VNNI;
 
     #[inline(always)]
     fn store(self, vector: F) -> Lanes {
@@ -131,6 +132,20 @@ impl<const VNNI: bool> Simd for Avx2<VNNI> {
                 false => split_pairs(sum[h], _mm256_maddubs_epi16(a[h], b[h]), _mm256_set1_epi16(1)),
             })
         }
+        dot_narrow(sum: Option<I>, a: I, b: I) -> I {
+            halves!(h => match sum {
+                Some(sum) => narrow_pairs(sum[h], a[h], b[h]),
+                None => _mm256_maddubs_epi16(a[h], b[h]),
+            })
+        }
+        signed_words(a: I, odd: bool) -> I {
+            halves!(h => _mm256_srai_epi16::<8>(if odd { a[h] } else { _mm256_slli_epi16::<8>(a[h]) }))
+        }
+        repeat_word(a: I, word: usize) -> I {
+            let first = 0x0100_0100 + 0x0202_0202 * word as i32;
+            let order = _mm_setr_epi32(first, first + 0x0404_0404, first + 0x0808_0808, first + 0x0C0C_0C0C);
+            halves!(h => _mm256_shuffle_epi8(a[h], _mm256_broadcastsi128_si256(order)))
+        }
         insert_bits(into: I, source: I, from: u32, to: u32, width: u32) -> I {
             let (distance, mask) = (_mm_cvtsi32_si128(from.abs_diff(to) as i32), _mm256_set1_epi32(byte_mask(to, width)));
             let moved = halves!(h => if from > to { _mm256_srl_epi32(source[h], distance) } else { _mm256_sll_epi32(source[h], distance) });
@@ -148,6 +163,21 @@ fn split_pairs(mut sum: __m256i, a: __m256i, b: __m256i) -> __m256i {
     unsafe {
         std::arch::asm!(
             "vpmaddwd {product}, {a}, {b}", "vpaddd {sum}, {sum}, {product}",
+            sum = inout(ymm_reg) sum, a = in(ymm_reg) a, b = in(ymm_reg) b, product = out(ymm_reg) _,
+            options(pure, nomem, nostack, preserves_flags),
+        );
+    }
+    sum
+}
+
+/// Assembly for the same reason.
+#[inline]
+#[target_feature(enable = "avx2")]
+fn narrow_pairs(mut sum: __m256i, a: __m256i, b: __m256i) -> __m256i {
+    // SAFETY: the instructions touch only these registers.
+    unsafe {
+        std::arch::asm!(
+            "vpmaddubsw {product}, {a}, {b}", "vpaddw {sum}, {sum}, {product}",
             sum = inout(ymm_reg) sum, a = in(ymm_reg) a, b = in(ymm_reg) b, product = out(ymm_reg) _,
             options(pure, nomem, nostack, preserves_flags),
         );

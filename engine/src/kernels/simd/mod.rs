@@ -23,6 +23,8 @@ pub(crate) trait Simd: Copy {
     type I: Copy;
     /// Whether a vector is one register of 32, rather than two of 16.
     const WIDE: bool;
+    /// Whether sums of bytes' products are quicker in 16 bits, with [`Self::dot_narrow`] and [`Self::repeat_word`].
+    const HAS_NARROW_SUMS: bool = false;
 
     fn splat(self, value: f32) -> Self::F;
     fn load(self, values: &Lanes) -> Self::F;
@@ -60,6 +62,18 @@ pub(crate) trait Simd: Copy {
     fn dot_quads(self, sum: Self::I, a: Self::I, b: Self::I) -> Self::I;
     /// In each byte, ORs `width` bits of `source` into `into`, moved from bit `from` to bit `to`.
     fn insert_bits(self, into: Self::I, source: Self::I, from: u32, to: u32, width: u32) -> Self::I;
+    /// Sign-extends the even bytes, or the `odd` ones, to `i16`.
+    fn signed_words(self, a: Self::I, odd: bool) -> Self::I;
+
+    /// Adds to each `i16` the dot product of its two `u8` in `a` and two `i8` in `b`.
+    fn dot_narrow(self, _sum: Option<Self::I>, _a: Self::I, _b: Self::I) -> Self::I {
+        unreachable!("it has no narrow sums")
+    }
+
+    /// Fills each lane with its first or its second `i16`.
+    fn repeat_word(self, _a: Self::I, _word: usize) -> Self::I {
+        unreachable!("it has no narrow sums")
+    }
 }
 
 /// In each byte, `width` bits from bit `first` up.

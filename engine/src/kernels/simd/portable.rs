@@ -57,6 +57,9 @@ impl Simd for Portable {
         insert_bits(into: Ints, source: Ints, from: u32, to: u32, width: u32) -> Ints {
             from_fn(|i| into[i] | (source[i] >> from << to & byte_mask(to, width)))
         }
+        signed_words(a: Ints, odd: bool) -> Ints {
+            cast(cast::<_, [i16; 2 * LANES]>(a).map(|word| if odd { word >> 8 } else { word << 8 >> 8 }))
+        }
         dot_pairs(sum: Ints, a: Ints, b: Ints) -> Ints {
             let (a, b): ([i16; 2 * LANES], [i16; 2 * LANES]) = (cast(a), cast(b));
             let product = |i: usize| i32::from(a[i]) * i32::from(b[i]);

@@ -46,7 +46,7 @@ pub struct EngineArgs {
     /// The most tokens to guess ahead in a step; 0 turns speculation off [default: 11 to answer, 0 to measure]
     #[arg(long, value_name = "N")]
     pub draft_max: Option<usize>,
-    /// avx512-vnni, avx-vnni, avx2 or portable [default: the fastest that the CPU has]
+    /// avx512-vnni, avx-vnni, avx2, neon-dot, neon or portable [default: the fastest that the CPU has]
     #[arg(long, value_name = "NAME", env = "PLATEAU_KERNELS")]
     pub kernels: Option<Isa>,
 }

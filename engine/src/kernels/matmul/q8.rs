@@ -6,7 +6,7 @@ use plateau_models::DType;
 
 use super::format::{Ahead, Encoding, Form, Format, Rounded, Sums};
 use crate::kernels::math::{ROUNDER, largest_magnitude, step};
-use crate::kernels::simd::{LANES, Lanes, Simd};
+use crate::kernels::simd::{BYTE_BIAS, LANES, Lanes, Simd};
 use crate::kernels::{BLOCK, TILE};
 
 /// q8_0 in a strip: the file's bytes and nothing more.
@@ -36,7 +36,7 @@ impl Q8Weights {
     }
 }
 
-/// q8_0 by 8-bit activations, four products to a lane. The instruction wants one side unsigned, so
+/// q8_0 by 8-bit activations, four products to a lane. Where the instruction wants one side unsigned,
 /// weights are stored plus 128 and each sum starts at minus 128 times the activations' total.
 pub(super) struct Q8Quads;
 
@@ -59,7 +59,7 @@ impl Encoding for ByteBlock {
         for (values, blocks) in row.as_chunks().0.chunks(LANES).zip(tile.chunks_mut(LANES)) {
             let Rounded { quants, scales, sums } = Rounded::of(s, values);
             let totals = s.add(s.load(&sums[0]), s.load(&sums[1]));
-            let starts = s.store(s.mul_add(totals, s.splat(-128.0), s.splat(ROUNDER)));
+            let starts = s.store(s.mul_add(totals, s.splat(-f32::from(BYTE_BIAS)), s.splat(ROUNDER)));
             for (index, block) in (0..LANES).zip(blocks) {
                 let (start, scale) = (starts[index].to_bits() as i32, scales[index]);
                 block[token] =
@@ -74,11 +74,11 @@ impl Format for Q8Quads {
     type Input = ByteBlock;
 
     fn pack(_: DType, source: &[u8], row: usize, strip: &mut [Q8Weights]) {
-        Q8Weights::pack::<4>(source, row, strip, 0x80);
+        Q8Weights::pack::<4>(source, row, strip, BYTE_BIAS);
     }
 
     fn unpack(block: &Q8Weights, row: usize, _: usize) -> [f32; BLOCK] {
-        block.unpack::<4>(row, 0x80)
+        block.unpack::<4>(row, BYTE_BIAS)
     }
 
     #[inline(always)]

@@ -8,6 +8,8 @@
 mod avx2;
 #[cfg(target_arch = "x86_64")]
 mod avx512;
+#[cfg(target_arch = "aarch64")]
+mod neon;
 mod portable;
 
 use std::fmt;
@@ -17,6 +19,9 @@ use half::{bf16, f16};
 
 pub(crate) const LANES: usize = 16;
 pub(crate) type Lanes = [f32; LANES];
+
+/// What a byte dot product wants added to signed weights: x86 takes one side unsigned, and `sdot` neither.
+pub(crate) const BYTE_BIAS: u8 = if cfg!(target_arch = "aarch64") { 0 } else { 128 };
 
 pub(crate) trait Simd: Copy {
     type F: Copy;
@@ -58,7 +63,7 @@ pub(crate) trait Simd: Copy {
     /// Adds to each lane the dot product of its two `i16` in `a` and in `b`.
     fn dot_pairs(self, sum: Self::I, a: Self::I, b: Self::I) -> Self::I;
     /// Adds to each lane the dot product of its four `u8` in `a` and four `i8` in `b`.
-    /// Unless [`Isa::has_byte_dot`], those in `a` must be below 128.
+    /// Unless [`Isa::has_byte_dot`], those in `a` must be below 128. If it has, see [`BYTE_BIAS`].
     fn dot_quads(self, sum: Self::I, a: Self::I, b: Self::I) -> Self::I;
     /// In each byte, ORs `width` bits of `source` into `into`, moved from bit `from` to bit `to`.
     fn insert_bits(self, into: Self::I, source: Self::I, from: u32, to: u32, width: u32) -> Self::I;
@@ -93,14 +98,18 @@ pub enum Isa {
     Avx512Vnni,
     AvxVnni,
     Avx2,
+    NeonDot,
+    Neon,
     Portable,
 }
 
 impl Isa {
-    const NAMED: [(Self, &str); 4] = [
+    const NAMED: [(Self, &str); 6] = [
         (Self::Avx512Vnni, "avx512-vnni"),
         (Self::AvxVnni, "avx-vnni"),
         (Self::Avx2, "avx2"),
+        (Self::NeonDot, "neon-dot"),
+        (Self::Neon, "neon"),
         (Self::Portable, "portable"),
     ];
 
@@ -114,7 +123,7 @@ impl Isa {
     }
 
     pub(crate) fn has_byte_dot(self) -> bool {
-        matches!(self, Self::Avx512Vnni | Self::AvxVnni)
+        matches!(self, Self::Avx512Vnni | Self::AvxVnni | Self::NeonDot)
     }
 }
 
@@ -142,6 +151,10 @@ pub(crate) enum Cpu {
     AvxVnni(avx2::Avx2<true>),
     #[cfg(target_arch = "x86_64")]
     Avx2(avx2::Avx2<false>),
+    #[cfg(target_arch = "aarch64")]
+    NeonDot(neon::Neon<true>),
+    #[cfg(target_arch = "aarch64")]
+    Neon(neon::Neon<false>),
     Portable,
 }
 
@@ -155,7 +168,10 @@ impl Cpu {
             Isa::AvxVnni => avx2::Avx2::detect().map(Self::AvxVnni),
             #[cfg(target_arch = "x86_64")]
             Isa::Avx2 => avx2::Avx2::detect().map(Self::Avx2),
-            #[cfg(not(target_arch = "x86_64"))]
+            #[cfg(target_arch = "aarch64")]
+            Isa::NeonDot => neon::Neon::detect().map(Self::NeonDot),
+            #[cfg(target_arch = "aarch64")]
+            Isa::Neon => neon::Neon::detect().map(Self::Neon),
             _ => None,
         }
     }
@@ -169,6 +185,10 @@ impl Cpu {
             Self::AvxVnni(simd) => simd.run(kernel),
             #[cfg(target_arch = "x86_64")]
             Self::Avx2(simd) => simd.run(kernel),
+            #[cfg(target_arch = "aarch64")]
+            Self::NeonDot(simd) => simd.run(kernel),
+            #[cfg(target_arch = "aarch64")]
+            Self::Neon(simd) => kernel.run(simd),
             Self::Portable => kernel.run(portable::Portable),
         }
     }
@@ -182,12 +202,16 @@ pub(crate) fn prefetch(address: *const u8) {
     unsafe {
         std::arch::x86_64::_mm_prefetch::<{ std::arch::x86_64::_MM_HINT_T1 }>(address.cast());
     }
-    #[cfg(not(target_arch = "x86_64"))]
+    #[cfg(target_arch = "aarch64")]
+    // SAFETY: a prefetch never faults.
+    unsafe {
+        std::arch::asm!("prfm pldl2keep, [{}]", in(reg) address, options(readonly, nostack, preserves_flags));
+    }
     let _ = address;
 }
 
 /// Defines methods of [`Simd`] as expressions of intrinsics.
-#[cfg(target_arch = "x86_64")]
+#[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
 macro_rules! intrinsics {
     ($($name:ident($($argument:ident: $kind:ty),*) -> $result:ty $body:block)*) => {$(
         #[inline(always)]
@@ -198,5 +222,5 @@ macro_rules! intrinsics {
         }
     )*};
 }
-#[cfg(target_arch = "x86_64")]
+#[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
 use intrinsics;

@@ -55,7 +55,10 @@ fn build_shim(out: &Path) {
     let locks = ["Cargo.lock", "../Cargo.lock"].map(|lock| here.join(lock));
     locks.iter().find_map(|lock| fs::write(folder.join("Cargo.lock"), fs::read(lock).ok()?).ok());
     let mut cargo = Command::new(variable("CARGO"));
-    cargo.args(["build", "--release", "--target", &target, "--manifest-path"]).arg(folder.join("Cargo.toml"));
+    // The cargo that runs this has checked the version, or been told not to.
+    cargo
+        .args(["build", "--release", "--ignore-rust-version", "--target", &target, "--manifest-path"])
+        .arg(folder.join("Cargo.toml"));
     // Under `cargo clippy` the wrapper is clippy, which is not wanted here.
     run(cargo.arg("--target-dir").arg(&folder).env_remove("RUSTC_WORKSPACE_WRAPPER"));
     let built = folder.join(target).join("release/libplateau_shim.so");

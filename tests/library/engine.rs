@@ -36,6 +36,19 @@ fn logits_are_bit_identical_alone_or_batched_for_any_chunking_and_threads() {
     }
 }
 
+/// Short enough to run under emulation.
+#[test]
+fn the_best_kernels_give_the_same_bits_for_a_k_quant_alone_or_batched() {
+    let config = Config { layers: 1, dim: 256, ffn_dim: 256, ..tiny().config };
+    let (model, mut rng) = (model_of(&Blueprint::uniform("tiny", config, DType::Q4K)), Rng::with_seed(1));
+    let requests = Vec::from_iter((0..4).map(|_| Request { max_tokens: 5, ..busy_request(&mut rng, 90) }));
+    let alone = Options { sequences: 1, threads: 1, batch_tokens: 1, ..Options::default() };
+    assert!(
+        transcripts(&model, &Options::default(), &requests, &mut rng)
+            == transcripts(&model, &alone, &requests, &mut rng)
+    );
+}
+
 #[test]
 fn under_random_submits_and_cancels_every_request_ends_and_every_block_returns() {
     let (models, mut preemptions) = (Vec::from_iter(families().iter().map(model_of)), 0);

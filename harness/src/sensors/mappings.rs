@@ -25,6 +25,7 @@ pub(crate) struct Mapping {
     pub addresses: Range<usize>,
     pub kind: MappingKind,
     pub is_writable: bool,
+    #[cfg_attr(not(target_arch = "x86_64"), expect(dead_code, reason = "attaching is for x86-64"))]
     pub is_code: bool,
     /// Whether it is the heap that `brk` extends.
     pub is_break: bool,

@@ -58,7 +58,7 @@ pub fn hide_interpreter(main_loop: usize) {
 
 /// Call when code has been unloaded, since other code may take its addresses.
 pub fn forget_code() {
-    GENERATION.update(Relaxed, Relaxed, |generation| mix(generation, 1));
+    _ = GENERATION.fetch_update(Relaxed, Relaxed, |generation| Some(mix(generation, 1)));
 }
 
 #[inline]

@@ -25,6 +25,7 @@ pub(super) struct Contents {
     pub allocator: Option<&'static str>,
     pub collector: Option<Collector>,
     pub is_shell: bool,
+    #[cfg_attr(not(target_arch = "x86_64"), expect(dead_code, reason = "attaching is for x86-64"))]
     pub is_python: bool,
 }
 

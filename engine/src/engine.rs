@@ -7,7 +7,7 @@ use crate::blocks::BLOCK_TOKENS;
 use crate::draft::{DraftModel, Drafter};
 use crate::footprint::Buffers;
 use crate::forward::Forward;
-use crate::kernels::Kernels;
+use crate::kernels::{Kernels, Rows};
 use crate::memory::Memory;
 use crate::options::Capacity;
 use crate::profile::Op;
@@ -15,6 +15,7 @@ use crate::sampler::Sampler;
 use crate::scheduler::Scheduler;
 use crate::sequence::Sequence;
 use crate::step::Outputs;
+use crate::threads::{Rehearsal, ThreadPool};
 use crate::{
     Error, Footprint, Options, Region, Request, RequestId, Result, Stage, Step, StepShape, check_context,
 };
@@ -38,7 +39,7 @@ pub struct Engine {
     forward: Forward,
     drafter: Drafter,
     kernels: Kernels,
-    samplers: Vec<Sampler>,
+    samplers: Vec<Mutex<Sampler>>,
     outputs: Outputs,
     tokenizer: Arc<Tokenizer>,
     longest_piece: usize,
@@ -149,13 +150,7 @@ impl Engine {
         }
 
         let logits = &forward.scratch.logits;
-        let unsampled = Mutex::new(scheduler.scheduled().filter(|sequence| sequence.samples()));
-        let samplers = sequences.min(self.samplers.len());
-        kernels.pool.run_chunks(&mut self.samplers[..samplers], 1, |_, sampler| {
-            let next = || unsampled.lock().expect("an iterator does not panic").next();
-            std::iter::from_fn(next).for_each(|sequence| sequence.select(logits, &mut sampler[0]));
-        });
-        drop(unsampled);
+        select(scheduler, logits, &self.samplers, &mut kernels.pool);
 
         let mut kept_rows = 0;
         self.outputs.clear();
@@ -231,7 +226,23 @@ impl Engine {
         &self.tokenizer
     }
 
+    pub(crate) fn rehearsal(&mut self) -> &mut Option<Rehearsal> {
+        &mut self.kernels.pool.rehearsal
+    }
+
     fn pool_tokens(&self) -> usize {
         self.scheduler.pools.main.total() * BLOCK_TOKENS
     }
+}
+
+/// Each sequence that the step has reached the end of chooses its tokens, as a task of its own.
+fn select(scheduler: &mut Scheduler, logits: &Rows, samplers: &[Mutex<Sampler>], pool: &mut ThreadPool) {
+    const UNPOISONED: &str = "a panic in a task ends the engine";
+    let tasks = scheduler.scheduled().filter(|sequence| sequence.samples()).count();
+    let sequences = Mutex::new(scheduler.scheduled().filter(|sequence| sequence.samples()));
+    pool.run(tasks, |task, thread| {
+        let sequence = sequences.lock().expect(UNPOISONED).next().expect("they were counted");
+        let sampler = &samplers[if tasks <= samplers.len() { task } else { thread }];
+        sequence.select(logits, &mut sampler.lock().expect(UNPOISONED));
+    });
 }

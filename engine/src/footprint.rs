@@ -1,5 +1,7 @@
 //! The engine's large buffers: allocating them, or adding up what they would take.
 
+use std::sync::Mutex;
+
 use plateau_models::{Blueprint, Bytes};
 
 use crate::blocks::BlockPool;
@@ -18,7 +20,7 @@ pub const REQUEST_MEMORY: Bytes = Bytes::mib(96);
 pub(crate) struct Buffers {
     pub forward: Forward,
     /// One for each thread that can have a sequence to itself.
-    pub samplers: Vec<Sampler>,
+    pub samplers: Vec<Mutex<Sampler>>,
     pub pools: Pools,
 }
 
@@ -32,8 +34,8 @@ impl Buffers {
     ) -> Result<Self> {
         let capacity = Capacity::new(&blueprint.config, options)?;
         let forward = Forward::new(memory, blueprint, options, &capacity, loading, &mut reached)?;
-        let samplers =
-            (0..capacity.threads.min(capacity.sequences)).map(|_| Sampler::new(memory, capacity.vocab));
+        let samplers = (0..capacity.threads.min(capacity.sequences))
+            .map(|_| Sampler::new(memory, capacity.vocab).map(Mutex::new));
         let (samplers, main) = (samplers.collect::<Result<_>>()?, BlockPool::new(memory, capacity.blocks)?);
         let windows = capacity
             .window

@@ -48,7 +48,10 @@ impl Forward {
         reached(Stage::Weights);
         let mut cache =
             |is_windowed, blocks| KvCache::new(memory, &config, is_windowed, blocks, options.kv_type);
-        let caches = [cache(false, capacity.blocks)?, cache(true, capacity.window_blocks)?];
+        let mut caches = [cache(false, capacity.blocks)?, cache(true, capacity.window_blocks)?];
+        if let Some((_, kernels)) = &mut loading {
+            caches.iter_mut().for_each(|cache| kernels.make_resident(cache));
+        }
         reached(Stage::KvCache);
         Ok(Self {
             ropes: loading.map_or(Vec::new(), |(model, _)| model.rotations(capacity.longest)),

@@ -40,21 +40,20 @@ impl Memory {
         Self { dry_run, regions: Vec::new() }
     }
 
-    /// A zeroed buffer whose every page is resident.
-    pub fn buffer<T: Pod>(&mut self, name: &str, purpose: Purpose, length: usize) -> Result<Buffer<T>> {
-        let mut buffer = self.reserve::<T>(name, length)?;
-        bytemuck::cast_slice_mut::<T, u8>(&mut buffer).iter_mut().step_by(PAGE).for_each(|byte| {
-            // The compiler may know that the page is zero already.
-            *byte = std::hint::black_box(0);
-        });
+    /// A zeroed buffer that the caller is to [`touch`].
+    pub fn untouched<T: Pod>(&mut self, name: &str, purpose: Purpose, length: usize) -> Result<Buffer<T>> {
+        let buffer = self.reserve::<T>(name, length)?;
         if length > 0 {
             self.record(name, purpose, buffer.as_ptr().addr(), length * size_of::<T>());
         }
         Ok(buffer)
     }
 
+    /// A zeroed buffer whose every page is resident.
     pub fn scratch<T: Pod>(&mut self, name: &str, length: usize) -> Result<Buffer<T>> {
-        self.buffer(name, Purpose::Scratch, length)
+        let mut buffer = self.untouched(name, Purpose::Scratch, length)?;
+        touch(bytemuck::cast_slice_mut(&mut buffer));
+        Ok(buffer)
     }
 
     /// A zeroed buffer that the caller fills and records.
@@ -77,6 +76,13 @@ impl Memory {
     pub fn record(&mut self, name: &str, purpose: Purpose, address: usize, size: usize) {
         self.regions.push(Region { name: name.into(), purpose, address, size: Bytes(size as u64) });
     }
+}
+
+/// Makes zeroed memory resident, near the calling thread.
+pub(crate) fn touch(bytes: &mut [u8]) {
+    let last = bytes.len().checked_sub(1);
+    // The compiler may know that the page is zero already.
+    (0..bytes.len()).step_by(PAGE).chain(last).for_each(|index| bytes[index] = std::hint::black_box(0));
 }
 
 /// A page-aligned slice that cannot grow.

@@ -1,7 +1,5 @@
 //! How large an engine is, which is fixed when it starts.
 
-use std::num::NonZero;
-
 use plateau_models::{Bytes, Config};
 
 use crate::blocks::BLOCK_TOKENS;
@@ -15,6 +13,7 @@ const MAX_BATCH_TOKENS: usize = 1 << 16;
 const MAX_THREADS: usize = 1 << 10;
 /// A prompt is scored this many tokens at a time, if the engine has no more rows of logits anyway.
 const MIN_OUTPUTS: usize = 12;
+pub(crate) const WIDEST_REHEARSAL: usize = 64;
 pub(crate) const MAX_DRAFT: usize = 255;
 
 #[derive(Debug, Clone)]
@@ -26,7 +25,7 @@ pub struct Options {
     /// The most tokens in a step: one for each decoding sequence, and prompt chunks for the rest.
     /// It is raised to `sequences` if it is less.
     pub batch_tokens: usize,
-    /// Includes the thread that calls `step`. The default respects CPU affinity and cgroup quotas.
+    /// Includes the thread that calls `step`. The default is the physical cores, within CPU affinity and cgroup quotas.
     pub threads: usize,
     pub isa: Isa,
     pub kv_type: KvType,
@@ -45,7 +44,7 @@ impl Default for Options {
             sequences: 4,
             pool_tokens: 8192,
             batch_tokens: 240,
-            threads: std::thread::available_parallelism().map_or(1, NonZero::get),
+            threads: crate::threads::cores(),
             isa: Isa::best(),
             kv_type: KvType::default(),
             draft_max: MIN_OUTPUTS - 1,
@@ -86,6 +85,8 @@ pub(crate) struct Capacity {
     pub longest: usize,
     pub vocab: usize,
     pub threads: usize,
+    /// The most threads that work is cut for.
+    pub width: usize,
 }
 
 impl Capacity {
@@ -122,6 +123,7 @@ impl Capacity {
             longest: config.context.min(blocks * BLOCK_TOKENS),
             vocab: config.vocab,
             threads: options.threads,
+            width: if options.profile { options.threads.max(WIDEST_REHEARSAL) } else { options.threads },
         })
     }
 }

@@ -81,7 +81,7 @@ impl Mixture {
 
 impl Scratch {
     pub fn new(memory: &mut Memory, config: &Config, weights: &Weights, capacity: &Capacity) -> Result<Self> {
-        let Capacity { rows, outputs, sequences, longest, threads, .. } = *capacity;
+        let Capacity { rows, outputs, sequences, longest, threads, width, .. } = *capacity;
         let (query_dim, kv_dim) = (config.heads * config.head_dim, config.kv_heads * config.head_dim);
         let forms =
             weights.forms(|role| config.experts.is_none() || !is_of_experts(role) && role != Role::Router);
@@ -103,7 +103,7 @@ impl Scratch {
             rotations: (0..ropes)
                 .map(|_| Rotations::new(memory, rows, config.rope_dims))
                 .collect::<Result<_>>()?,
-            attention: AttentionScratch::new(memory, config, [rows, sequences, longest], threads)?,
+            attention: AttentionScratch::new(memory, config, [rows, sequences, longest], [threads, width])?,
             mixture: config
                 .experts
                 .map(|experts| Mixture::new(memory, config, experts, weights, capacity))

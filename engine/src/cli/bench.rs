@@ -10,7 +10,7 @@ use serde::Serialize;
 use serde_json::json;
 
 use super::shared::{BenchmarkArgs, DraftArg, EngineArgs, ModelArg, output, report, write_json};
-use crate::{Benchmark, Engine, Footprint, Options, Peaks, Request, Span, Step};
+use crate::{Benchmark, Cost, Engine, Footprint, Op, Options, Peaks, Profile, Request, Scaling, Span, Step};
 
 const SHORT_PROMPT_TOKENS: usize = 16;
 
@@ -21,7 +21,8 @@ pub struct Bench {
     model: ModelArg,
     #[command(flatten)]
     load: BenchmarkArgs,
-    /// Print time, calls, MACs and bytes for each kind of operation, beside the machine's limits
+    /// Print time, calls, MACs and bytes for each kind of operation, beside the machine's limits, and estimate the
+    /// speed-up on 16 and 64 threads
     #[arg(long)]
     profile: bool,
     /// Also time the gaps between the tokens of a sequence that decodes while the prompts prefill, and the
@@ -118,19 +119,7 @@ impl Bench {
                 short_prompt_seconds * 1e3
             );
         }
-        let peaks = self.profile.then(|| Peaks::measure(isa, threads)).transpose()?;
-        let profile = peaks.map(|peaks| {
-
-            text += &format!("\n{}\n{}\n", phases[0].table("prefill", &peaks), phases[1].table("decode", &peaks));
-            text += &format!("limits on {threads} threads of {isa}: {peaks}\n");
-            let [prefill, decode] = phases.each_ref().map(|phase| {
-                let op = |(op, (time, cost)): (crate::Op, &(Duration, crate::Cost))| {
-                    json!({"op": op.name(), "seconds": time.as_secs_f64(), "calls": cost.calls as u64, "macs": cost.macs as u64, "bytes": cost.bytes as u64})
-                };
-                json!({"share_of_limit": phase.share_of_limit(&peaks), "ops": Vec::from_iter(crate::Op::ALL.into_iter().zip(&phase.ops).map(op))})
-            });
-            json!({"prefill": prefill, "decode": decode})
-        });
+        let profile = self.profile.then(|| self.profile(&phases, &options, &mut text)).transpose()?;
         let kernels = isa.to_string();
         report(
             json.as_ref(),
@@ -145,6 +134,43 @@ impl Bench {
             },
             &text,
         )
+    }
+
+    /// Adds the tables to `text`, and gives the same as JSON.
+    fn profile(
+        &self,
+        phases: &[Profile; 2],
+        options: &Options,
+        text: &mut String,
+    ) -> Result<serde_json::Value> {
+        let (&Options { isa, threads, .. }, titles) = (options, ["prefill", "decode"]);
+        let (peaks, scalings) = (
+            Peaks::measure(isa, threads)?,
+            Benchmark::from(self.load).scaling(self.model.open()?, options.clone())?,
+        );
+        *text +=
+            &format!("\n{}\n{}\n", phases[0].table(titles[0], &peaks), phases[1].table(titles[1], &peaks));
+        *text += &format!("limits on {threads} threads of {isa}: {peaks}\n");
+        *text += &format!(
+            "\nAn estimate from one step cut for {} threads, if memory bandwidth grew with them:\n",
+            scalings[0][0].threads
+        );
+        let of_phase = |index: usize| {
+            *text += &format!("\n{}", scalings[0][index].table(titles[index]));
+            let estimate = |scaling: &[Scaling; 2]| {
+                let (scaling, [alone, shared]) = (&scaling[index], scaling[index].serial_shares());
+                *text += &format!("estimate: {scaling}\n");
+                json!({"threads": scaling.threads, "speed_up": scaling.speed_up(), "serial_share": alone, "serial_share_on_threads": shared})
+            };
+            let op = |(op, (time, cost)): (Op, &(Duration, Cost))| json!({"op": op.name(), "seconds": time.as_secs_f64(), "calls": cost.calls as u64, "macs": cost.macs as u64, "bytes": cost.bytes as u64});
+            json!({
+                "share_of_limit": phases[index].share_of_limit(&peaks),
+                "ops": Vec::from_iter(Op::ALL.into_iter().zip(&phases[index].ops).map(op)),
+                "estimates": Vec::from_iter(scalings.iter().map(estimate)),
+            })
+        };
+        let [prefill, decode] = [0, 1].map(of_phase);
+        Ok(json!({"prefill": prefill, "decode": decode}))
     }
 
     /// Prefills the prompts again, this time beside a sequence that is already decoding.

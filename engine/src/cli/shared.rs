@@ -34,7 +34,7 @@ impl ModelArg {
 #[derive(Args, Clone)]
 #[command(next_help_heading = "Engine")]
 pub struct EngineArgs {
-    /// Threads to compute on [default: the cores this process may use]
+    /// Threads to compute on [default: the physical cores this process may use]
     #[arg(long, short, value_name = "N", value_parser = positive)]
     pub threads: Option<usize>,
     /// The KV cache's elements: i16 or q8_0

@@ -17,7 +17,7 @@ use crate::blocks::{BLOCK_TOKENS, BlockId};
 use crate::kernels::math::{largest_magnitude, step, sum_of_squares};
 use crate::kernels::simd::{Kernel, LANES, Lanes, Simd};
 use crate::kernels::{Kernels, Rows};
-use crate::memory::{Buffer, Memory, Purpose};
+use crate::memory::{Buffer, Memory, Purpose, touch};
 use crate::threads::Disjoint;
 
 /// Sixteen tokens' keys share cache lines, so one task writes them all.
@@ -177,8 +177,8 @@ impl KvCache {
             if is_windowed { ["keys in windows", "values in windows"] } else { ["keys", "values"] };
         let size = config.layers_by_kind()[usize::from(is_windowed)] * config.kv_heads * blocks * page_bytes;
         Ok(Self {
-            keys: memory.buffer(keys, Purpose::KvCache, size)?,
-            values: memory.buffer(values, Purpose::KvCache, size)?,
+            keys: memory.untouched(keys, Purpose::KvCache, size)?,
+            values: memory.untouched(values, Purpose::KvCache, size)?,
             geometry: Geometry { shape, blocks, page_bytes },
             kind,
         })
@@ -186,6 +186,15 @@ impl KvCache {
 }
 
 impl Kernels {
+    /// Has each thread touch the heads of each layer that it is first in line to attend with.
+    pub fn make_resident(&mut self, cache: &mut KvCache) {
+        let head = cache.geometry.blocks * cache.geometry.page_bytes;
+        let layer = (head * cache.geometry.shape.kv_heads).max(1);
+        for layer in cache.keys.chunks_mut(layer).chain(cache.values.chunks_mut(layer)) {
+            self.pool.run_chunks(layer, head.div_ceil(self.pool.threads()), |_, part| touch(part));
+        }
+    }
+
     /// Rotates the batch's keys, and writes them and its values to their sequences' blocks.
     pub fn store_kv(
         &mut self,

@@ -116,11 +116,11 @@ impl AttentionScratch {
         memory: &mut Memory,
         config: &Config,
         [rows, sequences, longest]: [usize; 3],
-        threads: usize,
+        [threads, width]: [usize; 2],
     ) -> Result<Self> {
         let shape = Shape::of(config);
         let queries = shape.queries_per_task();
-        let split_tasks = (sequences * shape.kv_heads).min(split_below(threads));
+        let split_tasks = (sequences * shape.kv_heads).min(split_below(width));
         let partials = split_tasks * longest.div_ceil(SEGMENT) * shape.group * shape.record();
         Ok(Self {
             pairs: memory.scratch("encoded queries", threads * queries / TILE * shape.vectors * LANES / 2)?,
@@ -160,7 +160,8 @@ impl Kernels {
         let tasks = runs.len() * shape.kv_heads;
         let segments = rows.iter().map(|row| row.position / SEGMENT + 1).max().unwrap_or(0);
         let has_room = tasks * segments * shape.group * shape.record() <= partials.len();
-        let split = runs.len() == rows.len() && tasks <= split_below(threads) && segments > 1 && has_room;
+        let split =
+            runs.len() == rows.len() && tasks <= split_below(self.pool.width()) && segments > 1 && has_room;
         let parts = if split { segments } else { 1 };
 
         let (pairs_each, records_each) = (pairs.len() / threads, records.len() / threads);

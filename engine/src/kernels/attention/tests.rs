@@ -46,7 +46,7 @@ fn check(isa: Isa, kind: KvType, config: &Config, mut value: impl FnMut(usize) -
     let mut blocks: Vec<BlockId> = (0..LENGTH.div_ceil(BLOCK_TOKENS) as u32).map(BlockId).collect();
     rng.shuffle(&mut blocks);
     let mut cache = KvCache::new(memory, config, config.window.is_some(), blocks.len(), kind).unwrap();
-    let mut scratch = AttentionScratch::new(memory, config, [ROWS, 1, LENGTH], threads).unwrap();
+    let mut scratch = AttentionScratch::new(memory, config, [ROWS, 1, LENGTH], [threads; 2]).unwrap();
     let mut rotations = Rotations::new(memory, ROWS, config.rope_dims).unwrap();
     let frequencies: Vec<f64> = (0..config.rope_dims / 2).map(|pair| 0.7f64.powi(pair as i32)).collect();
     let widths = [config.heads, config.kv_heads, config.kv_heads].map(|heads| heads * config.head_dim);

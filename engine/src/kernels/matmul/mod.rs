@@ -123,7 +123,7 @@ impl Kernels {
     /// A task is a strip by all tokens, or by a share of them if threads would otherwise stand idle.
     fn for_each_strip(&mut self, input: &Input, strips: usize, job: impl Fn(Task) + Sync) {
         let (cpu, tiles) = (self.cpu, input.rows.div_ceil(TILE));
-        let shares = (TASKS_PER_THREAD * self.pool.threads()).div_ceil(strips).min(tiles);
+        let shares = (TASKS_PER_THREAD * self.pool.width()).div_ceil(strips).min(tiles);
         self.pool.run(strips * shares, |task, _| {
             let (strip, share) = (task / shares, task % shares);
             job(Task {

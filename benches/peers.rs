@@ -1,13 +1,15 @@
-//! The engine beside its peers on one file, in interleaved runs:
-//! `cargo bench --bench peers -- --llama-cpp BENCH [--ik-llama-cpp BENCH] [--candle]`,
+//! The engine beside its peers on the same files, in interleaved runs:
+//! `cargo bench --bench peers -- --llama-cpp BENCH [--ik-llama-cpp BENCH] [--candle] [--large FILE]…`,
 //! where each BENCH is that project's `llama-batched-bench`.
 
+use std::collections::BTreeSet;
 use std::error::Error;
 use std::io::Read;
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 
 use clap::Parser;
+use plateau_engine::Isa;
 use plateau_models::{DEFAULT_MODEL, Source};
 
 type Result<T> = std::result::Result<T, Box<dyn Error>>;
@@ -29,6 +31,15 @@ struct Arguments {
     candle: bool,
     #[arg(long, default_value = DEFAULT_MODEL)]
     model: Source,
+    /// A larger model, for rows with short prompts; may be repeated
+    #[arg(long)]
+    large: Vec<PathBuf>,
+    /// Only the rows of the larger models
+    #[arg(long)]
+    only_large: bool,
+    /// Ours, to match peers that are built for fewer instructions
+    #[arg(long, default_value_t = Isa::best())]
+    kernels: Isa,
     #[arg(long, default_value_t = 10)]
     parallel: usize,
     #[arg(long, default_value_t = 2000)]
@@ -119,10 +130,16 @@ fn entries(arguments: &Arguments, model: &Path, load @ [parallel, prompt, steps]
         Entry { peer, setting, load, command, runs: Vec::new() }
     };
     let sizes = format!("--parallel {parallel} --prompt-len {prompt} --gen-len {steps} --json -");
-    let mut entries = vec![entry(OURS, "", env!("CARGO_BIN_EXE_plateau").as_ref(), format!("bench {sizes}"))];
+    let mut entries = vec![entry(
+        OURS,
+        "",
+        env!("CARGO_BIN_EXE_plateau").as_ref(),
+        format!("bench {sizes} --kernels {}", arguments.kernels),
+    )];
     let context = (parallel * (prompt + steps)).next_multiple_of(256);
     for (peer, program, settings) in [
-        ("llama.cpp", &arguments.llama_cpp, ["-fa on", "-fa off"]),
+        // It computes one prompt, and copies that to each sequence's own cache.
+        ("llama.cpp", &arguments.llama_cpp, ["-pps -fa on", "-pps -fa off"]),
         ("ik_llama.cpp", &arguments.ik_llama_cpp, ["-rtr -fa on -ctk q8_0", "-rtr -fa on"]),
     ] {
         let options = |setting| format!("{setting} -c {context} -npp {prompt} -ntg {steps} -npl {parallel}");
@@ -202,8 +219,25 @@ fn main() -> Result<()> {
         row("decode, 1, short prompt".into(), Figure::Decode, &[short]),
         row(format!("peak RSS in MiB, {parallel} × ({prompt_len} + {gen_len})"), Figure::PeakRss, &[many]),
     ];
-    let loads = [many, one, short].into_iter().skip(usize::from(many == one));
-    let mut entries: Vec<Entry> = loads.flat_map(|load| entries(&arguments, &model, load)).collect();
+    if !arguments.only_large {
+        let rows = Vec::from_iter(
+            rows.into_iter().enumerate().filter(|(index, _)| *index != 1 || many != one).map(|(_, row)| row),
+        );
+        table(&arguments, &model, &rows)?;
+    }
+    let [long, batch] = [[1, 256, 16], [8, 8, 16]];
+    let rows = [
+        row("prefill, 256".into(), Figure::Prefill, &[long]),
+        row("decode, 8".into(), Figure::Decode, &[batch]),
+        row("decode, 1".into(), Figure::Decode, &[long]),
+    ];
+    arguments.large.iter().try_for_each(|model| table(&arguments, model, &rows))
+}
+
+fn table(arguments: &Arguments, model: &Path, rows: &[Row]) -> Result<()> {
+    let loads = BTreeSet::from_iter(rows.iter().flat_map(|row| row.loads.iter().copied()));
+    let mut entries: Vec<Entry> =
+        loads.into_iter().flat_map(|load| entries(arguments, model, load)).collect();
     entries.iter_mut().try_for_each(Entry::run)?;
     for _ in 1..7 {
         for index in 0..entries.len() {
@@ -213,19 +247,17 @@ fn main() -> Result<()> {
         }
     }
 
-    let peers: Vec<&str> = entries.iter().filter(|entry| entry.load == one).map(|entry| entry.peer).fold(
-        Vec::new(),
-        |mut peers, peer| {
-            peers.extend((!peers.contains(&peer)).then_some(peer));
-            peers
-        },
-    );
+    let peers: Vec<&str> = entries.iter().map(|entry| entry.peer).fold(Vec::new(), |mut peers, peer| {
+        peers.extend((!peers.contains(&peer)).then_some(peer));
+        peers
+    });
     println!(
-        "| tokens/s: median (range, runs) | {} | ratio to the better peer |\n|---|{}--:|",
+        "\n{}\n\n| tokens/s: median (range, runs) | {} | ratio to the better peer |\n|---|{}--:|",
+        model.file_name().unwrap_or_default().display(),
         peers.join(" | "),
         "--:|".repeat(peers.len())
     );
-    for row in rows.iter().enumerate().filter(|(index, _)| *index != 1 || many != one).map(|(_, row)| row) {
+    for row in rows {
         let cell = |peer: &&str| {
             let Some(entry) = row.best(&entries, |other| other == *peer) else { return String::new() };
             let ([low, median, high], digits) =

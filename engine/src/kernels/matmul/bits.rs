@@ -63,42 +63,41 @@ impl Planes {
         for (first, width) in self.each() {
             if width > 0 {
                 let (line, bit) = self.place((first, width), quad, half);
-                let source = s.load_bytes(bytemuck::cast_ref(&lines[line]));
+                let source = bytemuck::cast_ref(&lines[line]);
                 bytes = s.insert_bits(bytes, source, bit as u32, (first + raised) as u32, width as u32);
             }
         }
         bytes
     }
 
-    /// The most quads that [`Self::dot`] can take at once, of those that share a scale.
+    /// The most quads in a run of [`Self::dot`], of those that share a scale.
     #[inline(always)]
     pub fn run<S: Simd>(self, alike: usize) -> usize {
         if S::HAS_NARROW_SUMS { alike.min(1 << (7 - self.bits)) } else { alike }
     }
 
-    /// Dot products with the activations' `quads`. With narrow sums, a lane has its result in two words.
+    /// Adds the products of a quad of columns to `dots`, or starts those anew with the first quad of a `run`. With narrow
+    /// sums, a lane has its result in two words.
     #[inline(always)]
     pub fn dot<S: Simd, const W: usize, const N: usize>(
         self,
         s: S,
         lines: &[Line],
         first: usize,
-        quads: std::ops::Range<usize>,
-        inputs: [&[i32; QUADS]; N],
-    ) -> Ints<S, W, N> {
-        let (mut dots, start) = ([[s.splat_int(0); W]; N], quads.start);
-        for quad in quads {
-            for w in 0..W {
-                let weights = self.load(s, lines, quad, first + w, 0);
-                for token in 0..N {
-                    let input = s.splat_int(inputs[token][quad]);
-                    dots[token][w] = match S::HAS_NARROW_SUMS {
-                        true => s.dot_narrow((quad > start).then_some(dots[token][w]), weights, input),
-                        false => s.dot_quads(dots[token][w], weights, input),
-                    };
-                }
+        [quad, run]: [usize; 2],
+        inputs: &[&[i32; QUADS]; N],
+        dots: &mut Ints<S, W, N>,
+    ) {
+        for w in 0..W {
+            let weights = self.load(s, lines, quad, first + w, 0);
+            for token in 0..N {
+                let (input, sum) =
+                    (s.splat_int(inputs[token][quad]), (quad % run > 0).then_some(dots[token][w]));
+                dots[token][w] = match S::HAS_NARROW_SUMS {
+                    true => s.dot_narrow(sum, weights, input),
+                    false => s.dot_quads(sum.unwrap_or(s.splat_int(0)), weights, input),
+                };
             }
         }
-        dots
     }
 }

@@ -42,6 +42,18 @@ impl Ahead {
     }
 }
 
+/// Runs a block for each of 0 to 7. LLVM would not unroll a loop so large, and its shifts would stay variable.
+macro_rules! eight_times {
+    ($index:ident => $body:block) => {
+        eight_times!(@ $index, $body, 0 1 2 3 4 5 6 7)
+    };
+    (@ $index:ident, $body:block, $($value:literal)*) => {{$({
+        let $index: usize = $value;
+        $body
+    })*}};
+}
+pub(super) use eight_times;
+
 pub(super) trait Format {
     /// A block of a strip's columns.
     type Weights: Pod + Send;

@@ -6,7 +6,7 @@ use plateau_models::DType;
 
 use super::bits::{Line, Planes, QUADS};
 use super::blocks::{k_factor, k_floats, k_quants};
-use super::format::{Ahead, Encoding, Form, Format, Sums};
+use super::format::{Ahead, Encoding, Form, Format, Sums, eight_times};
 use crate::kernels::math::{ROUNDER, largest_magnitude, reduce_each, step};
 use crate::kernels::simd::{LANES, Lanes, Simd};
 use crate::kernels::{BLOCK, TILE};
@@ -151,13 +151,11 @@ impl<
         ahead: &mut Ahead,
     ) {
         let (pairs, run) = (PARTS * PIECES / 2, Self::QUANTS.run::<S>(QUADS / PARTS));
-        // What the minimums take away comes first. Meanwhile each scale is made ready: in both words of a lane to widen
-        // narrow sums with, or else as a float.
-        let mut minimums = [[s.splat_int(0); W]; N];
+        // Each scale is made ready: in both words of a lane to widen narrow sums with, or else as a float.
         let (mut words, mut floats) =
             ([[[s.splat_int(0); W]; PARTS]; PIECES], [[[s.splat(0.0); W]; PARTS]; PIECES]);
-        for pair in 0..pairs {
-            for w in 0..W {
+        eight_times!(pair => {
+            for w in 0..if pair < pairs { W } else { 0 } {
                 let scales = Self::factors(s, weights, pair, first + w);
                 for word in 0..2 {
                     if S::HAS_NARROW_SUMS {
@@ -167,26 +165,8 @@ impl<
                         floats.as_flattened_mut()[2 * pair + word][w] = s.to_float(alone);
                     }
                 }
-                let factors =
-                    if MINIMUMS { Self::factors(s, weights, pairs + pair, first + w) } else { scales };
-                for token in 0..N {
-                    let input = s.splat_int(inputs[token].sums[PARTS - 1][pair]);
-                    minimums[token][w] = s.dot_pairs(minimums[token][w], factors, input);
-                }
             }
-        }
-        let mut steps = [s.splat(0.0); W];
-        for w in 0..W {
-            steps[w] = s.mul(s.load_f16(&weights[0].as_chunks().0[first + w]), s.splat(Self::LOWERING));
-            let lowest = match MINIMUMS {
-                true => s.load_f16(&weights[Self::FLOATS - 1].as_chunks().0[first + w]),
-                false => s.mul(steps[w], s.splat(Self::ZERO)),
-            };
-            for token in 0..N {
-                let taken = s.mul(s.to_float(minimums[token][w]), lowest);
-                sums[token][w] = s.sub(sums[token][w], s.mul(taken, s.splat(inputs[token].scale)));
-            }
-        }
+        });
 
         let (mut whole, mut rounded) = ([[s.splat_int(0); W]; N], [[s.splat(0.0); W]; N]);
         for piece in 0..PIECES {
@@ -195,16 +175,11 @@ impl<
             for token in 0..N {
                 quads[token] = &inputs[token].quads[piece];
             }
-            for index in 0..QUADS / run {
-                let (start, part) = (index * run, index * run * PARTS / QUADS);
-                let dots = Self::QUANTS.dot::<S, W, N>(
-                    s,
-                    Self::piece(weights, piece),
-                    first,
-                    start..start + run,
-                    quads,
-                );
-                for token in 0..N {
+            let mut dots = [[s.splat_int(0); W]; N];
+            eight_times!(quad => {
+                Self::QUANTS.dot(s, Self::piece(weights, piece), first, [quad, run], &quads, &mut dots);
+                let (part, finished) = (quad * PARTS / QUADS, if quad % run == run - 1 { N } else { 0 });
+                for token in 0..finished {
                     for w in 0..W {
                         if S::HAS_NARROW_SUMS {
                             whole[token][w] =
@@ -218,13 +193,29 @@ impl<
                         }
                     }
                 }
-            }
+            });
         }
-        for token in 0..N {
-            for w in 0..W {
+
+        let mut minimums = [[s.splat_int(0); W]; N];
+        eight_times!(pair => {
+            for w in 0..if pair < pairs { W } else { 0 } {
+                let factors = Self::factors(s, weights, usize::from(MINIMUMS) * pairs + pair, first + w);
+                for token in 0..N {
+                    let input = s.splat_int(inputs[token].sums[PARTS - 1][pair]);
+                    minimums[token][w] = s.dot_pairs(minimums[token][w], factors, input);
+                }
+            }
+        });
+        for w in 0..W {
+            let step = s.mul(s.load_f16(&weights[0].as_chunks().0[first + w]), s.splat(Self::LOWERING));
+            let lowest = match MINIMUMS {
+                true => s.mul(s.load_f16(&weights[1].as_chunks().0[first + w]), s.splat(-1.0)),
+                false => s.mul(step, s.splat(-Self::ZERO)),
+            };
+            for token in 0..N {
                 let total = if S::HAS_NARROW_SUMS { s.to_float(whole[token][w]) } else { rounded[token][w] };
-                sums[token][w] =
-                    s.mul_add(s.mul(total, steps[w]), s.splat(inputs[token].scale), sums[token][w]);
+                let product = s.mul_add(total, step, s.mul(s.to_float(minimums[token][w]), lowest));
+                sums[token][w] = s.mul_add(product, s.splat(inputs[token].scale), sums[token][w]);
             }
         }
     }

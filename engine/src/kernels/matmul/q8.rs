@@ -4,7 +4,7 @@ use bytemuck::{Pod, Zeroable};
 use half::f16;
 use plateau_models::DType;
 
-use super::format::{Ahead, Encoding, Form, Format, Rounded, Sums};
+use super::format::{Ahead, Encoding, Form, Format, Rounded, Sums, eight_times};
 use crate::kernels::math::{ROUNDER, largest_magnitude, step};
 use crate::kernels::simd::{BYTE_BIAS, LANES, Lanes, Simd};
 use crate::kernels::{BLOCK, TILE};
@@ -171,7 +171,8 @@ impl Format for Q8Pairs {
         ahead.fetch();
         let mut dots = [[s.splat_int(0); W]; N];
         let vectors: &[[i8; BLOCK]; BLOCK] = bytemuck::cast_ref(&weights.quants);
-        for pair in 0..BLOCK / 2 {
+        eight_times!(quad => {
+        for pair in [2 * quad, 2 * quad + 1] {
             for token in 0..N {
                 let input = s.splat_int(inputs[token].pairs[pair]);
                 for w in 0..W {
@@ -180,6 +181,7 @@ impl Format for Q8Pairs {
                 }
             }
         }
+        });
         for w in 0..W {
             let scales = s.load_f16(&weights.scales[first + w]);
             for token in 0..N {

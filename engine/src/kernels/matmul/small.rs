@@ -6,7 +6,7 @@ use plateau_models::DType;
 
 use super::bits::{Line, Planes, QUADS};
 use super::blocks::small_block;
-use super::format::{Ahead, Encoding, Form, Format, Rounded, Sums};
+use super::format::{Ahead, Encoding, Form, Format, Rounded, Sums, eight_times};
 use crate::kernels::simd::{LANES, Lanes, Simd};
 use crate::kernels::{BLOCK, TILE};
 
@@ -81,10 +81,10 @@ impl<const BITS: usize, const OFFSETS: bool, const LINES: usize> Format for Smal
         for token in 0..N {
             quads[token] = &inputs[token].quads;
         }
-        let mut dots = [[s.splat_int(0); W]; N];
-        for part in 0..QUADS / run {
-            let found = Self::QUANTS.dot::<S, W, N>(s, weights, first, part * run..(part + 1) * run, quads);
-            for token in 0..N {
+        let [mut dots, mut found] = [[[s.splat_int(0); W]; N]; 2];
+        eight_times!(quad => {
+            Self::QUANTS.dot(s, weights, first, [quad, run], &quads, &mut found);
+            for token in 0..if quad % run == run - 1 { N } else { 0 } {
                 for w in 0..W {
                     dots[token][w] = match S::HAS_NARROW_SUMS {
                         true => s.dot_pairs(dots[token][w], found[token][w], s.splat_int(0x1_0001)),
@@ -92,7 +92,7 @@ impl<const BITS: usize, const OFFSETS: bool, const LINES: usize> Format for Smal
                     };
                 }
             }
-        }
+        });
         for w in 0..W {
             let scales = s.load_f16(&weights[Self::SCALES].as_chunks().0[first + w]);
             let offsets = match OFFSETS {

@@ -135,7 +135,7 @@ impl<const VNNI: bool> Simd for Avx2<VNNI> {
         dot_narrow(sum: Option<I>, a: I, b: I) -> I {
             halves!(h => match sum {
                 Some(sum) => narrow_pairs(sum[h], a[h], b[h]),
-                None => _mm256_maddubs_epi16(a[h], b[h]),
+                None => first_narrow_pairs(a[h], b[h]),
             })
         }
         signed_words(a: I, odd: bool) -> I {
@@ -146,16 +146,56 @@ impl<const VNNI: bool> Simd for Avx2<VNNI> {
             let order = _mm_setr_epi32(first, first + 0x0404_0404, first + 0x0808_0808, first + 0x0C0C_0C0C);
             halves!(h => _mm256_shuffle_epi8(a[h], _mm256_broadcastsi128_si256(order)))
         }
-        insert_bits(into: I, source: I, from: u32, to: u32, width: u32) -> I {
-            let (distance, mask) = (_mm_cvtsi32_si128(from.abs_diff(to) as i32), _mm256_set1_epi32(byte_mask(to, width)));
-            let moved = halves!(h => if from > to { _mm256_srl_epi32(source[h], distance) } else { _mm256_sll_epi32(source[h], distance) });
-            halves!(h => _mm256_or_si256(into[h], _mm256_and_si256(moved[h], mask)))
+        insert_bits(into: I, source: &[u8; 4 * LANES], from: u32, to: u32, width: u32) -> I {
+            let distance = _mm_cvtsi32_si128(from.abs_diff(to) as i32);
+            halves!(h => {
+                let bits = load_again(&source.as_chunks().0[h]);
+                let moved = if from > to { _mm256_srl_epi32(bits, distance) } else { _mm256_sll_epi32(bits, distance) };
+                _mm256_or_si256(into[h], masked(moved, &MASKS.0[to as usize][width as usize]))
+            })
         }
     }
 }
 
-/// Written as assembly so that LLVM cannot reorder a tile's sums: it would keep the products apart,
-/// run out of registers and spill.
+/// By first bit and width.
+#[repr(align(32))]
+struct Masks([[[i32; 8]; 5]; 8]);
+
+static MASKS: Masks = {
+    let (mut masks, mut index) = ([[[0; _]; _]; _], 0);
+    while index < 8 * 5 {
+        if index / 5 + index % 5 <= 8 {
+            masks[index / 5][index % 5] = [byte_mask(index as u32 / 5, index as u32 % 5); _];
+        }
+        index += 1;
+    }
+    Masks(masks)
+};
+
+// A tile needs all sixteen registers. LLVM would keep a mask in one, and packed bytes until their next use, and spill
+// sums for that. It would also reorder the products and keep them apart. Assembly that is not `pure` prevents both.
+
+#[inline]
+#[target_feature(enable = "avx2")]
+fn load_again(bytes: &[u8; 32]) -> __m256i {
+    let vector;
+    // SAFETY: the instruction reads only these bytes.
+    unsafe {
+        std::arch::asm!("vmovdqu {}, [{}]", out(ymm_reg) vector, in(reg) bytes, options(readonly, nostack, preserves_flags));
+    }
+    vector
+}
+
+#[inline]
+#[target_feature(enable = "avx2")]
+fn masked(mut bits: __m256i, mask: &[i32; 8]) -> __m256i {
+    // SAFETY: the instruction reads only the mask.
+    unsafe {
+        std::arch::asm!("vpand {0}, {0}, [{1}]", inout(ymm_reg) bits, in(reg) mask, options(readonly, nostack, preserves_flags));
+    }
+    bits
+}
+
 #[inline]
 #[target_feature(enable = "avx2")]
 fn split_pairs(mut sum: __m256i, a: __m256i, b: __m256i) -> __m256i {
@@ -164,13 +204,12 @@ fn split_pairs(mut sum: __m256i, a: __m256i, b: __m256i) -> __m256i {
         std::arch::asm!(
             "vpmaddwd {product}, {a}, {b}", "vpaddd {sum}, {sum}, {product}",
             sum = inout(ymm_reg) sum, a = in(ymm_reg) a, b = in(ymm_reg) b, product = out(ymm_reg) _,
-            options(pure, nomem, nostack, preserves_flags),
+            options(nomem, nostack, preserves_flags),
         );
     }
     sum
 }
 
-/// Assembly for the same reason.
 #[inline]
 #[target_feature(enable = "avx2")]
 fn narrow_pairs(mut sum: __m256i, a: __m256i, b: __m256i) -> __m256i {
@@ -179,8 +218,19 @@ fn narrow_pairs(mut sum: __m256i, a: __m256i, b: __m256i) -> __m256i {
         std::arch::asm!(
             "vpmaddubsw {product}, {a}, {b}", "vpaddw {sum}, {sum}, {product}",
             sum = inout(ymm_reg) sum, a = in(ymm_reg) a, b = in(ymm_reg) b, product = out(ymm_reg) _,
-            options(pure, nomem, nostack, preserves_flags),
+            options(nomem, nostack, preserves_flags),
         );
+    }
+    sum
+}
+
+#[inline]
+#[target_feature(enable = "avx2")]
+fn first_narrow_pairs(a: __m256i, b: __m256i) -> __m256i {
+    let sum;
+    // SAFETY: the instruction touches only these registers.
+    unsafe {
+        std::arch::asm!("vpmaddubsw {}, {}, {}", lateout(ymm_reg) sum, in(ymm_reg) a, in(ymm_reg) b, options(nomem, nostack, preserves_flags));
     }
     sum
 }

@@ -72,8 +72,8 @@ impl Simd for Avx512 {
         dot_pairs(sum: __m512i, a: __m512i, b: __m512i) -> __m512i { dot_pairs(sum, a, b) }
         dot_quads(sum: __m512i, a: __m512i, b: __m512i) -> __m512i { _mm512_dpbusd_epi32(sum, a, b) }
         signed_words(a: __m512i, odd: bool) -> __m512i { _mm512_srai_epi16::<8>(if odd { a } else { _mm512_slli_epi16::<8>(a) }) }
-        insert_bits(into: __m512i, source: __m512i, from: u32, to: u32, width: u32) -> __m512i {
-            let moved = _mm512_rolv_epi32(source, _mm512_set1_epi32(to as i32 - from as i32));
+        insert_bits(into: __m512i, source: &[u8; 4 * LANES], from: u32, to: u32, width: u32) -> __m512i {
+            let moved = _mm512_rolv_epi32(_mm512_loadu_si512(source.as_ptr().cast()), _mm512_set1_epi32(to as i32 - from as i32));
             _mm512_or_si512(into, _mm512_and_si512(moved, _mm512_set1_epi32(byte_mask(to, width))))
         }
     }

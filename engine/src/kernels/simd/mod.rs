@@ -66,7 +66,7 @@ pub(crate) trait Simd: Copy {
     /// Unless [`Isa::has_byte_dot`], those in `a` must be below 128. If it has, see [`BYTE_BIAS`].
     fn dot_quads(self, sum: Self::I, a: Self::I, b: Self::I) -> Self::I;
     /// In each byte, ORs `width` bits of `source` into `into`, moved from bit `from` to bit `to`.
-    fn insert_bits(self, into: Self::I, source: Self::I, from: u32, to: u32, width: u32) -> Self::I;
+    fn insert_bits(self, into: Self::I, source: &[u8; 4 * LANES], from: u32, to: u32, width: u32) -> Self::I;
     /// Sign-extends the even bytes, or the `odd` ones, to `i16`.
     fn signed_words(self, a: Self::I, odd: bool) -> Self::I;
 
@@ -83,8 +83,8 @@ pub(crate) trait Simd: Copy {
 
 /// In each byte, `width` bits from bit `first` up.
 #[inline(always)]
-fn byte_mask(first: u32, width: u32) -> i32 {
-    0x0101_0101 * (((1 << width) - 1) << first)
+const fn byte_mask(first: u32, width: u32) -> i32 {
+    (0x0101_0101_u32 * (((1 << width) - 1) << first)).cast_signed()
 }
 
 /// A computation that can be compiled for any instruction set.

@@ -99,9 +99,9 @@ impl<const DOT: bool> Simd for Neon<DOT> {
                 vpadalq_s16(sum[q], vpaddq_s16(vmull_s8(vget_low_s8(a), vget_low_s8(b)), vmull_high_s8(a, b)))
             })
         }
-        insert_bits(into: I, source: I, from: u32, to: u32, width: u32) -> I {
+        insert_bits(into: I, source: &[u8; 4 * LANES], from: u32, to: u32, width: u32) -> I {
             let (distance, mask) = (vdupq_n_s8(to as i8 - from as i8), vdupq_n_s32(byte_mask(to, width)));
-            quarters!(q => vorrq_s32(into[q], vandq_s32(cast(vshlq_u8(cast(source[q]), distance)), mask)))
+            quarters!(q => vorrq_s32(into[q], vandq_s32(cast(vshlq_u8(vld1q_u8(source.as_ptr().add(16 * q)), distance)), mask)))
         }
         signed_words(a: I, odd: bool) -> I {
             quarters!(q => cast(vshrq_n_s16::<8>(if odd { cast(a[q]) } else { vshlq_n_s16::<8>(cast(a[q])) })))

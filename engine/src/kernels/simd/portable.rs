@@ -54,7 +54,8 @@ impl Simd for Portable {
             let (a, b): ([u8; 4 * LANES], [i8; 4 * LANES]) = (cast(a), cast(b));
             from_fn(|i| (4 * i..4 * i + 4).fold(sum[i], |sum, j| sum.wrapping_add(i32::from(a[j]) * i32::from(b[j]))))
         }
-        insert_bits(into: Ints, source: Ints, from: u32, to: u32, width: u32) -> Ints {
+        insert_bits(into: Ints, source: &[u8; 4 * LANES], from: u32, to: u32, width: u32) -> Ints {
+            let source: Ints = cast(*source);
             from_fn(|i| into[i] | (source[i] >> from << to & byte_mask(to, width)))
         }
         signed_words(a: Ints, odd: bool) -> Ints {

@@ -92,10 +92,10 @@ impl Forward {
     fn embed(&mut self, batch: &Batch, kernels: &mut Kernels) {
         let Self { config, ropes, weights, scratch: s, .. } = self;
         let embedding = weights.matrix(None, Role::Embedding);
-        for (index, row) in batch.rows.iter().enumerate() {
-            embedding.read_row(row.token.index(), s.residual.row_mut(index));
-            s.residual.row_mut(index).iter_mut().for_each(|value| *value *= config.scales.embedding);
-        }
+        kernels.each_row(&mut s.residual, batch.rows.len(), |index, row| {
+            embedding.read_row(batch.rows[index].token.index(), row);
+            row.iter_mut().for_each(|value| *value *= config.scales.embedding);
+        });
         ropes
             .iter()
             .zip(&mut s.rotations)

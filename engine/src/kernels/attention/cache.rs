@@ -22,6 +22,7 @@ use crate::threads::Disjoint;
 
 /// Sixteen tokens' keys share cache lines, so one task writes them all.
 const ROWS_PER_TASK: usize = LANES;
+const HEADS_PER_TASK: usize = 3;
 
 /// How the cache holds keys and values. Both have an `f32` scale for each token and head.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
@@ -207,12 +208,13 @@ impl Kernels {
         let pages = [Disjoint::new(&mut cache.keys), Disjoint::new(&mut cache.values)];
         let (cpu, geometry, kind) = (self.cpu, cache.geometry, cache.kind);
         let heads = geometry.shape.kv_heads;
-        // One row is too little work to share out.
-        let head_shares = if batch.rows.len() == 1 { 1 } else { heads };
+        // One head of one row is too little work to share out.
+        let heads_per_task = HEADS_PER_TASK.div_ceil(batch.rows.len());
+        let head_shares = heads.div_ceil(heads_per_task);
         let row_shares = batch.rows.len().div_ceil(ROWS_PER_TASK);
         self.pool.run(head_shares * row_shares, |task, _| {
             let (head, first) = (task / row_shares, task % row_shares * ROWS_PER_TASK);
-            let heads = head..head + heads / head_shares;
+            let heads = head * heads_per_task..heads.min((head + 1) * heads_per_task);
             let rows = first..batch.rows.len().min(first + ROWS_PER_TASK);
             cpu.run(Store { batch, layer, heads, rows, new, rotations, pages: &pages, geometry, kind });
         });

@@ -16,8 +16,8 @@ type Result<T> = std::result::Result<T, Box<dyn Error>>;
 
 const OURS: &str = "plateau";
 /// A setting further than this from the best of its peer is not run again.
-const CONTENDER: f64 = 0.85;
-/// Where our margin over the best peer is less than this, there are seven runs instead of three.
+const CONTENDER: f64 = 0.95;
+/// Where our margin over the best peer is less than this, there are five runs instead of three.
 const WIDE_MARGIN: f64 = 1.2;
 
 #[derive(Parser)]
@@ -199,7 +199,7 @@ impl Row {
                     && entry.merit(self.figure) >= CONTENDER * best.merit(self.figure) =>
             {
                 let is_close = self.margin(entries).is_some_and(|margin| margin < WIDE_MARGIN);
-                if is_close { 7 } else { 3 }
+                if is_close { 5 } else { 3 }
             }
             _ => 1,
         }
@@ -239,7 +239,7 @@ fn table(arguments: &Arguments, model: &Path, rows: &[Row]) -> Result<()> {
     let mut entries: Vec<Entry> =
         loads.into_iter().flat_map(|load| entries(arguments, model, load)).collect();
     entries.iter_mut().try_for_each(Entry::run)?;
-    for _ in 1..7 {
+    for _ in 1..5 {
         for index in 0..entries.len() {
             if rows.iter().any(|row| entries[index].runs.len() < row.runs_wanted(&entries[index], &entries)) {
                 entries[index].run()?;

@@ -2,7 +2,7 @@ use plateau_models::gguf::{self, Metadata, TensorEntry, Value};
 use plateau_models::{DType, TensorSpec};
 use serde_json::json;
 
-use crate::support::{Folder, Run, Server, TINY, harness, plateau, tiny};
+use crate::support::{Folder, Run, Server, TINY, harness, plateau, request, tiny};
 
 const CODELLAMA: &str =
     "plan --model synthetic:codellama-7b --parallel 1 --prompt-len 4032 --profile epyc-9654";
@@ -112,6 +112,21 @@ fn other_decoders_are_sized_from_a_config_or_a_bare_header() {
     assert_eq!(
         plan(folder.write("header.gguf", &file[..4096]))["memory"]["weights_bytes"],
         tiny().weight_bytes().0 + 128
+    );
+}
+
+#[test]
+fn a_draft_model_is_counted_as_the_server_holds_it() {
+    let plan =
+        harness(&format!("plan {TINY} --draft-model synthetic:tiny --profile xeon-8480 --json -")).json(0);
+    assert_eq!(plan["memory"]["weights_bytes"], 2 * tiny().weight_bytes().0);
+    let arguments = plan["commands"]["serve"].as_str().unwrap().split_once(' ').unwrap().1.replace('\'', "");
+    let server = Server::start(plateau(&arguments));
+    let memory: serde_json::Value =
+        serde_json::from_str(&request(&server.address, "/memory", &[], None).1).unwrap();
+    assert_eq!(
+        ["weights_bytes", "scratch_bytes"].map(|key| &memory[key]),
+        ["weights_bytes", "scratch_bytes"].map(|key| &plan["memory"][key])
     );
 }
 

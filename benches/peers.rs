@@ -125,8 +125,14 @@ fn rates(output: &str) -> Option<[f64; 2]> {
 
 fn entries(arguments: &Arguments, model: &Path, load @ [parallel, prompt, steps]: Load) -> Vec<Entry> {
     let entry = |peer, setting, program: &Path, options: String| {
-        let mut command = Command::new(program);
-        command.args(options.split(' ')).args(["-t", &arguments.threads.to_string(), "-m"]).arg(model);
+        let absolute = |path: &Path| std::path::absolute(path).expect("a path is not empty");
+        let mut command = Command::new(absolute(program));
+        // ik_llama.cpp writes a log wherever it runs.
+        command.current_dir(env!("CARGO_TARGET_TMPDIR"));
+        command
+            .args(options.split(' '))
+            .args(["-t", &arguments.threads.to_string(), "-m"])
+            .arg(absolute(model));
         Entry { peer, setting, load, command, runs: Vec::new() }
     };
     let sizes = format!("--parallel {parallel} --prompt-len {prompt} --gen-len {steps} --json -");
@@ -142,6 +148,10 @@ fn entries(arguments: &Arguments, model: &Path, load @ [parallel, prompt, steps]
         ("llama.cpp", &arguments.llama_cpp, ["-pps -fa on", "-pps -fa off"]),
         ("ik_llama.cpp", &arguments.ik_llama_cpp, ["-rtr -fa on -ctk q8_0", "-rtr -fa on"]),
     ] {
+        // Its sequences share one cache, so it takes minutes over many long prompts, and is far behind there.
+        if peer == "ik_llama.cpp" && parallel > 1 && parallel * prompt > 4096 {
+            continue;
+        }
         let options = |setting| format!("{setting} -c {context} -npp {prompt} -ntg {steps} -npl {parallel}");
         entries.extend(
             program

@@ -1,6 +1,6 @@
 //! A persistent pool whose dispatch allocates nothing.
 
-#[cfg(test)]
+#[cfg(all(test, target_arch = "x86_64"))]
 mod checked;
 mod cores;
 mod disjoint;

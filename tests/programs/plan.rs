@@ -135,8 +135,9 @@ fn windows_and_experts_are_sized_and_recurrent_layers_are_refused() {
     let folder = Folder::new();
     let plan = |config: serde_json::Value| {
         folder.write("config.json", config.to_string());
-        let mut command =
-            harness("plan --profile epyc-9654 --parallel 1 --prompt-len 32000 --json - --model");
+        let mut command = harness(
+            "plan --profile epyc-9654 --memory 64GiB --parallel 1 --prompt-len 32000 --json - --model",
+        );
         command.arg(folder.path(""));
         command
     };

@@ -40,7 +40,7 @@ fn llama_servers_flags_and_variables_work() {
 fn what_llama_server_would_do_and_this_cannot_is_refused_by_name() {
     for (arguments, words) in [
         ("serve --lora adapter.gguf", "--lora"),
-        ("serve --draft-p-min 0.5", "--draft-p-min is not supported"),
+        ("serve -lcs lookup.bin", "-lcs is not supported"),
         ("serve --context-shift", "--context-shift is not supported"),
         ("serve -ctk q4_0", "-ctk q4_0 is not supported"),
         ("serve --reasoning-budget 100", "it can be -1 or 0"),

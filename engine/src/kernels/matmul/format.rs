@@ -44,8 +44,12 @@ impl Ahead {
 
 /// Runs a block for each of 0 to 7. LLVM would not unroll a loop so large, and its shifts would stay variable.
 macro_rules! eight_times {
-    ($index:ident => $body:block) => {
-        eight_times!(@ $index, $body, 0 1 2 3 4 5 6 7)
+    ($simd:ident, $index:ident => $body:block) => {
+        if $simd::IS_NATIVE {
+            eight_times!(@ $index, $body, 0 1 2 3 4 5 6 7)
+        } else {
+            for $index in 0..8_usize $body
+        }
     };
     (@ $index:ident, $body:block, $($value:literal)*) => {{$({
         let $index: usize = $value;

@@ -154,7 +154,7 @@ impl<
         // Each scale is made ready: in both words of a lane to widen narrow sums with, or else as a float.
         let (mut words, mut floats) =
             ([[[s.splat_int(0); W]; PARTS]; PIECES], [[[s.splat(0.0); W]; PARTS]; PIECES]);
-        eight_times!(pair => {
+        eight_times!(S, pair => {
             for w in 0..if pair < pairs { W } else { 0 } {
                 let scales = Self::factors(s, weights, pair, first + w);
                 for word in 0..2 {
@@ -176,7 +176,7 @@ impl<
                 quads[token] = &inputs[token].quads[piece];
             }
             let mut dots = [[s.splat_int(0); W]; N];
-            eight_times!(quad => {
+            eight_times!(S, quad => {
                 Self::QUANTS.dot(s, Self::piece(weights, piece), first, [quad, run], &quads, &mut dots);
                 let (part, finished) = (quad * PARTS / QUADS, if quad % run == run - 1 { N } else { 0 });
                 for token in 0..finished {
@@ -197,7 +197,7 @@ impl<
         }
 
         let mut minimums = [[s.splat_int(0); W]; N];
-        eight_times!(pair => {
+        eight_times!(S, pair => {
             for w in 0..if pair < pairs { W } else { 0 } {
                 let factors = Self::factors(s, weights, usize::from(MINIMUMS) * pairs + pair, first + w);
                 for token in 0..N {

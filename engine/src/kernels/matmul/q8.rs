@@ -171,7 +171,7 @@ impl Format for Q8Pairs {
         ahead.fetch();
         let mut dots = [[s.splat_int(0); W]; N];
         let vectors: &[[i8; BLOCK]; BLOCK] = bytemuck::cast_ref(&weights.quants);
-        eight_times!(quad => {
+        eight_times!(S, quad => {
         for pair in [2 * quad, 2 * quad + 1] {
             for token in 0..N {
                 let input = s.splat_int(inputs[token].pairs[pair]);

@@ -82,7 +82,7 @@ impl<const BITS: usize, const OFFSETS: bool, const LINES: usize> Format for Smal
             quads[token] = &inputs[token].quads;
         }
         let [mut dots, mut found] = [[[s.splat_int(0); W]; N]; 2];
-        eight_times!(quad => {
+        eight_times!(S, quad => {
             Self::QUANTS.dot(s, weights, first, [quad, run], &quads, &mut found);
             for token in 0..if quad % run == run - 1 { N } else { 0 } {
                 for w in 0..W {

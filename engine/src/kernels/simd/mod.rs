@@ -28,6 +28,8 @@ pub(crate) trait Simd: Copy {
     type I: Copy;
     /// Whether a vector is one register of 32, rather than two of 16.
     const WIDE: bool;
+    /// Whether an operation is a few instructions. If it is dozens, unrolling only makes the program large.
+    const IS_NATIVE: bool = true;
     /// Whether sums of bytes' products are quicker in 16 bits, with [`Self::dot_narrow`] and [`Self::repeat_word`].
     const HAS_NARROW_SUMS: bool = false;
 

@@ -23,6 +23,7 @@ impl Simd for Portable {
     type F = Lanes;
     type I = Ints;
     const WIDE: bool = false;
+    const IS_NATIVE: bool = false;
 
     methods! {
         splat(value: f32) -> Lanes { [value; LANES] }

@@ -64,6 +64,8 @@ static void *work(void *job) {
 
 int main(int argc, char **argv) {
     while (argc > 1) compute();
+    // If it is static, this brings in a second glibc for good.
+    CHECK(dlopen("libresolv.so.2", RTLD_LAZY));
     pthread_t thread;
     for (long job = 0; job < JOBS; job++) pthread_create(&thread, NULL, work, (void *)job);
     for (char byte; read(0, &byte, 1) == 1; CHECK(write(1, &byte, 1) == 1))

@@ -51,6 +51,16 @@ fn find<T>(process: &Process, search: impl Fn(&Memory, Image) -> Option<T>) -> R
     Ok(Image::all(&memory).find_map(|image| search(&memory, image)))
 }
 
+/// A static program that calls `dlopen` has a second glibc, whose functions are not safe on its threads.
+fn is_static(process: &Process) -> io::Result<bool> {
+    let facts = fs::read(process.path("auxv"))?;
+    let mut words = facts.as_chunks().0.iter().map(|word| u64::from_ne_bytes(*word));
+    let mut pairs = std::iter::from_fn(|| words.next().zip(words.next()));
+    let is_the_loader =
+        process.program().file_name().is_some_and(|name| name.as_encoded_bytes().starts_with(b"ld-"));
+    Ok(pairs.any(|pair| pair == (libc::AT_BASE, 0)) && !is_the_loader)
+}
+
 /// `socket` is the name that the harness listens at.
 pub(super) fn attach(process: &Process, shim: &[u8], socket: &str) -> Result<()> {
     let exported = |library: &str, name: &str| {
@@ -61,7 +71,9 @@ pub(super) fn attach(process: &Process, shim: &[u8], socket: &str) -> Result<()>
         let mut code = image.code().filter(|_| is_glibc);
         code.find_map(|code| Some(code.start + memchr::memmem::find(&memory.bytes(code), SIGRETURN)?))
     };
-    let way_back = find(process, sigreturn)?.context("it does not use glibc as a library")?;
+    let is_static = is_static(process).map_err(|cause| refusal(process, cause))?;
+    let way_back =
+        find(process, sigreturn)?.filter(|_| !is_static).context("it does not use glibc as a library")?;
     ensure!(!sockets::is_in_another_network(process), "it is in another container; run the harness there");
     let status = fs::read_to_string(process.path("status")).unwrap_or_default();
     ensure!(

@@ -8,6 +8,12 @@ use super::simd::{LANES, Lanes, Simd};
 /// the low bits; the other way round, an integer added to its bits needs no conversion.
 pub(super) const ROUNDER: f32 = 1.5 * (1 << 23) as f32;
 
+/// To the nearest integer, for small numbers.
+#[inline(always)]
+pub(super) fn round<S: Simd>(s: S, x: S::F) -> S::F {
+    s.sub(s.add(x, s.splat(ROUNDER)), s.splat(ROUNDER))
+}
+
 /// 2ˣ for x up to 127, within 4 parts in a million. Exactly 1 at 0, and exactly 0 from −127 down.
 #[inline(always)]
 pub(super) fn exp2<S: Simd>(s: S, x: S::F) -> S::F {

@@ -15,7 +15,7 @@ const TRIES: usize = 5;
 
 #[derive(Debug, Clone, Copy, PartialEq)]
 pub struct Peaks {
-    /// Multiply-accumulates a second, with the instruction that q8_0 products use.
+    /// Multiply-accumulates a second, with the instructions that q8_0 products use.
     pub matmul_macs: f64,
     /// The same with 16-bit operands, as attention has.
     pub attention_macs: f64,
@@ -36,12 +36,9 @@ impl Peaks {
             (0..TRIES).map(rate).fold(0.0, f64::max)
         };
         let products = threads * ITERATIONS * TILE * LANES * if isa == Isa::Avx512Vnni { 2 } else { 1 };
-        let attention_macs = best(2 * products, &|_| match isa {
-            Isa::Portable => cpu.run(Dots::<false, true>),
-            _ => cpu.run(Dots::<false>),
-        });
+        let attention_macs = best(2 * products, &|_| cpu.run(Dots::<false>));
         let matmul_macs =
-            if isa.has_byte_dot() { best(4 * products, &|_| cpu.run(Dots::<true>)) } else { attention_macs };
+            best(if isa.has_narrow_sums() { 8 } else { 4 } * products, &|_| cpu.run(Dots::<true>));
         let bytes =
             Available::now().map_or(STREAM_BYTES, |available| STREAM_BYTES.min(available.bytes as usize / 2));
         let stream = Memory::new(false)
@@ -68,11 +65,10 @@ impl std::fmt::Display for Peaks {
     }
 }
 
-/// Twelve registers of independent sums. `CHAINED` makes each an operand too, without which the compiler
-/// would replace the portable loop by one product.
-struct Dots<const QUADS: bool, const CHAINED: bool = false>;
+/// Twelve registers of independent sums.
+struct Dots<const QUADS: bool>;
 
-impl<const QUADS: bool, const CHAINED: bool> Kernel for Dots<QUADS, CHAINED> {
+impl<const QUADS: bool> Kernel for Dots<QUADS> {
     #[inline(always)]
     fn run<S: Simd>(self, s: S) {
         let (a, b) = (s.splat_int(black_box(1)), s.splat_int(black_box(2)));
@@ -81,8 +77,15 @@ impl<const QUADS: bool, const CHAINED: bool> Kernel for Dots<QUADS, CHAINED> {
             for row in 0..TILE {
                 for w in 0..if S::WIDE { 2 } else { 1 } {
                     let sum = sums[row][w];
-                    let a = if CHAINED { sum } else { a };
-                    sums[row][w] = if QUADS { s.dot_quads(sum, a, b) } else { s.dot_pairs(sum, a, b) };
+                    // Unless each sum is an operand too, the compiler replaces the portable loop by one product.
+                    let a = if S::IS_NATIVE { a } else { sum };
+                    sums[row][w] = match (QUADS, S::HAS_NARROW_SUMS) {
+                        (true, true) => {
+                            s.dot_pairs(sum, s.dot_narrow(Some(s.dot_narrow(None, a, a)), a, a), a)
+                        }
+                        (true, false) => s.dot_quads(sum, a, b),
+                        (false, _) => s.dot_pairs(sum, a, b),
+                    };
                 }
             }
         }

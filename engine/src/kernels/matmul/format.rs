@@ -21,7 +21,7 @@ pub(crate) enum Form {
     Bytes,
     SummedBytes,
     LongBytes,
-    Words,
+    GroupedBytes,
     Floats,
 }
 
@@ -42,19 +42,24 @@ impl Ahead {
     }
 }
 
-/// Runs a block for each of 0 to 7. LLVM would not unroll a loop so large, and its shifts would stay variable.
+/// Runs a block for each number. LLVM would not unroll a loop so large, and its shifts would stay variable.
+macro_rules! unrolled {
+    ($index:ident in [$($value:literal),*] $body:block) => {{$({
+        let $index: usize = $value;
+        $body
+    })*}};
+}
+pub(super) use unrolled;
+
+/// For each of 0 to 7, unrolled where that is worth its size.
 macro_rules! eight_times {
     ($simd:ident, $index:ident => $body:block) => {
         if $simd::IS_NATIVE {
-            eight_times!(@ $index, $body, 0 1 2 3 4 5 6 7)
+            $crate::kernels::matmul::format::unrolled!($index in [0, 1, 2, 3, 4, 5, 6, 7] $body)
         } else {
             for $index in 0..8_usize $body
         }
     };
-    (@ $index:ident, $body:block, $($value:literal)*) => {{$({
-        let $index: usize = $value;
-        $body
-    })*}};
 }
 pub(super) use eight_times;
 

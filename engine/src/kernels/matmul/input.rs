@@ -3,7 +3,7 @@
 use super::floats::FloatBlock;
 use super::format::{Encoding, Form};
 use super::k_quants::LongBlock;
-use super::q8::{ByteBlock, WordBlock};
+use super::q8::{ByteBlock, GroupedBlock};
 use super::small::SummedBlock;
 use crate::Result;
 use crate::kernels::math::sum_of_squares;
@@ -51,7 +51,7 @@ impl Input {
                 Form::LongBytes,
                 size_of::<LongBlock>().div_ceil(LongBlock::SPAN),
             )?,
-            buffer("16-bit inputs", Form::Words, size_of::<WordBlock>())?,
+            buffer("8-bit inputs in groups", Form::GroupedBytes, size_of::<GroupedBlock>())?,
             buffer("float inputs", Form::Floats, size_of::<FloatBlock>())?,
         ];
         let normalised = memory.scratch("normalised rows", threads * blocks * BLOCK / LANES)?;
@@ -121,7 +121,7 @@ impl Kernel for PrepareTile<'_> {
             encode::<S, ByteBlock>(s, row, index, self.forms);
             encode::<S, SummedBlock>(s, row, index, self.forms);
             encode::<S, LongBlock>(s, row, index, self.forms);
-            encode::<S, WordBlock>(s, row, index, self.forms);
+            encode::<S, GroupedBlock>(s, row, index, self.forms);
             encode::<S, FloatBlock>(s, row, index, self.forms);
         }
     }

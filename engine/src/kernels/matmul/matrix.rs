@@ -11,9 +11,9 @@ macro_rules! with_format {
     ($layout:expr, $format:ident => $value:expr) => {{
         use plateau_models::DType::*;
         use $crate::kernels::matmul::{floats::Floats, k_quants::KQuants, q8::*, small::Small};
-        with_format!(@match ($layout.dtype, $layout.has_byte_dot), $format, $value,
-            (Q8_0 | Iq4Nl | Iq4Xs, true) => Q8Quads,
-            (Q8_0 | Iq4Nl | Iq4Xs, false) => Q8Pairs,
+        with_format!(@match ($layout.dtype, $layout.has_narrow_sums), $format, $value,
+            (Q8_0 | Iq4Nl | Iq4Xs, false) => Q8Quads,
+            (Q8_0 | Iq4Nl | Iq4Xs, true) => Q8Narrow,
             (F32, _) => Floats<f32>,
             (F16, _) => Floats<half::f16>,
             (BF16, _) => Floats<half::bf16>,
@@ -43,7 +43,7 @@ pub(super) use with_format;
 #[derive(Debug, Clone, Copy)]
 pub(crate) struct Layout {
     pub(super) dtype: DType,
-    pub(super) has_byte_dot: bool,
+    pub(super) has_narrow_sums: bool,
     rows: usize,
     cols: usize,
     /// How many such matrices follow each other.
@@ -54,7 +54,7 @@ impl Layout {
     pub fn new(spec: &TensorSpec, isa: Isa) -> Self {
         Self {
             dtype: spec.dtype,
-            has_byte_dot: isa.has_byte_dot(),
+            has_narrow_sums: isa.has_narrow_sums(),
             rows: spec.rows,
             cols: spec.cols,
             experts: spec.experts.unwrap_or(1),

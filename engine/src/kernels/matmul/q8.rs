@@ -1,11 +1,13 @@
 //! q8_0 weights, with a byte dot product and without.
 
+use std::hint::black_box;
+
 use bytemuck::{Pod, Zeroable};
 use half::f16;
 use plateau_models::DType;
 
-use super::format::{Ahead, Encoding, Form, Format, Rounded, Sums, eight_times};
-use crate::kernels::math::{ROUNDER, largest_magnitude, step};
+use super::format::{Ahead, Encoding, Form, Format, Rounded, Sums, unrolled};
+use crate::kernels::math::{ROUNDER, largest_magnitude, round, step};
 use crate::kernels::simd::{BYTE_BIAS, LANES, Lanes, Simd};
 use crate::kernels::{BLOCK, TILE};
 
@@ -14,24 +16,23 @@ use crate::kernels::{BLOCK, TILE};
 #[derive(Clone, Copy, Pod, Zeroable)]
 pub(super) struct Q8Weights {
     scales: [[f16; LANES]; 2],
-    /// By group of columns, then row, then column in the group.
+    /// By four columns, then row, then column.
     quants: [u8; BLOCK * BLOCK],
 }
 
 impl Q8Weights {
-    fn pack<const GROUP: usize>(source: &[u8], row: usize, strip: &mut [Self], flip: u8) {
+    fn pack(source: &[u8], row: usize, strip: &mut [Self]) {
         for (block, [low, high, quants @ ..]) in strip.iter_mut().zip(source.as_chunks::<{ 2 + BLOCK }>().0) {
             block.scales.as_flattened_mut()[row] = f16::from_le_bytes([*low, *high]);
-            for (group, columns) in quants.as_chunks::<GROUP>().0.iter().enumerate() {
-                block.quants.as_chunks_mut().0[group * BLOCK + row] = columns.map(|quant| quant ^ flip);
+            for (group, columns) in quants.as_chunks::<4>().0.iter().enumerate() {
+                block.quants.as_chunks_mut().0[group * BLOCK + row] = columns.map(|quant| quant ^ BYTE_BIAS);
             }
         }
     }
 
-    fn unpack<const GROUP: usize>(&self, row: usize, flip: u8) -> [f32; BLOCK] {
+    fn unpack(&self, row: usize) -> [f32; BLOCK] {
         let scale = self.scales.as_flattened()[row].to_f32();
-        let quant =
-            |column: usize| self.quants[(column / GROUP * BLOCK + row) * GROUP + column % GROUP] ^ flip;
+        let quant = |column: usize| self.quants[(column / 4 * BLOCK + row) * 4 + column % 4] ^ BYTE_BIAS;
         std::array::from_fn(|column| scale * f32::from(quant(column) as i8))
     }
 }
@@ -74,11 +75,11 @@ impl Format for Q8Quads {
     type Input = ByteBlock;
 
     fn pack(_: DType, source: &[u8], row: usize, strip: &mut [Q8Weights]) {
-        Q8Weights::pack::<4>(source, row, strip, BYTE_BIAS);
+        Q8Weights::pack(source, row, strip);
     }
 
     fn unpack(block: &Q8Weights, row: usize, _: usize) -> [f32; BLOCK] {
-        block.unpack::<4>(row, BYTE_BIAS)
+        block.unpack(row)
     }
 
     #[inline(always)]
@@ -116,28 +117,60 @@ impl Format for Q8Quads {
     }
 }
 
-/// q8_0 by 16-bit activations, two products to a lane. Without a byte dot product this is faster than
-/// 8-bit activations, and precise enough for one scale to serve a whole row.
-pub(super) struct Q8Pairs;
+/// q8_0 where bytes' products are summed in 16 bits, which two of full size would overflow.
+///
+/// Activations go in groups of four, scaled so that neither a group's positive bytes nor its negative ones add up to
+/// more than 128. Their sum with any weights then fits. A group's scale is a whole multiple of the row's, and is
+/// applied by the instruction that has to widen the sum anyway.
+pub(super) struct Q8Narrow;
 
+/// Group `n` is columns `2n` and `2n + 1` of each half.
 #[repr(C)]
 #[derive(Clone, Copy, Pod, Zeroable)]
-pub(super) struct WordBlock {
-    pairs: [i32; BLOCK / 2],
+pub(super) struct GroupedBlock {
+    quads: [[i32; LANES / 4]; 2],
+    /// The `i16` multiples of two groups each.
+    multiples: [i32; LANES / 4],
+    /// The correction for unsigned weights.
+    start: i32,
     row_scale: f32,
 }
 
-impl Encoding for WordBlock {
-    const FORM: Form = Form::Words;
+/// Rounding adds up to a half for each of four.
+const GROUP_LIMIT: f32 = 126.0;
+/// Eight groups × 256 × 128 × 8,191 is just below 2³¹.
+const MULTIPLE_LIMIT: f32 = 8190.0;
+
+/// The sum of each lane's group, of those values that are positive.
+#[inline(always)]
+fn positive_sums<S: Simd>(s: S, [low, high]: [S::F; 2]) -> S::F {
+    let sums = s.add(s.max(low, s.splat(0.0)), s.max(high, s.splat(0.0)));
+    s.add(sums, s.swap_pairs(sums))
+}
+
+impl Encoding for GroupedBlock {
+    const FORM: Form = Form::GroupedBytes;
 
     #[inline(always)]
     fn encode<S: Simd>(s: S, row: &[Lanes], token: usize, tile: &mut [[Self; TILE]]) {
-        let row_scale = step(largest_magnitude(s, row), f32::from(i16::MAX));
-        let inverse = s.splat(row_scale.recip());
+        let row_scale = step(largest_magnitude(s, row), GROUP_LIMIT * MULTIPLE_LIMIT / 4.0);
+        let (inverse, zero) = (s.splat(row_scale.recip()), s.splat(0.0));
         for ([low, high], block) in row.as_chunks().0.iter().zip(tile) {
-            let quants =
-                [s.round_i16(s.mul(s.load(low), inverse)), s.round_i16(s.mul(s.load(high), inverse))];
-            block[token] = Self { pairs: bytemuck::cast(quants), row_scale };
+            let [low, high] = [s.mul(s.load(low), inverse), s.mul(s.load(high), inverse)];
+            let larger =
+                s.max(positive_sums(s, [low, high]), positive_sums(s, [s.sub(zero, low), s.sub(zero, high)]));
+            let ceiling = round(s, s.mul_add(larger, s.splat(GROUP_LIMIT.recip()), s.splat(0.5)));
+            let multiples = s.max(ceiling, s.splat(1.0));
+            let shrink = s.div(s.splat(1.0), multiples);
+            let [low, high] = [round(s, s.mul(low, shrink)), round(s, s.mul(high, shrink))];
+            let total = s.sum_lanes(s.mul(s.add(low, high), multiples));
+            let [multiples, _]: [_; 2] = bytemuck::cast(s.round_i16(s.unzip(multiples, multiples)[0]));
+            block[token] = Self {
+                quads: bytemuck::cast([s.round_i8(low), s.round_i8(high)]),
+                multiples,
+                start: (total * -f32::from(BYTE_BIAS)) as i32,
+                row_scale,
+            };
         }
     }
 
@@ -147,16 +180,16 @@ impl Encoding for WordBlock {
     }
 }
 
-impl Format for Q8Pairs {
+impl Format for Q8Narrow {
     type Weights = Q8Weights;
-    type Input = WordBlock;
+    type Input = GroupedBlock;
 
     fn pack(_: DType, source: &[u8], row: usize, strip: &mut [Q8Weights]) {
-        Q8Weights::pack::<2>(source, row, strip, 0);
+        Q8Weights::pack(source, row, strip);
     }
 
     fn unpack(block: &Q8Weights, row: usize, _: usize) -> [f32; BLOCK] {
-        block.unpack::<2>(row, 0)
+        block.unpack(row)
     }
 
     #[inline(always)]
@@ -164,29 +197,48 @@ impl Format for Q8Pairs {
         s: S,
         weights: &Q8Weights,
         first: usize,
-        inputs: &[WordBlock; TILE],
+        inputs: &[GroupedBlock; TILE],
         sums: &mut Sums<S, W, N>,
         ahead: &mut Ahead,
     ) {
+        assert!(S::HAS_NARROW_SUMS);
         ahead.fetch();
-        let mut dots = [[s.splat_int(0); W]; N];
-        let vectors: &[[i8; BLOCK]; BLOCK] = bytemuck::cast_ref(&weights.quants);
-        eight_times!(S, quad => {
-        for pair in [2 * quad, 2 * quad + 1] {
-            for token in 0..N {
-                let input = s.splat_int(inputs[token].pairs[pair]);
-                for w in 0..W {
-                    dots[token][w] =
-                        s.dot_pairs(dots[token][w], s.widen(&vectors[2 * pair + first + w]), input);
-                }
-            }
-        }
-        });
+        // Four registers of weights and four of products leave room for the integer sums of four tokens. Behind
+        // `black_box` the float sums stay in memory and the weights are loaded again, so that nothing is spilled.
+        let (split, sums) = (if N > 4 { 3 } else { N }, if N > 1 { black_box(sums) } else { sums });
         for w in 0..W {
-            let scales = s.load_f16(&weights.scales[first + w]);
-            for token in 0..N {
-                sums[token][w] = s.mul_add(s.to_float(dots[token][w]), scales, sums[token][w]);
+            add_narrow(s, weights, [first, w], &inputs[..split], &mut sums[..split]);
+            if split < N {
+                add_narrow(s, black_box(weights), [first, w], &inputs[split..N], &mut sums[split..]);
             }
         }
+    }
+}
+
+#[inline(always)]
+fn add_narrow<S: Simd, const W: usize>(
+    s: S,
+    weights: &Q8Weights,
+    [first, w]: [usize; 2],
+    inputs: &[GroupedBlock],
+    sums: &mut [[S::F; W]],
+) {
+    let mut dots = [s.splat_int(0); 4];
+    for token in 0..inputs.len() {
+        dots[token] = s.splat_int(inputs[token].start);
+    }
+    let [low, high]: &[[[[u8; 4 * LANES]; 2]; LANES / 4]; 2] = bytemuck::cast_ref(&weights.quants);
+    unrolled!(quad in [0, 1, 2, 3] {
+        let [low, high] = [s.load_bytes(&low[quad][first + w]), s.load_bytes(&high[quad][first + w])];
+        for token in 0..inputs.len() {
+            let GroupedBlock { quads, multiples, .. } = &inputs[token];
+            let narrow = s.dot_narrow(None, low, s.splat_int(quads[0][quad]));
+            let narrow = s.dot_narrow(Some(narrow), high, s.splat_int(quads[1][quad]));
+            dots[token] = s.dot_pairs(dots[token], narrow, s.splat_int(multiples[quad]));
+        }
+    });
+    let scales = s.load_f16(&weights.scales[first + w]);
+    for token in 0..inputs.len() {
+        sums[token][w] = s.mul_add(s.to_float(dots[token]), scales, sums[token][w]);
     }
 }

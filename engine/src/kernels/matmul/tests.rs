@@ -77,12 +77,8 @@ fn products_match_a_naive_reference_at_ragged_sizes() {
             kernels.project_add(&input, a.matrix(), &mut second);
             kernels.project_gated(&input, [a.matrix(), b.matrix()], Activation::Silu, &mut gated);
 
-            // Rounding activations to 8 bits moves an output by about 0.002, and to 16 bits by 0.00001.
-            let tolerance = if dtype.block_size() > 1 && (isa.has_byte_dot() || dtype != DType::Q8_0) {
-                0.03
-            } else {
-                2e-4
-            };
+            // Rounding activations to 8 bits moves an output by about 0.002.
+            let tolerance = if dtype.block_size() > 1 { 0.03 } else { 2e-4 };
             for token in 0..tokens {
                 let (x, y) = (a.times(source.row(token)), b.times(source.row(token)));
                 assert_close(first.row(token), x.clone(), tolerance, &case);
@@ -164,5 +160,36 @@ fn the_largest_weights_by_the_largest_activations_overflow_no_sum() {
         kernels.project(&input, [(Matrix { layout, data: &data }, &mut out)]);
         let expected = -dequantize(dtype, &row).into_iter().map(f64::from).sum::<f64>();
         assert_close(out.row(0), [expected], 1e-4 * expected.abs(), &format!("{isa} {dtype:?}"));
+    }
+}
+
+/// Weights at both ends of their range meet activations of every sign and of sizes far apart.
+#[test]
+fn no_q8_sum_overflows() {
+    let mut rng = Rng::with_seed(3);
+    for isa in Isa::available() {
+        let spec =
+            TensorSpec { role: Role::Up, layer: None, dtype: DType::Q8_0, rows: 1, cols: 32, experts: None };
+        let (mut kernels, memory, layout) =
+            (Kernels::new(isa, 1).unwrap(), &mut Memory::new(false), Layout::new(&spec, isa));
+        let mut data = memory.scratch("matrix", layout.bytes()).unwrap();
+        let [mut source, mut out] = [32, 1].map(|width| Rows::new(memory, "row", 1, width).unwrap());
+        let mut input = Input::new(memory, &[layout.form()], 1, 32, 1).unwrap();
+        for _ in 0..2000 {
+            let (negative, spread, against) =
+                (rng.choice([0.0, 0.5, 1.0]).unwrap(), rng.choice([0, 0, 3, 12]).unwrap(), rng.bool());
+            source.row_mut(0).fill_with(|| {
+                (0.98 + 0.02 * rng.f32()).copysign(rng.f32() - negative) * 0.5f32.powi(rng.i32(0..=spread))
+            });
+            let weights = source.row(0).iter().map(|x| if (*x < 0.0) == against { i8::MAX } else { i8::MIN });
+            let row = Vec::from_iter(
+                half::f16::ONE.to_le_bytes().into_iter().chain(weights.clone().map(i8::cast_unsigned)),
+            );
+            kernels.pack(layout, |_, _| &row, &mut data);
+            kernels.prepare(&source, 1, None, &mut input);
+            kernels.project(&input, [(Matrix { layout, data: &data }, &mut out)]);
+            let expected: f64 = weights.zip(source.row(0)).map(|(w, x)| f64::from(w) * f64::from(*x)).sum();
+            assert_close(out.row(0), [expected], 0.1 * expected.abs(), &format!("{isa} {:?}", source.row(0)));
+        }
     }
 }

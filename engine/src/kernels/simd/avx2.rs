@@ -138,6 +138,7 @@ impl<const VNNI: bool> Simd for Avx2<VNNI> {
                 None => first_narrow_pairs(a[h], b[h]),
             })
         }
+        swap_pairs(a: F) -> F { halves!(h => _mm256_permute_ps::<0b10_11_00_01>(a[h])) }
         signed_words(a: I, odd: bool) -> I {
             halves!(h => _mm256_srai_epi16::<8>(if odd { a[h] } else { _mm256_slli_epi16::<8>(a[h]) }))
         }

@@ -30,7 +30,7 @@ pub(crate) trait Simd: Copy {
     const WIDE: bool;
     /// Whether an operation is a few instructions. If it is dozens, unrolling only makes the program large.
     const IS_NATIVE: bool = true;
-    /// Whether sums of bytes' products are quicker in 16 bits, with [`Self::dot_narrow`] and [`Self::repeat_word`].
+    /// Whether sums of bytes' products are quicker in 16 bits, with the last three methods.
     const HAS_NARROW_SUMS: bool = false;
 
     fn splat(self, value: f32) -> Self::F;
@@ -65,7 +65,7 @@ pub(crate) trait Simd: Copy {
     /// Adds to each lane the dot product of its two `i16` in `a` and in `b`.
     fn dot_pairs(self, sum: Self::I, a: Self::I, b: Self::I) -> Self::I;
     /// Adds to each lane the dot product of its four `u8` in `a` and four `i8` in `b`.
-    /// Unless [`Isa::has_byte_dot`], those in `a` must be below 128. If it has, see [`BYTE_BIAS`].
+    /// With narrow sums, those in `a` must be below 128. Otherwise see [`BYTE_BIAS`].
     fn dot_quads(self, sum: Self::I, a: Self::I, b: Self::I) -> Self::I;
     /// In each byte, ORs `width` bits of `source` into `into`, moved from bit `from` to bit `to`.
     fn insert_bits(self, into: Self::I, source: &[u8; 4 * LANES], from: u32, to: u32, width: u32) -> Self::I;
@@ -74,6 +74,11 @@ pub(crate) trait Simd: Copy {
 
     /// Adds to each `i16` the dot product of its two `u8` in `a` and two `i8` in `b`.
     fn dot_narrow(self, _sum: Option<Self::I>, _a: Self::I, _b: Self::I) -> Self::I {
+        unreachable!("it has no narrow sums")
+    }
+
+    /// Exchanges each even lane with the next.
+    fn swap_pairs(self, _a: Self::F) -> Self::F {
         unreachable!("it has no narrow sums")
     }
 
@@ -124,8 +129,8 @@ impl Isa {
         Self::available().next().unwrap_or(Self::Portable)
     }
 
-    pub(crate) fn has_byte_dot(self) -> bool {
-        matches!(self, Self::Avx512Vnni | Self::AvxVnni | Self::NeonDot)
+    pub(crate) fn has_narrow_sums(self) -> bool {
+        self == Self::Avx2
     }
 }
 

@@ -1,6 +1,6 @@
 //! Element-wise functions and reductions, for use inside kernels.
 
-use std::f32::consts::{FRAC_2_SQRT_PI, LN_2, LOG2_E, SQRT_2};
+use std::f32::consts::{FRAC_2_SQRT_PI, LOG2_E, SQRT_2};
 
 use super::simd::{LANES, Lanes, Simd};
 
@@ -17,14 +17,14 @@ pub(super) fn round<S: Simd>(s: S, x: S::F) -> S::F {
 /// 2ˣ for x up to 127, within 4 parts in a million. Exactly 1 at 0, and exactly 0 from −127 down.
 #[inline(always)]
 pub(super) fn exp2<S: Simd>(s: S, x: S::F) -> S::F {
-    const SERIES: [f32; 5] =
-        [LN_2 * LN_2 * LN_2 * LN_2 / 24.0, LN_2 * LN_2 * LN_2 / 6.0, LN_2 * LN_2 / 2.0, LN_2, 1.0];
+    /// The polynomial with the least relative error from −½ to ½, of those that are 1 at 0.
+    const SERIES: [f32; 5] = [0.009_582_856, 0.055_906_43, 0.240_240_99, 0.693_124_2, 1.0];
     let x = s.max(x, s.splat(-127.0));
     let biased = s.add(x, s.splat(ROUNDER + 127.0));
     let fraction = s.sub(x, s.sub(biased, s.splat(ROUNDER + 127.0)));
-    let mut power = s.splat(SERIES[0] * LN_2 / 5.0);
-    for coefficient in SERIES {
-        power = s.mul_add(power, fraction, s.splat(coefficient));
+    let mut power = s.splat(SERIES[0]);
+    for coefficient in &SERIES[1..] {
+        power = s.mul_add(power, fraction, s.splat(*coefficient));
     }
     s.mul(power, s.into_exponent(biased))
 }

@@ -3,7 +3,7 @@
 use std::hint::black_box;
 use std::time::Instant;
 
-use super::simd::{Kernel, LANES, Simd, prefetch};
+use super::simd::{Kernel, LANES, Simd};
 use super::{Isa, Kernels, TILE};
 use crate::memory::Memory;
 use crate::{Available, Cost, Op, Result};
@@ -95,18 +95,17 @@ impl<const QUADS: bool> Kernel for Dots<QUADS> {
     }
 }
 
-/// Reads four streams at once, which one core does faster than a single one.
+/// Reads eight streams at once, which one core does faster than a single one.
 struct Read<'a>(&'a [[f32; LANES]]);
 
 impl Kernel for Read<'_> {
     #[inline(always)]
     fn run<S: Simd>(self, s: S) {
-        let (mut sums, length) = ([s.splat(0.0); 4], self.0.len() / 4);
+        // Streams that are a power of two apart would compete for one set of each cache.
+        let (mut sums, length) = ([s.splat(0.0); 4], (self.0.len() / 8).saturating_sub(9));
         for index in 0..length {
-            for stream in 0..4 {
-                let lanes = &self.0[stream * length + index];
-                prefetch(lanes.as_ptr().wrapping_byte_add(2048).cast());
-                sums[stream] = s.add(sums[stream], s.load(lanes));
+            for stream in 0..8 {
+                sums[stream % 4] = s.add(sums[stream % 4], s.load(&self.0[stream * length + index]));
             }
         }
         black_box(s.store(s.add(s.add(sums[0], sums[1]), s.add(sums[2], sums[3]))));

@@ -3,6 +3,7 @@
 //! Every result depends only on its own row's inputs, summed in an order that no batch size, tile or
 //! thread count changes. That is what makes a sequence's logits independent of its company.
 
+mod ahead;
 pub(crate) mod attention;
 mod elementwise;
 pub(crate) mod experts;
@@ -41,6 +42,23 @@ macro_rules! with_tile_rows {
     };
 }
 use with_tile_rows;
+
+/// Runs a block for each index. LLVM would not unroll a loop so large, and its shifts would stay variable.
+macro_rules! unrolled {
+    ($simd:ident, $index:ident in 0..4 $body:block) => { unrolled!($simd, $index in [0, 1, 2, 3] $body) };
+    ($simd:ident, $index:ident in 0..8 $body:block) => { unrolled!($simd, $index in [0, 1, 2, 3, 4, 5, 6, 7] $body) };
+    ($simd:ident, $index:ident in [$($value:literal),*] $body:block) => {
+        if $simd::IS_NATIVE {
+            $({
+                let $index: usize = $value;
+                $body
+            })*
+        } else {
+            for $index in 0..[$($value),*].len() $body
+        }
+    };
+}
+use unrolled;
 
 /// The threads and the instructions that operations run on.
 pub(crate) struct Kernels {

@@ -6,7 +6,8 @@ use bytemuck::Pod;
 use half::{bf16, f16};
 use plateau_models::DType;
 
-use super::format::{Ahead, Encoding, Form, Format, Sums};
+use super::format::{Encoding, Form, Format, Sums};
+use crate::kernels::ahead::Ahead;
 use crate::kernels::simd::{LANES, Lanes, Simd};
 use crate::kernels::{BLOCK, TILE};
 

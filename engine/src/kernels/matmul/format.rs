@@ -6,11 +6,10 @@
 use bytemuck::Pod;
 use plateau_models::DType;
 
+use crate::kernels::ahead::Ahead;
 use crate::kernels::math::{ROUNDER, SMALLEST_STEP, reduce_each};
-use crate::kernels::simd::{LANES, Lanes, Simd, prefetch};
+use crate::kernels::simd::{LANES, Lanes, Simd};
 use crate::kernels::{BLOCK, TILE};
-
-pub(super) const CACHE_LINE: usize = 64;
 
 /// Sums for `N` tokens by `W` vectors of outputs.
 pub(super) type Sums<S, const W: usize, const N: usize> = [[<S as Simd>::F; W]; N];
@@ -25,44 +24,6 @@ pub(crate) enum Form {
     Floats,
 }
 
-/// Weights to fetch from memory while the present ones are multiplied.
-pub(super) struct Ahead {
-    pub next: *const u8,
-    /// For each 32 columns.
-    pub lines: usize,
-}
-
-impl Ahead {
-    #[inline(always)]
-    pub fn fetch(&mut self) {
-        for _ in 0..self.lines {
-            prefetch(self.next);
-            self.next = self.next.wrapping_add(CACHE_LINE);
-        }
-    }
-}
-
-/// Runs a block for each number. LLVM would not unroll a loop so large, and its shifts would stay variable.
-macro_rules! unrolled {
-    ($index:ident in [$($value:literal),*] $body:block) => {{$({
-        let $index: usize = $value;
-        $body
-    })*}};
-}
-pub(super) use unrolled;
-
-/// For each of 0 to 7, unrolled where that is worth its size.
-macro_rules! eight_times {
-    ($simd:ident, $index:ident => $body:block) => {
-        if $simd::IS_NATIVE {
-            $crate::kernels::matmul::format::unrolled!($index in [0, 1, 2, 3, 4, 5, 6, 7] $body)
-        } else {
-            for $index in 0..8_usize $body
-        }
-    };
-}
-pub(super) use eight_times;
-
 pub(super) trait Format {
     /// A block of a strip's columns.
     type Weights: Pod + Send;
@@ -75,7 +36,8 @@ pub(super) trait Format {
     /// The `piece`-th 32 of a block's values in `row`.
     fn unpack(block: &Self::Weights, row: usize, piece: usize) -> [f32; BLOCK];
 
-    /// Adds a block's products to the sums of `W` vectors of outputs, starting with vector `first`.
+    /// Adds a block's products to the sums of `W` vectors of outputs, starting with vector `first`. It
+    /// fetches ahead once for each 32 columns.
     fn accumulate<S: Simd, const W: usize, const N: usize>(
         s: S,
         weights: &Self::Weights,

@@ -6,10 +6,11 @@ use plateau_models::DType;
 
 use super::bits::{Line, Planes, QUADS};
 use super::blocks::{k_factor, k_floats, k_quants};
-use super::format::{Ahead, Encoding, Form, Format, Sums, eight_times};
+use super::format::{Encoding, Form, Format, Sums};
+use crate::kernels::ahead::Ahead;
 use crate::kernels::math::{ROUNDER, largest_magnitude, reduce_each, step};
 use crate::kernels::simd::{LANES, Lanes, Simd};
-use crate::kernels::{BLOCK, TILE};
+use crate::kernels::{BLOCK, TILE, unrolled};
 
 /// The blocks of 32 in one of 256.
 const PIECES: usize = 8;
@@ -154,7 +155,7 @@ impl<
         // Each scale is made ready: in both words of a lane to widen narrow sums with, or else as a float.
         let (mut words, mut floats) =
             ([[[s.splat_int(0); W]; PARTS]; PIECES], [[[s.splat(0.0); W]; PARTS]; PIECES]);
-        eight_times!(S, pair => {
+        unrolled!(S, pair in 0..8 {
             for w in 0..if pair < pairs { W } else { 0 } {
                 let scales = Self::factors(s, weights, pair, first + w);
                 for word in 0..2 {
@@ -176,7 +177,7 @@ impl<
                 quads[token] = &inputs[token].quads[piece];
             }
             let mut dots = [[s.splat_int(0); W]; N];
-            eight_times!(S, quad => {
+            unrolled!(S, quad in 0..8 {
                 Self::QUANTS.dot(s, Self::piece(weights, piece), first, [quad, run], &quads, &mut dots);
                 let (part, finished) = (quad * PARTS / QUADS, if quad % run == run - 1 { N } else { 0 });
                 for token in 0..finished {
@@ -197,7 +198,7 @@ impl<
         }
 
         let mut minimums = [[s.splat_int(0); W]; N];
-        eight_times!(S, pair => {
+        unrolled!(S, pair in 0..8 {
             for w in 0..if pair < pairs { W } else { 0 } {
                 let factors = Self::factors(s, weights, usize::from(MINIMUMS) * pairs + pair, first + w);
                 for token in 0..N {

@@ -16,19 +16,17 @@ use std::marker::PhantomData;
 use std::ops::Range;
 
 pub(crate) use format::Form;
-use format::{Ahead, CACHE_LINE, Encoding, Format};
+use format::{Encoding, Format};
 pub(crate) use input::{Input, Norm};
 use matrix::with_format;
 pub(crate) use matrix::{Layout, Matrix};
 
+use super::ahead::Ahead;
 use super::math::{gelu, silu};
 use super::simd::{Cpu, Kernel, Lanes, Simd};
 use super::{Kernels, Rows, TASKS_PER_THREAD, TILE, with_tile_rows};
 use crate::threads::Disjoint;
 use plateau_models::Activation;
-
-/// How far ahead of its first use a weight is fetched, at least.
-const STREAM_AHEAD: usize = 4096;
 
 /// What becomes of a product and the value already in its place.
 #[derive(Clone, Copy)]
@@ -172,12 +170,9 @@ impl<F: Format> Kernel for StripProduct<'_, F> {
         // A strip that is read several times stays in cache, and the next one is fetched a little on each pass.
         let passes = tiles.len() * if S::WIDE || rows.len() <= TILE / 2 { 1 } else { 2 };
         let size = size_of_val(self.weights);
-        let next = self.weights.as_ptr().cast::<u8>().wrapping_add(size - size / passes + STREAM_AHEAD);
-        let (end, lines) =
-            (next.wrapping_add(size), size_of::<F::Weights>().div_ceil(CACHE_LINE * passes * F::Input::SPAN));
-        let mut ahead = Ahead { next, lines };
+        let next = self.weights.as_ptr().cast::<u8>().wrapping_add(size - size / passes);
+        let mut ahead = Ahead::new(next, size, size_of::<F::Weights>().div_ceil(passes * F::Input::SPAN));
         for tile in tiles.clone() {
-            ahead.lines *= usize::from(ahead.next < end);
             with_tile_rows!(rows.end - tile * TILE, multiply_tile::<S, F>(s, &self, tile, &mut ahead));
         }
     }

@@ -6,10 +6,11 @@ use bytemuck::{Pod, Zeroable};
 use half::f16;
 use plateau_models::DType;
 
-use super::format::{Ahead, Encoding, Form, Format, Rounded, Sums, unrolled};
+use super::format::{Encoding, Form, Format, Rounded, Sums};
+use crate::kernels::ahead::Ahead;
 use crate::kernels::math::{ROUNDER, largest_magnitude, round, step};
 use crate::kernels::simd::{BYTE_BIAS, LANES, Lanes, Simd};
-use crate::kernels::{BLOCK, TILE};
+use crate::kernels::{BLOCK, TILE, unrolled};
 
 /// q8_0 in a strip: the file's bytes and nothing more.
 #[repr(C)]
@@ -228,7 +229,7 @@ fn add_narrow<S: Simd, const W: usize>(
         dots[token] = s.splat_int(inputs[token].start);
     }
     let [low, high]: &[[[[u8; 4 * LANES]; 2]; LANES / 4]; 2] = bytemuck::cast_ref(&weights.quants);
-    unrolled!(quad in [0, 1, 2, 3] {
+    unrolled!(S, quad in 0..4 {
         let [low, high] = [s.load_bytes(&low[quad][first + w]), s.load_bytes(&high[quad][first + w])];
         for token in 0..inputs.len() {
             let GroupedBlock { quads, multiples, .. } = &inputs[token];

@@ -6,9 +6,10 @@ use plateau_models::DType;
 
 use super::bits::{Line, Planes, QUADS};
 use super::blocks::small_block;
-use super::format::{Ahead, Encoding, Form, Format, Rounded, Sums, eight_times};
+use super::format::{Encoding, Form, Format, Rounded, Sums};
+use crate::kernels::ahead::Ahead;
 use crate::kernels::simd::{LANES, Lanes, Simd};
-use crate::kernels::{BLOCK, TILE};
+use crate::kernels::{BLOCK, TILE, unrolled};
 
 /// `BITS` a weight, with an offset beside each scale, or else centred on half the range. `LINES` is what that adds
 /// up to: the planes first, then the scales, then the offsets.
@@ -82,7 +83,7 @@ impl<const BITS: usize, const OFFSETS: bool, const LINES: usize> Format for Smal
             quads[token] = &inputs[token].quads;
         }
         let [mut dots, mut found] = [[[s.splat_int(0); W]; N]; 2];
-        eight_times!(S, quad => {
+        unrolled!(S, quad in 0..8 {
             Self::QUANTS.dot(s, weights, first, [quad, run], &quads, &mut found);
             for token in 0..if quad % run == run - 1 { N } else { 0 } {
                 for w in 0..W {

@@ -140,7 +140,7 @@ impl Cell for i8 {
 pub(super) type Scales = [Lanes; BLOCK_TOKENS / LANES];
 
 /// Keys or values. A page is one block of one head of one layer: its scales, then its cells.
-/// Keys go by pair of dimensions, then token; values by pair of tokens, then dimension.
+/// Keys go by pair of dimensions, then token; values by sixteen dimensions, pair of tokens, then dimension.
 pub(crate) struct KvCache {
     pub(super) keys: Buffer<u8>,
     pub(super) values: Buffer<u8>,
@@ -280,7 +280,7 @@ impl Store<'_> {
                         self.write(
                             1,
                             cells,
-                            ((slot / 2 * shape.vectors + vector) * LANES + lane) * 2 + slot % 2,
+                            ((vector * BLOCK_TOKENS / 2 + slot / 2) * LANES + lane) * 2 + slot % 2,
                             quant,
                         );
                     }

@@ -5,6 +5,8 @@
 //! a task is one segment of that history instead.
 
 mod cache;
+mod pages;
+mod record;
 mod rope;
 mod segment;
 #[cfg(test)]
@@ -16,15 +18,16 @@ use std::ops::Range;
 pub(crate) use cache::KvCache;
 pub use cache::KvType;
 use cache::{Cell, step_by_length};
+use pages::{Page, SEGMENT, SEGMENT_BLOCKS, Segment};
 use plateau_models::{Config, Layer, Stretch};
+use record::RECORD_EXTRA;
 pub(crate) use rope::Rotations;
-use segment::{Page, Queries, Query, RECORD_EXTRA, SEGMENT, SEGMENT_BLOCKS, Segment, Workspace, attend};
+use segment::{Queries, Query, Workspace, attend};
 
 use super::simd::{Kernel, LANES, Lanes, Simd};
 use super::{Kernels, Rows, TASKS_PER_THREAD, TILE, with_tile_rows};
 use crate::Result;
 use crate::batch::Batch;
-use crate::blocks::BlockId;
 use crate::memory::{Buffer, Memory};
 use crate::threads::Disjoint;
 
@@ -179,9 +182,21 @@ impl Kernels {
                     records.slice(thread * records_each..(thread + 1) * records_each),
                 )
             };
-            let (head, rows) = (task / runs.len(), runs[task % runs.len()].clone());
+            let [(head, rows), (next_head, next_rows)] =
+                [task, (task + 1) % tasks].map(|task| (task / runs.len(), runs[task % runs.len()].clone()));
+            let following = (next_head, next_rows.start);
             let segments = if split { part..part + 1 } else { 0..segments };
-            cpu.run(Task { inputs, index, head, rows, segments, pairs, records, destination: &destination });
+            cpu.run(Task {
+                inputs,
+                index,
+                head,
+                rows,
+                following,
+                segments,
+                pairs,
+                records,
+                destination: &destination,
+            });
         });
         if split {
             // SAFETY: the job is over, and nothing else uses the first thread's share.
@@ -202,6 +217,8 @@ struct Task<'a> {
     index: usize,
     head: usize,
     rows: Range<usize>,
+    /// The head and first row that this thread will probably have next.
+    following: (usize, usize),
     segments: Range<usize>,
     pairs: &'a mut [[i32; TILE]],
     records: &'a mut [Lanes],
@@ -221,10 +238,9 @@ impl Kernel for Task<'_> {
 impl Task<'_> {
     #[inline(always)]
     fn attend<S: Simd, C: Cell>(self, s: S) {
-        let Attention { batch, cache, layer, .. } = self.inputs;
+        let Attention { batch, cache, .. } = self.inputs;
         let shape = cache.geometry.shape;
         let (record, tile_pairs) = (shape.record(), shape.vectors * LANES / 2);
-        let table = batch.table(&batch.rows[self.rows.start], layer);
         let mut heads = [Query::default(); QUERIES_PER_TASK];
         let mut work = Workspace::new();
 
@@ -246,14 +262,25 @@ impl Task<'_> {
                 let end = batch.rows[row].position + 1;
                 *query = Query {
                     scale: shape.score_scale(step, end - 1),
-                    start: end - layer.window.unwrap_or(end).min(end),
+                    start: self.inputs.first_seen(row),
                     end,
                 };
-                segment::clear(&mut sums[index * record..][..record]);
+                record::clear(&mut sums[index * record..][..record]);
             }
 
-            for number in self.segments.start.max(heads[0].start / SEGMENT)..self.segments.end {
-                let mut segment = self.inputs.segment::<C>(table, self.head, number);
+            let last = heads[heads.len() - 1].end.div_ceil(SEGMENT);
+            for number in self.segments.start.max(heads[0].start / SEGMENT)..self.segments.end.min(last) {
+                let (inputs, own) = (&self.inputs, (self.head, self.rows.start));
+                let (next, next_number) = match number + 1 < last {
+                    true => (own, number + 1),
+                    false => (self.following, inputs.first_seen(self.following.1) / SEGMENT),
+                };
+                let mut segment = Segment::<C> {
+                    start: number * SEGMENT,
+                    keys: inputs.pages(&cache.keys, own, number),
+                    values: inputs.pages(&cache.values, own, number),
+                    next_keys: Some(inputs.pages(&cache.keys, next, next_number)),
+                };
                 for (tile, heads) in heads.chunks(TILE).enumerate() {
                     if heads[heads.len() - 1].end <= segment.start {
                         continue;
@@ -264,7 +291,7 @@ impl Task<'_> {
                     for (index, query) in heads.iter().enumerate() {
                         if query.end > segment.start && query.start < segment.start + SEGMENT {
                             let sum = &mut sums[(tile * TILE + index) * record..][..record];
-                            segment::merge(s, sum, &latest[index * record..][..record]);
+                            record::merge(s, sum, &latest[index * record..][..record]);
                         }
                     }
                 }
@@ -277,7 +304,7 @@ impl Task<'_> {
                     Destination::Rows(stride, out) => {
                         let start = row * stride + (self.head * shape.group + member) * shape.head_dim;
                         // SAFETY: this task alone has this head of this row.
-                        segment::finish(s, sum, unsafe { out.slice(start..start + shape.head_dim) });
+                        record::finish(s, sum, unsafe { out.slice(start..start + shape.head_dim) });
                     }
                     Destination::Partials(partials) => {
                         let start = (self.index * shape.group + member) * record;
@@ -304,23 +331,27 @@ fn encode<S: Simd>(s: S, query: &[Lanes], index: usize, tile: &mut [[i32; TILE]]
     step
 }
 
-impl<'a> Attention<'a> {
+impl Attention<'_> {
+    /// The first position that a row attends to.
     #[inline(always)]
-    fn segment<C: Cell>(&self, table: &[BlockId], head: usize, number: usize) -> Segment<'a, C> {
-        let (keys, values, geometry) = (&*self.cache.keys, &*self.cache.values, self.cache.geometry);
-        let pages = |all: &'a [u8], number: usize| {
-            std::array::from_fn(|offset| {
-                // Past the end the last block stands in, and is not read.
-                let block = table[(number * SEGMENT_BLOCKS + offset).min(table.len() - 1)];
-                Page::new(&all[geometry.page_start(self.layer.place, head, block)..][..geometry.page_bytes])
-            })
-        };
-        Segment {
-            start: number * SEGMENT,
-            keys: pages(keys, number),
-            values: pages(values, number),
-            next_keys: Some(pages(keys, number + 1)),
-        }
+    fn first_seen(&self, row: usize) -> usize {
+        (self.batch.rows[row].position + 1).saturating_sub(self.layer.window.unwrap_or(usize::MAX))
+    }
+
+    /// Of one segment of the history of a head of a row.
+    #[inline(always)]
+    fn pages<'a, C: Cell>(
+        &self,
+        all: &'a [u8],
+        (head, row): (usize, usize),
+        number: usize,
+    ) -> [Page<'a, C>; SEGMENT_BLOCKS] {
+        let (table, geometry) = (self.batch.table(&self.batch.rows[row], self.layer), self.cache.geometry);
+        std::array::from_fn(|offset| {
+            // Past the end the last block stands in, and is not read.
+            let block = table[(number * SEGMENT_BLOCKS + offset).min(table.len() - 1)];
+            Page::new(&all[geometry.page_start(self.layer.place, head, block)..][..geometry.page_bytes])
+        })
     }
 }
 
@@ -341,13 +372,13 @@ impl Kernel for MergeSplit<'_> {
         let Self { shape, rows, segments, partials, record, out } = self;
         for task in 0..shape.kv_heads * rows {
             for member in 0..shape.group {
-                segment::clear(record);
+                record::clear(record);
                 for number in 0..segments {
                     let start = ((task * segments + number) * shape.group + member) * record.len();
-                    segment::merge(s, record, &partials[start..][..shape.record()]);
+                    record::merge(s, record, &partials[start..][..shape.record()]);
                 }
                 let head = task / rows * shape.group + member;
-                segment::finish(
+                record::finish(
                     s,
                     record,
                     &mut out.row_mut(task % rows)[head * shape.head_dim..][..shape.head_dim],

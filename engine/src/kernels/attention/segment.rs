@@ -1,17 +1,18 @@
-//! Attention of up to six queries over one segment of a sequence's history, and merging the results.
+//! Attention of up to six queries over one segment of a sequence's history.
 //!
 //! Segments begin at fixed positions and each has its own softmax, so a query's result is the same
 //! whether one thread folds its segments as it goes or several compute them side by side.
 
-use super::cache::{Cell, Pairs, Scales};
-use crate::blocks::BLOCK_TOKENS;
-use crate::kernels::TILE;
-use crate::kernels::math::{exp2, step};
-use crate::kernels::simd::{LANES, Lanes, Simd, prefetch};
+use std::array::from_fn;
 
-pub(super) const SEGMENT_BLOCKS: usize = 4;
-pub(super) const SEGMENT: usize = SEGMENT_BLOCKS * BLOCK_TOKENS;
-const BLOCK_VECTORS: usize = BLOCK_TOKENS / LANES;
+use super::cache::{Cell, Pairs};
+use super::pages::{BLOCK_VECTORS, SEGMENT, SEGMENT_BLOCKS, Segment};
+use super::record::RECORD_EXTRA;
+use crate::blocks::BLOCK_TOKENS;
+use crate::kernels::math::{exp2, step};
+use crate::kernels::simd::{LANES, Lanes, Simd};
+use crate::kernels::{TILE, unrolled};
+
 /// 256 tokens × 4,095 × 2,047 is just below 2³¹.
 const WEIGHT_LIMIT: f32 = 4095.0;
 
@@ -32,30 +33,6 @@ pub(super) struct Queries<'a> {
     pub pairs: &'a [[i32; TILE]],
 }
 
-/// One block of one head.
-#[derive(Clone, Copy)]
-pub(super) struct Page<'a, C> {
-    scales: &'a Scales,
-    cells: &'a [Pairs<C>],
-}
-
-impl<'a, C: Cell> Page<'a, C> {
-    #[inline(always)]
-    pub fn new(bytes: &'a [u8]) -> Self {
-        let (scales, cells) = bytes.split_at(size_of::<Scales>());
-        Self { scales: bytemuck::from_bytes(scales), cells: bytemuck::cast_slice(cells) }
-    }
-}
-
-pub(super) struct Segment<'a, C> {
-    /// The position of its first token.
-    pub start: usize,
-    pub keys: [Page<'a, C>; SEGMENT_BLOCKS],
-    pub values: [Page<'a, C>; SEGMENT_BLOCKS],
-    /// The next segment's keys, if this pass is the first over memory and should fetch ahead.
-    pub next_keys: Option<[Page<'a, C>; SEGMENT_BLOCKS]>,
-}
-
 #[repr(align(64))]
 pub(super) struct Workspace {
     scores: [[Lanes; SEGMENT / LANES]; TILE],
@@ -66,37 +43,6 @@ impl Workspace {
     #[inline(always)]
     pub fn new() -> Self {
         Self { scores: [[[0.0; _]; _]; _], weights: [[[0; _]; _]; _] }
-    }
-}
-
-// A query's result over some tokens is a record of vectors: the weighted sum of values, the softmax's
-// denominator spread over the lanes, and in every lane the score that both are relative to.
-pub(super) const RECORD_EXTRA: usize = 2;
-
-#[inline(always)]
-pub(super) fn clear(record: &mut [Lanes]) {
-    record.fill([0.0; LANES]);
-    record[record.len() - 1] = [f32::MIN; LANES];
-}
-
-#[inline(always)]
-pub(super) fn merge<S: Simd>(s: S, record: &mut [Lanes], other: &[Lanes]) {
-    let ([sums @ .., top], [other_sums @ .., other_top]) = (record, other) else { unreachable!() };
-    let highest = s.max(s.load(top), s.load(other_top));
-    let (keep, take) = (exp2(s, s.sub(s.load(top), highest)), exp2(s, s.sub(s.load(other_top), highest)));
-    for (sum, other) in sums.iter_mut().zip(other_sums) {
-        *sum = s.store(s.mul_add(s.load(other), take, s.mul(s.load(sum), keep)));
-    }
-    *top = s.store(highest);
-}
-
-/// Divides a record by its denominator, into a head of the output.
-#[inline(always)]
-pub(super) fn finish<S: Simd>(s: S, record: &[Lanes], out: &mut [f32]) {
-    let [sums @ .., total, _] = record else { unreachable!() };
-    let inverse = s.sum_lanes(s.load(total)).recip();
-    for (out, sum) in out.iter_mut().zip(sums.as_flattened()) {
-        *out = sum * inverse;
     }
 }
 
@@ -128,10 +74,9 @@ pub(super) fn attend<S: Simd, C: Cell, const N: usize>(
     let vectors = queries.pairs.len() * 2 / LANES;
     let mut steps = [0.0; N];
     for (index, record) in records.chunks_exact_mut(vectors + RECORD_EXTRA).take(N).enumerate() {
-        let Query { scale, start, end } = queries.heads[index];
-        let own = start.saturating_sub(segment.start)..end.saturating_sub(segment.start).min(SEGMENT);
         let weights = &mut work.weights[index][..tokens.div_ceil(LANES)];
-        steps[index] = softmax(s, &mut work.scores[index], own, scale, segment, weights, record);
+        steps[index] =
+            softmax::<S, C, N>(s, queries, index, segment, &mut work.scores[index], weights, record);
     }
 
     let mut first = 0;
@@ -157,27 +102,17 @@ fn score<S: Simd, C: Cell, const W: usize, const N: usize>(
 ) {
     let page = segment.keys[block];
     let mut dots = [[s.splat_int(0); W]; N];
-    let mut ahead = segment.values[block].cells.as_ptr().wrapping_add(first * queries.pairs.len());
-    if let Some(next_keys) = segment.next_keys.as_ref().filter(|_| first == 0) {
-        for vector in 0..BLOCK_VECTORS {
-            prefetch(segment.values[block].scales[vector].as_ptr().cast());
-            prefetch(next_keys[block].scales[vector].as_ptr().cast());
-        }
+    let mut turn = (block * BLOCK_VECTORS + first) * queries.pairs.len() / 4;
+    if first == 0 {
+        segment.fetch_scales(block);
     }
-    for (keys, pairs) in page.cells.as_chunks::<BLOCK_VECTORS>().0.iter().zip(queries.pairs) {
-        if segment.next_keys.is_some() {
-            fetch::<C, W>(&mut ahead);
-        }
-        let mut loaded = [s.splat_int(0); W];
-        for w in 0..W {
-            loaded[w] = C::load(s, &keys[first + w]);
-        }
-        for query in 0..N {
-            let pair = s.splat_int(pairs[query]);
-            for w in 0..W {
-                dots[query][w] = s.dot_pairs(dots[query][w], loaded[w], pair);
-            }
-        }
+    let keys = page.cells.as_chunks::<BLOCK_VECTORS>().0.as_chunks::<4>().0;
+    for (keys, pairs) in keys.iter().zip(queries.pairs.as_chunks::<4>().0) {
+        segment.fetch_while_scoring(turn, W);
+        turn += W;
+        unrolled!(S, pair in 0..4 {
+            add_products(s, &mut dots, from_fn(|w| &keys[pair][first + w]), from_fn(|query| &pairs[pair][query]));
+        });
     }
     for w in 0..W {
         let scales = s.load(&page.scales[first + w]);
@@ -188,38 +123,54 @@ fn score<S: Simd, C: Cell, const W: usize, const N: usize>(
     }
 }
 
+/// Adds the products of `W` vectors of cells with a pair of each query.
 #[inline(always)]
-fn fetch<C, const W: usize>(ahead: &mut *const Pairs<C>) {
+fn add_products<S: Simd, C: Cell, const W: usize, const N: usize>(
+    s: S,
+    sums: &mut [[S::I; W]; N],
+    cells: [&Pairs<C>; W],
+    pairs: [&i32; N],
+) {
+    let mut loaded = [s.splat_int(0); W];
     for w in 0..W {
-        prefetch(ahead.wrapping_add(w).cast());
+        loaded[w] = C::load(s, cells[w]);
     }
-    *ahead = ahead.wrapping_add(W);
+    for query in 0..N {
+        let pair = s.splat_int(*pairs[query]);
+        for w in 0..W {
+            sums[query][w] = s.dot_pairs(sums[query][w], loaded[w], pair);
+        }
+    }
 }
 
-/// Turns the scores of `visible` tokens into integer weights that include the values' scales, and zeroes the
+/// Turns the scores that one query sees into integer weights that include the values' scales, and zeroes the
 /// other weights. Fills in the record's denominator and top score, and returns the weights' step.
 #[inline(always)]
-fn softmax<S: Simd, C: Cell>(
+fn softmax<S: Simd, C: Cell, const N: usize>(
     s: S,
-    scores: &mut [Lanes; SEGMENT / LANES],
-    visible: std::ops::Range<usize>,
-    scale: f32,
+    queries: &Queries,
+    index: usize,
     segment: &Segment<C>,
+    scores: &mut [Lanes; SEGMENT / LANES],
     weights: &mut [[i16; LANES]],
     record: &mut [Lanes],
 ) -> f32 {
+    let Query { scale, start, end } = queries.heads[index];
+    let visible = start.saturating_sub(segment.start)..end.saturating_sub(segment.start).min(SEGMENT);
     let (hidden, tokens) = if visible.is_empty() { (0, 0) } else { (visible.start, visible.end) };
-    let scores = &mut scores[..tokens.div_ceil(LANES)];
-    scores.as_flattened_mut()[..hidden].fill(f32::NEG_INFINITY);
-    scores.as_flattened_mut()[tokens..].fill(f32::NEG_INFINITY);
+    let blocks = &mut scores.as_chunks_mut::<BLOCK_VECTORS>().0[..tokens.div_ceil(BLOCK_TOKENS)];
+    blocks.as_flattened_mut().as_flattened_mut()[..hidden].fill(f32::NEG_INFINITY);
+    blocks.as_flattened_mut().as_flattened_mut()[tokens..].fill(f32::NEG_INFINITY);
     let mut top = s.splat(f32::MIN);
-    for lanes in &*scores {
-        top = s.max(top, s.load(lanes));
+    for [a, b, c, d] in &*blocks {
+        top = s.max(top, s.max(s.max(s.load(a), s.load(b)), s.max(s.load(c), s.load(d))));
     }
+    let scores = &mut scores[..tokens.div_ceil(LANES)];
     let top = if tokens == 0 { f32::MIN } else { s.max_lane(top) * scale };
 
     let (mut total, mut largest) = (s.splat(0.0), s.splat(0.0));
     for (vector, lanes) in scores.iter_mut().enumerate() {
+        segment.fetch_while_weighing(index * SEGMENT / LANES + vector, N * SEGMENT / LANES);
         let probability = exp2(s, s.mul_add(s.load(lanes), s.splat(scale), s.splat(-top)));
         let value_scales = &segment.values[vector / BLOCK_VECTORS].scales[vector % BLOCK_VECTORS];
         let weight = s.mul(probability, s.load(value_scales));
@@ -252,31 +203,23 @@ impl<C: Cell, const N: usize> Mix<'_, C, N> {
     /// Does `W` vectors, and returns `W`.
     #[inline(always)]
     fn run<S: Simd, const W: usize>(&self, s: S, records: &mut [Lanes]) -> usize {
-        const PAIRS: usize = BLOCK_TOKENS / 2;
+        /// Eight tokens are four pairs.
+        const EIGHTS: usize = BLOCK_TOKENS / 8;
         let Self { segment, vectors, first, .. } = *self;
-        let weights: &[[[[i16; 2]; PAIRS]; SEGMENT_BLOCKS]; TILE] = bytemuck::cast_ref(&self.work.weights);
+        let weights: &[[[[i32; 4]; EIGHTS]; SEGMENT_BLOCKS]; TILE] = bytemuck::cast_ref(&self.work.weights);
         let mut sums = [[s.splat_int(0); W]; N];
+        let mut turn = first * SEGMENT / 8;
         for block in 0..self.tokens.div_ceil(BLOCK_TOKENS).min(SEGMENT_BLOCKS) {
-            let pairs = (self.tokens - block * BLOCK_TOKENS).div_ceil(2).min(PAIRS);
-            let mut ahead = match &segment.next_keys {
-                Some(pages) => pages[block].cells.as_ptr().wrapping_add(first * PAIRS),
-                None => std::ptr::null(),
-            };
-            for (pair, values) in (0..pairs).zip(segment.values[block].cells.chunks_exact(vectors)) {
-                if segment.next_keys.is_some() {
-                    fetch::<C, W>(&mut ahead);
-                }
-                let values = &values[first..first + W];
-                let mut loaded = [s.splat_int(0); W];
-                for w in 0..W {
-                    loaded[w] = C::load(s, &values[w]);
-                }
-                for query in 0..N {
-                    let weight = s.splat_int(bytemuck::cast(weights[query][block][pair]));
-                    for w in 0..W {
-                        sums[query][w] = s.dot_pairs(sums[query][w], loaded[w], weight);
-                    }
-                }
+            let values =
+                &segment.values[block].cells.as_chunks::<4>().0.as_chunks::<EIGHTS>().0[first..][..W];
+            // Past the last token the weights are zero.
+            for eight in 0..(self.tokens - block * BLOCK_TOKENS).div_ceil(8).min(EIGHTS) {
+                segment.fetch_while_mixing(turn, W);
+                turn += W;
+                unrolled!(S, pair in 0..4 {
+                    let weights = from_fn(|query| &weights[query][block][eight][pair]);
+                    add_products(s, &mut sums, from_fn(|w| &values[w][eight][pair]), weights);
+                });
             }
         }
         let records = &mut records[..N * (vectors + RECORD_EXTRA)];

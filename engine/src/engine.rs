@@ -70,8 +70,7 @@ impl Engine {
         options: &Options,
         reached: impl FnMut(Stage),
     ) -> Result<Self> {
-        let (config, tokenizer, draft) =
-            (model.config(), model.tokenizer().clone(), draft.filter(|_| options.draft_max > 0));
+        let (config, tokenizer, draft) = (model.config(), model.tokenizer().clone(), options.use_of(draft));
         draft.map_or(Ok(()), |draft| DraftModel::check(draft, &tokenizer))?;
         Footprint::predict_with_draft(model.blueprint(), draft.map(Model::blueprint), options)?
             .check_available()?;
@@ -133,12 +132,19 @@ impl Engine {
 
     /// Runs one batch: a token or more for every decoding request, and prompt chunks in the room that is left.
     /// It allocates nothing, on any thread.
+    ///
+    /// A request with a mask gets one token at most. If that was guessed, the next step runs no batch, and only
+    /// gives it the token after.
     pub fn step(&mut self) -> Step<'_> {
         let Self { scheduler, batch, forward, kernels, .. } = self;
         forward.profiler.start_step();
-        let decoding = scheduler.schedule();
-        let drafted_tokens = self.drafter.propose(scheduler, kernels);
-        scheduler.fill(batch);
+        batch.clear();
+        let (mut decoding, mut drafted_tokens) = (0, 0);
+        if !scheduler.resume_held() {
+            decoding = scheduler.schedule();
+            drafted_tokens = self.drafter.propose(scheduler, kernels);
+            scheduler.fill(batch);
+        }
         let (prefill_tokens, shape) = (batch.rows.len() - decoding - drafted_tokens, StepShape::of(batch));
         let sequences = scheduler.scheduled().count();
         forward.profiler.finish(Op::Schedule);

@@ -69,7 +69,7 @@ impl Footprint {
     ) -> Result<Self> {
         let mut memory = Memory::new(true);
         Buffers::new(&mut memory, blueprint, options, None, |_| {})?;
-        if let Some(draft) = draft.filter(|_| options.draft_max > 0) {
+        if let Some(draft) = options.use_of(draft) {
             DraftModel::new(&mut memory, draft, options, Capacity::new(&blueprint.config, options)?, None)?;
         }
         Ok(Self::of(&memory.regions))

@@ -62,6 +62,11 @@ impl Options {
         Self { sequences, pool_tokens, ..self }
     }
 
+    /// A draft model, unless no guesses are wanted.
+    pub(crate) fn use_of<T>(&self, draft: Option<T>) -> Option<T> {
+        draft.filter(|_| self.draft_max > 0)
+    }
+
     /// The keys and values that the pool holds, without their scales. A layer with a window holds fewer.
     pub fn kv_bytes(&self, config: &Config) -> Result<Bytes> {
         let (capacity, [full, windowed]) = (Capacity::new(config, self)?, config.layers_by_kind());

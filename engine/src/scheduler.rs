@@ -74,8 +74,16 @@ impl Scheduler {
         decoding
     }
 
+    /// Schedules only the sequences whose guesses are held, on the last batch's logits. False if there are none.
+    pub fn resume_held(&mut self) -> bool {
+        for sequence in self.sequences.iter_mut().take(self.running).filter(|sequence| sequence.draft.is_held)
+        {
+            (sequence.scheduled, sequence.first_row) = (sequence.pending(), sequence.first_row + 1);
+        }
+        self.scheduled().next().is_some()
+    }
+
     pub fn fill(&mut self, batch: &mut Batch) {
-        batch.clear();
         let mut logit_rows = 0;
         for sequence in self.sequences.iter_mut().take(self.running).filter(|sequence| sequence.scheduled > 0)
         {

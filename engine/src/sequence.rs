@@ -34,7 +34,7 @@ impl std::ops::SubAssign for Room {
 /// Every buffer has its final capacity from the start, so a step never grows one.
 pub(crate) struct Sequence {
     pub id: RequestId,
-    /// The prompt, then what has been generated, and within a step its draft.
+    /// The prompt, then what has been generated, and last its draft.
     pub tokens: Vec<TokenId>,
     pub prompt_len: usize,
     /// The length at which it ends.
@@ -139,13 +139,12 @@ impl Sequence {
     }
 
     /// How many more guesses it can take. They stay within its last block, so they cost no other sequence anything.
-    /// A mask is known for one token only.
     pub fn draft_room(&self) -> usize {
         let may_guess = self.pending() == 1 + self.draft.tokens
             && self.next_output == self.computed
             && self.computed >= self.prompt_len;
         let end = self.tokens.len().next_multiple_of(BLOCK_TOKENS).min(self.max_len - 1);
-        if may_guess && self.mask.is_none() { end - self.tokens.len() } else { 0 }
+        if may_guess { end - self.tokens.len() } else { 0 }
     }
 
     pub fn guess(&mut self, token: TokenId) {
@@ -172,6 +171,7 @@ impl Sequence {
     }
 
     /// Chooses tokens until one is not the guess in its place, and drops the guesses from there on.
+    /// A mask is good for one token, so under one the guesses after a right one are held.
     pub fn select(&mut self, logits: &Rows, sampler: &mut Sampler) {
         let Self { sampling, mask, tokens, prompt_len, rng, .. } = self;
         for position in tokens.len() - self.draft.tokens..=tokens.len() {
@@ -182,6 +182,10 @@ impl Sequence {
                 tokens.truncate(position);
                 tokens.push(token);
                 break;
+            }
+            if mask.is_some() {
+                self.scheduled = 1;
+                return self.draft.hold();
             }
         }
         let refused = self.computed + self.scheduled + 1 - tokens.len();

@@ -112,7 +112,7 @@ pub struct Step<'a> {
     /// Guesses that were tried, and those that turned out right.
     pub drafted_tokens: usize,
     pub accepted_tokens: usize,
-    /// Sequences that had rows in the batch.
+    /// Sequences that took part.
     pub sequences: usize,
     pub shape: StepShape,
     /// The time of each operation, if [`Options::profile`](crate::Options::profile) is set.

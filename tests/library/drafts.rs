@@ -1,7 +1,7 @@
 //! Speculation changes how many steps an answer takes, and nothing else.
 
 use fastrand::Rng;
-use plateau_engine::{Engine, Error, Finish, Footprint, Options, Request, RequestId, Sampling};
+use plateau_engine::{Engine, Error, Finish, Footprint, Options, Request, RequestId, Sampling, StepShape};
 use plateau_harness::{Hunt, Probe};
 use plateau_models::{Blueprint, Config, DType, Model, TokenId};
 
@@ -43,11 +43,17 @@ fn run(
             .iter()
             .filter(|_| rng.u8(..10) == 0)
             .for_each(|id| _ = engine.cancel(RequestId(*id as u64)));
-        let step = engine.step();
+        let (step, mut chosen) = (engine.step(), Vec::new());
         guesses = [guesses[0] + step.drafted_tokens, guesses[1] + step.accepted_tokens];
         for event in step.events() {
             let bits = event.logits.iter().map(|logit| logit.to_bits()).collect();
             transcripts[event.request.0 as usize].push((event.token, event.text.into(), event.finish, bits));
+            chosen.extend(event.generated.then_some((event.request, event.token)));
+        }
+        // As with a grammar, what may come next depends on what came last.
+        for (id, token) in chosen {
+            let mut rng = Rng::with_seed(token.0.into());
+            engine.allow(id, &[(); 16].map(|()| rng.u32(..) | rng.u32(..)));
         }
     }
     assert_eq!(engine.counters().free_blocks, engine.counters().total_blocks);
@@ -129,6 +135,25 @@ fn drafts_grow_when_they_are_right_and_vanish_when_they_are_refused_or_the_batch
     let [steps, tried, _] =
         tally(engine(Some(&model)), &sampled(Sampling { temperature: 100.0, ..Sampling::default() }), 1);
     assert!(steps > 590 && (1..150).contains(&tried), "{steps} {tried}");
+}
+
+#[test]
+fn under_a_mask_each_step_gives_one_token_and_few_run_a_batch() {
+    let mut engine = Engine::new(&tiny_model(), &Options::default()).unwrap();
+    let only = |token: usize| std::array::from_fn::<u32, 16, _>(|word| u32::from(word == 1) << token);
+    let id =
+        engine.submit(Request { mask: Some(only(0).into()), ..Request::new(vec![TokenId(9)], 600) }).unwrap();
+    let mut accepted = 0;
+    for position in 0..600 {
+        // A cycle of five, which is broken once.
+        let token = if position == 333 { 7 } else { position % 5 };
+        engine.allow(id, &only(token));
+        let step = engine.step();
+        assert_eq!(Vec::from_iter(step.events().map(|event| event.token.index())), [32 + token]);
+        assert_eq!(step.shape == StepShape::default(), step.accepted_tokens == 1);
+        accepted += step.accepted_tokens;
+    }
+    assert!(engine.is_idle() && accepted > 500, "{accepted}");
 }
 
 #[test]

@@ -82,17 +82,20 @@ impl Bench {
         let inputs = self.model.model.files();
         let (json, trace_file) = (output(&self.json, &inputs)?, output(&self.trace, &inputs)?);
         let load = Benchmark::from(self.load);
-        let draft = self.draft.blueprint()?;
-        let base = if draft.is_some() { self.engine.options() } else { self.engine.options_to_measure() };
+        let base = if self.draft.draft_model.is_some() {
+            self.engine.options()
+        } else {
+            self.engine.options_to_measure()
+        };
         let options = Options { profile: self.profile || trace_file.is_some(), ..base };
-        let blueprint = self.model.model.blueprint()?;
+        let (blueprint, draft) = (self.model.model.blueprint()?, self.draft.blueprint(&options)?);
         load.check_context(blueprint.config.context)?;
         Footprint::predict_with_draft(&blueprint, draft.as_ref(), &load.options(options.clone()))?
             .check_available()?;
 
         let (origin, mut trace) = (Instant::now(), Vec::new());
         let phases =
-            load.run_with_draft(self.model.open()?, self.draft.open()?, options.clone(), |step| {
+            load.run_with_draft(self.model.open()?, self.draft.open(&options)?, options.clone(), |step| {
                 trace.extend(trace_file.iter().flat_map(|_| trace_events(step, origin)));
             })?;
         let [prefill, decode] = phases.each_ref().map(|phase| phase.tokens_per_second());

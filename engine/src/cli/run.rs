@@ -112,11 +112,8 @@ impl Run {
 
     fn start(&self, model: &Model, tokens: usize) -> Result<Engine> {
         let pool_tokens = self.ctx_size.unwrap_or(tokens.min(model.config().context));
-        Ok(Engine::with_draft(
-            model,
-            self.draft.open()?.as_ref(),
-            &Options { sequences: 1, pool_tokens, ..self.engine.options() },
-        )?)
+        let options = Options { sequences: 1, pool_tokens, ..self.engine.options() };
+        Ok(Engine::with_draft(model, self.draft.open(&options)?.as_ref(), &options)?)
     }
 
     fn encode(&self, model: &Model, messages: &[Message]) -> Result<Vec<TokenId>> {

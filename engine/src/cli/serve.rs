@@ -201,7 +201,8 @@ impl Serve {
         let blueprint = self.model.model.blueprint()?;
         let pool_tokens = if self.ctx_size == 0 { blueprint.config.context } else { self.ctx_size as usize };
         let options = Options { sequences: self.parallel, pool_tokens, ..self.engine.options() };
-        let needed = Footprint::predict_with_draft(&blueprint, self.draft.blueprint()?.as_ref(), &options)?;
+        let needed =
+            Footprint::predict_with_draft(&blueprint, self.draft.blueprint(&options)?.as_ref(), &options)?;
         Footprint { scratch: Bytes(needed.scratch.0.saturating_add(self.request_memory.0)), ..needed }
             .check_available()?;
 
@@ -219,7 +220,7 @@ impl Serve {
         let own_pooling =
             || model.pooling().unwrap_or("mean").parse().map_err(|cause| format!("{cause}; see --pooling"));
         let (engine, name) = (
-            Engine::with_draft(&model, self.draft.open()?.as_ref(), &options)?,
+            Engine::with_draft(&model, self.draft.open(&options)?.as_ref(), &options)?,
             self.alias.unwrap_or(blueprint.name),
         );
         eprintln!(

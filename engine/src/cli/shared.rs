@@ -79,12 +79,15 @@ pub struct DraftArg {
 }
 
 impl DraftArg {
-    pub fn blueprint(&self) -> Result<Option<Blueprint>> {
-        Ok(self.draft_model.as_ref().map(Source::blueprint).transpose()?)
+    pub fn blueprint(&self, options: &Options) -> Result<Option<Blueprint>> {
+        Ok(options.use_of(self.draft_model.as_ref()).map(Source::blueprint).transpose()?)
     }
 
-    pub fn open(&self) -> Result<Option<Model>> {
-        Ok(self.draft_model.as_ref().map(|source| Model::open(&source.fetch()?)).transpose()?)
+    pub fn open(&self, options: &Options) -> Result<Option<Model>> {
+        Ok(options
+            .use_of(self.draft_model.as_ref())
+            .map(|source| Model::open(&source.fetch()?))
+            .transpose()?)
     }
 }
 

@@ -81,7 +81,7 @@ impl PlanArgs {
         };
         let mut plan = Plan::new(&Question {
             outline: &outline,
-            draft: self.draft.blueprint()?.filter(|_| options.draft_max > 0),
+            draft: self.draft.blueprint(&options)?,
             load,
             options,
             device: &device,

@@ -43,4 +43,4 @@ if FAULT == "load":
     for _ in range(int(sys.argv[3])):
         opener.open(f"http://127.0.0.1:{PORT}/embed?v=2", b'{"text": "a"}').read()
 else:
-    ThreadingHTTPServer(("127.0.0.1", PORT), Handler).serve_forever()
+    ThreadingHTTPServer(("127.0.0.1", PORT), Handler).serve_forever(poll_interval=0.9)

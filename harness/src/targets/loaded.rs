@@ -6,6 +6,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Result, bail, ensure};
 
+use super::activity::{Activity, Rounds};
 use super::address::Address;
 use super::driven::next_reading;
 use super::hunt::{Guard, Halt, Hunt};
@@ -13,29 +14,14 @@ use super::progress::Ticker;
 use super::watched::{End, Guarded, POLL, Program, SETTLING, START_UP, Target};
 use crate::evidence::{Evidence, Experiment, Gap, Sample, Trial, Work};
 use crate::investigate::wants_more_load;
-use crate::judge::judge;
+use crate::judge::{Verdict, judge};
 use crate::report::{Provenance, Report, Run};
 use crate::thresholds::SERVER_HORIZON;
 
-/// How long the program is watched with no load, to see what it does by itself.
+/// The least time that the program is watched with no load, to see what it does by itself.
 const IDLE_TIME: Duration = Duration::from_millis(500);
 /// A load that fails at first is tried again for this long, since a server may listen before it can answer.
 const FIRST_ANSWER: Duration = Duration::from_secs(20);
-/// A load has reached a program that it makes this many times as busy, or busy for this share of the time.
-const BUSIER: f64 = 2.0;
-const BUSY_SHARE: f64 = 0.05;
-
-/// The time that has passed, the processor time that the program took in it, and its allocations.
-#[derive(Default, Clone, Copy)]
-struct Activity([f64; 3]);
-
-impl Activity {
-    fn exceeds(self, idle: Self) -> bool {
-        let ([seconds, cpu, allocations], [idle_seconds, idle_cpu, idle_allocations]) = (self.0, idle.0);
-        let is_more = |loaded: f64, idle: f64| loaded / seconds > BUSIER * idle / idle_seconds;
-        cpu > BUSY_SHARE * seconds || is_more(cpu, idle_cpu) || is_more(allocations, idle_allocations)
-    }
-}
 
 struct Loaded<'a> {
     load: &'a OsStr,
@@ -46,7 +32,6 @@ struct Loaded<'a> {
     guard: Guard,
     ticker: Ticker,
     run: Run,
-    activity: Activity,
     report: Report,
     evidence: Evidence,
 }
@@ -66,21 +51,10 @@ pub(crate) fn watch(
     }
     let target = Target::open(program, false)?;
     let guard = hunt.guard(target.tree().totals().status.rss_bytes);
-    let (run, activity, evidence) = Default::default();
+    let (run, evidence) = Default::default();
     let (ticker, report) = (Ticker::new(true), Report::new(Provenance::here()));
-    let mut loaded = Loaded {
-        load,
-        address,
-        hunt,
-        target,
-        is_started_here,
-        guard,
-        ticker,
-        run,
-        activity,
-        report,
-        evidence,
-    };
+    let mut loaded =
+        Loaded { load, address, hunt, target, is_started_here, guard, ticker, run, report, evidence };
     let outcome = match loaded.warm_up() {
         Ok(Ok(())) => loaded.rounds(),
         Ok(Err(how)) => bail!("the command of --load failed: {how}"),
@@ -110,10 +84,14 @@ impl Loaded<'_> {
     fn measure<T>(&mut self, work: impl FnOnce(&mut Self) -> T) -> (T, Activity) {
         let now = |this: &Self| {
             let tree = this.target.tree();
-            [tree.seconds(), tree.cpu_seconds(), tree.allocations() as f64]
+            Activity {
+                seconds: tree.seconds(),
+                cpu_seconds: tree.cpu_seconds(),
+                allocations: tree.allocations() as f64,
+            }
         };
-        let (before, result, after) = (now(self), work(self), now(self));
-        (result, Activity(std::array::from_fn(|index| (after[index] - before[index]).abs())))
+        let (before, result) = (now(self), work(self));
+        (result, now(self).since(before))
     }
 
     /// Without an address, a program is ready when it listens, or else when it has gone quiet.
@@ -121,9 +99,9 @@ impl Loaded<'_> {
         let (start, mut last_busy) = (Instant::now(), Instant::now());
         let patience = if self.is_started_here { START_UP } else { SETTLING };
         while start.elapsed() < patience {
-            let (outcome, Activity([seconds, cpu, _])) = self.measure(|this| this.wait(10 * POLL));
+            let (outcome, activity) = self.measure(|this| this.wait(10 * POLL));
             outcome?;
-            last_busy = if cpu > BUSY_SHARE * seconds { Instant::now() } else { last_busy };
+            last_busy = if activity.is_busy() { Instant::now() } else { last_busy };
             let seems_ready =
                 || !self.is_started_here || last_busy.elapsed() > SETTLING || self.target.tree().listens();
             if self.address.map_or_else(seems_ready, Address::is_open) {
@@ -144,9 +122,9 @@ impl Loaded<'_> {
                 (End::Failure(_), _) if self.is_started_here && Instant::now() < deadline => {}
                 (End::Failure(how) | End::NotStarted(how), _) => return Ok(Err(how)),
             }
-            let (outcome, Activity([seconds, cpu, _])) = self.measure(|this| this.wait(IDLE_TIME));
+            let (outcome, activity) = self.measure(|this| this.wait(IDLE_TIME));
             outcome?;
-            if cpu > BUSY_SHARE * seconds && self.target.tree().seconds() < START_UP.as_secs_f64() {
+            if activity.is_busy() && self.target.tree().seconds() < START_UP.as_secs_f64() {
                 deadline = Instant::now() + FIRST_ANSWER;
             }
         }
@@ -173,6 +151,7 @@ impl Loaded<'_> {
         self.target.tree().start_afresh();
         self.run.start_bytes = self.target.tree().totals().sample().level();
         let (start, scope, mut due) = (Instant::now(), self.hunt.scope(SERVER_HORIZON, &[]), 1);
+        let (mut loads, mut verdict) = (Rounds::default(), Verdict::Clean);
         for rounds in 1.. {
             (self.run.work, self.run.seconds) =
                 (Work { rounds, ..Work::default() }, start.elapsed().as_secs_f64());
@@ -181,21 +160,35 @@ impl Loaded<'_> {
                 self.read();
                 let is_soaking = self.hunt.duration.is_some_and(|duration| start.elapsed() < duration);
                 let judgement = judge(&self.evidence, self.hunt.settings());
+                verdict = judgement.verdict;
                 if !is_soaking && !wants_more_load(&scope, &self.evidence.trials[0], &judgement) {
                     break;
                 }
             }
-            let (outcome, Activity(more)) = self.measure(Self::run_load);
-            self.activity.0.iter_mut().zip(more).for_each(|(total, more)| *total += more);
+            let (outcome, activity) = self.measure(Self::run_load);
+            loads.add(activity);
             if let (End::Failure(how) | End::NotStarted(how), _) = outcome? {
                 self.ticker.say(&self.target.last_lines());
                 return Err(Halt::Failed(format!("the load failed in round {}: {how}", rounds + 1)));
             }
         }
-        let (outcome, idle) = self.measure(|this| this.wait(IDLE_TIME));
-        self.evidence.gaps.extend((!self.activity.exceeds(idle)).then_some(Gap::IdleUnderLoad));
+        // A leak needs no proof that the load arrived.
+        let outcome = if verdict == Verdict::Leak { Ok(()) } else { self.compare_with_rest(&loads) };
         let elsewhere = self.address.filter(|address| !self.target.tree().listens_on(address.port()));
         self.evidence.gaps.extend(elsewhere.map(|address| Gap::OtherServer(address.to_string())));
+        outcome
+    }
+
+    fn compare_with_rest(&mut self, loads: &Rounds) -> Result<(), Halt> {
+        let end = Instant::now() + loads.rest().max(IDLE_TIME);
+        let (outcome, rest) = self.measure(|this| {
+            while Instant::now() < end {
+                this.ticker.show(format_args!("watching the program without the load"));
+                this.wait(10 * POLL)?;
+            }
+            Ok(())
+        });
+        self.evidence.gaps.extend((!loads.are_busier_than(rest)).then_some(Gap::IdleUnderLoad));
         outcome
     }
 

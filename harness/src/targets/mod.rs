@@ -1,6 +1,8 @@
 //! What is run: a subject in this process, a server, or a program that drives itself.
 
 #[cfg(feature = "cli")]
+mod activity;
+#[cfg(feature = "cli")]
 pub(crate) mod address;
 mod driven;
 mod hunt;

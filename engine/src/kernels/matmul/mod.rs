@@ -168,7 +168,7 @@ impl<F: Format> Kernel for StripProduct<'_, F> {
     fn run<S: Simd>(self, s: S) {
         let Task { rows, tiles, .. } = self.task;
         // A strip that is read several times stays in cache, and the next one is fetched a little on each pass.
-        let passes = tiles.len() * if S::WIDE || rows.len() <= TILE / 2 { 1 } else { 2 };
+        let passes: usize = tiles.clone().map(|tile| passes::<S>(rows.end - tile * TILE)).sum();
         let size = size_of_val(self.weights);
         let next = self.weights.as_ptr().cast::<u8>().wrapping_add(size - size / passes);
         let mut ahead = Ahead::new(next, size, size_of::<F::Weights>().div_ceil(passes * F::Input::SPAN));
@@ -178,6 +178,12 @@ impl<F: Format> Kernel for StripProduct<'_, F> {
     }
 }
 
+/// How often a tile of so many rows reads a strip: narrow registers hold the sums of only half of it.
+#[inline(always)]
+fn passes<S: Simd>(rows: usize) -> usize {
+    if S::WIDE || rows <= TILE / 2 { 1 } else { 2 }
+}
+
 #[inline(always)]
 fn multiply_tile<S: Simd, F: Format, const N: usize>(
     s: S,
@@ -185,7 +191,7 @@ fn multiply_tile<S: Simd, F: Format, const N: usize>(
     tile: usize,
     ahead: &mut Ahead,
 ) {
-    if S::WIDE || N <= TILE / 2 {
+    if passes::<S>(N) == 1 {
         multiply_vectors::<S, F, 2, N>(s, product, tile, 0, ahead);
     } else {
         for first in 0..2 {

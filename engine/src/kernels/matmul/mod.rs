@@ -23,7 +23,7 @@ pub(crate) use matrix::{Layout, Matrix};
 
 use super::ahead::Ahead;
 use super::math::{gelu, silu};
-use super::simd::{Cpu, Kernel, Lanes, Simd};
+use super::simd::{Cpu, Kernel, Lanes, Simd, prefetch};
 use super::{Kernels, Rows, TASKS_PER_THREAD, TILE, with_tile_rows};
 use crate::threads::Disjoint;
 use plateau_models::Activation;
@@ -210,6 +210,19 @@ fn multiply_vectors<S: Simd, F: Format, const W: usize, const N: usize>(
 ) {
     let StripProduct { task, weights, out, finish, .. } = *product;
     let inputs = task.input.tile::<F::Input>(tile);
+    let places = |token: usize| {
+        let start = (tile * TILE + token) * out.stride + 2 * task.strip + first;
+        // SAFETY: this task alone has this strip's columns of this tile's rows, and takes one row's at a time.
+        unsafe { out.data.slice(start..start + W) }
+    };
+    if let Finish::Add = finish {
+        // They are a row apart, and have left the cache since the last layer.
+        for token in 0..N {
+            for place in places(token) {
+                prefetch(place.as_ptr().cast());
+            }
+        }
+    }
     let mut sums = [[s.splat(0.0); W]; N];
     for (weights, inputs) in weights.iter().zip(inputs) {
         F::accumulate(s, weights, first, inputs, &mut sums, ahead);
@@ -221,9 +234,7 @@ fn multiply_vectors<S: Simd, F: Format, const W: usize, const N: usize>(
         }
     }
     for (token, products) in products.iter().enumerate() {
-        let start = (tile * TILE + token) * out.stride + 2 * task.strip + first;
-        // SAFETY: this task alone has this strip's columns of this tile's rows.
-        for (place, product) in unsafe { out.data.slice(start..start + W) }.iter_mut().zip(products) {
+        for (place, product) in places(token).iter_mut().zip(products) {
             *place = match finish {
                 Finish::Store => *product,
                 Finish::Add => s.store(s.add(s.load(place), s.load(product))),

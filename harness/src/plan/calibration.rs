@@ -51,12 +51,14 @@ fn locate(op: Op, shape: &StepShape, cost: &Cost) -> (&'static str, f64, f64) {
 }
 
 impl Calibration {
-    /// The saved calibration for this machine and these options, or a new one if there is none or `again`.
+    /// The saved calibration for this machine, this build and these options, or a new one if there is none or `again`.
     pub fn get(options: &Options, again: bool) -> Result<Self> {
-        let Provenance { cpu, version, .. } = Provenance::here();
+        let Provenance { cpu, .. } = Provenance::here();
         let machine = format!("{cpu}; {} threads, {} kernels", options.threads, options.isa);
         let mut hasher = DefaultHasher::new();
-        (&machine, version, options.kv_type.to_string()).hash(&mut hasher);
+        // Kernels change between builds of one version.
+        let build = fs::metadata(std::env::current_exe()?)?.modified()?;
+        (&machine, build, options.kv_type.to_string()).hash(&mut hasher);
         let folder = cache_folder()?;
         let path = folder.join(format!("calibration-{:016x}.json", hasher.finish()));
         // A saved calibration that does not open is only a cache, and is made again.

@@ -1,7 +1,5 @@
 //! A persistent pool whose dispatch allocates nothing.
 
-#[cfg(all(test, target_arch = "x86_64"))]
-mod checked;
 mod cores;
 mod disjoint;
 mod protocol;

@@ -1,7 +1,6 @@
 //! The pool's protocol under loom, which tries the orders and the stale reads that the memory model allows.
 
-#[allow(clippy::duplicate_mod, reason = "it is compiled a second time on loom's atomics")]
-#[path = "protocol.rs"]
+#[path = "../engine/src/threads/protocol.rs"]
 mod protocol;
 
 mod sync {

@@ -5,7 +5,7 @@ use std::array::from_fn;
 use bytemuck::cast;
 use half::{bf16, f16};
 
-use super::{LANES, Lanes, Simd, byte_mask};
+use super::{BYTE_BIAS, LANES, Lanes, Simd, byte_mask};
 
 #[derive(Clone, Copy)]
 pub(crate) struct Portable;
@@ -53,7 +53,8 @@ impl Simd for Portable {
         as_float(a: Ints) -> Lanes { cast(a) }
         dot_quads(sum: Ints, a: Ints, b: Ints) -> Ints {
             let (a, b): ([u8; 4 * LANES], [i8; 4 * LANES]) = (cast(a), cast(b));
-            from_fn(|i| (4 * i..4 * i + 4).fold(sum[i], |sum, j| sum.wrapping_add(i32::from(a[j]) * i32::from(b[j]))))
+            let weight = |j: usize| if BYTE_BIAS == 0 { i32::from(a[j].cast_signed()) } else { i32::from(a[j]) };
+            from_fn(|i| (4 * i..4 * i + 4).fold(sum[i], |sum, j| sum.wrapping_add(weight(j) * i32::from(b[j]))))
         }
         insert_bits(into: Ints, source: &[u8; 4 * LANES], from: u32, to: u32, width: u32) -> Ints {
             let source: Ints = cast(*source);

@@ -10,7 +10,12 @@ import pydantic
 
 URL, KEY = sys.argv[1:3]
 client = openai.OpenAI(base_url=URL, api_key=KEY, max_retries=0)
-QUESTION = [{"role": "user", "content": [{"type": "text", "text": "What is the capital of France?"}]}]
+QUESTION = [
+    {
+        "role": "user",
+        "content": [{"type": "text", "text": "What is the capital of France? Answer in one word."}],
+    }
+]
 
 
 class City(pydantic.BaseModel):

@@ -15,21 +15,16 @@ const CHUNK: usize = 256;
 /// What `llama-perplexity` scores: the second half of each of the first `chunks` of the text.
 fn perplexities(model: &Path, chunks: usize) -> [f64; 2] {
     let text = outside_file("reference/coriolanus.txt");
-    let ran = llama_cpp("llama-perplexity")
-        .args(["-t", "2", "-c", &CHUNK.to_string(), "--chunks", &chunks.to_string(), "-m"])
-        .arg(model)
-        .arg("-f")
-        .arg(&text)
-        .run();
-    let theirs = (ran.out + &ran.errors)
-        .split_once("PPL = ")
-        .unwrap_or_else(|| panic!("{}", ran.errors))
-        .1
-        .split(' ')
-        .next()
-        .unwrap()
-        .parse()
-        .unwrap();
+    let mut command = llama_cpp("llama-perplexity");
+    command.args(["-t", "2", "-c", &CHUNK.to_string(), "--chunks", &chunks.to_string(), "-m"]);
+    command.arg(model).arg("-f").arg(&text);
+    // A thread writes its log, and on a busy machine it may exit before the last lines are out.
+    let theirs = (0..5).find_map(|_| {
+        let ran = command.run();
+        assert_eq!(ran.code, 0, "{}", ran.errors);
+        (ran.out + &ran.errors).split_once("PPL = ")?.1.split_once(' ')?.0.parse().ok()
+    });
+    let theirs = theirs.expect("llama-perplexity prints a perplexity");
 
     let tokenizer = Model::open(model).unwrap().tokenizer().clone();
     let tokens = tokenizer.encode(&fs::read_to_string(text).unwrap(), true, Specials::AsText);

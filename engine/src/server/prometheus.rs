@@ -102,7 +102,7 @@ fn requests(page: &mut Page, m: &Metrics) {
     let by_reason = [("stop", m.stopped), ("length", m.cut_short), ("abort", m.cancelled)];
     let by_reason = by_reason.map(|(reason, count)| ("", label("finished_reason", reason), count as f64));
     page.family("counter", "vllm:request_success_total", "Sequences by how they ended.", by_reason);
-    page.counter("plateau_requests_cancelled_total", "Sequences whose client hung up.", m.cancelled as f64);
+    page.counter("plateau_requests_cancelled_total", "Sequences whose client hung up or whose request failed.", m.cancelled as f64);
     page.counter("plateau_requests_rejected_total", "Requests answered with 429.", *m.by_status.get(&429).unwrap_or(&0) as f64);
     page.counter(
         "plateau_preemptions_total vllm:num_preemptions_total",

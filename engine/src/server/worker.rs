@@ -124,7 +124,11 @@ impl Worker {
                     self.open.insert(self.engine.submit(request).expect("the request was checked"), open);
                     self.queue.extend(Some(job).filter(|job| job.choices_left() > 0));
                 }
-                Err(error) => job.client.send(Err(error)),
+                // Memory is short, or the client has hung up since the queue was last looked through.
+                Err(error) => {
+                    self.metrics.lock().cancelled += job.choices_left() as u64;
+                    job.client.send(Err(error));
+                }
             }
         }
     }

@@ -228,12 +228,16 @@ fn keys_and_origins_are_checked() {
 fn a_full_queue_answers_429_and_a_hang_up_frees_its_blocks() {
     // The slowest kernels, so that the first request outlasts the test.
     let server = serve("--parallel 1 --max-queue 2 --ctx-size 16384 --kernels portable");
-    let clients = [true, false, true].map(|stream| server.open(stream));
-    server.wait_for("requests_waiting", 2);
-    server.post("/v1/completions", &json!({"prompt": "a"}), 429);
-    drop(clients);
-    server.wait_for("requests_cancelled_total", 3);
-    server.wait_for("kv_blocks_free", 256);
+    // Many times, so that some clients go just as their turn comes.
+    for round in 1..=100 {
+        let clients = [true, false, true].map(|stream| server.open(stream));
+        server.wait_for("requests_waiting", 2);
+        server.post("/v1/completions", &json!({"prompt": "a"}), 429);
+        drop(clients);
+        server.wait_for("requests_cancelled_total", 3 * round);
+        server.wait_for("requests_waiting", 0);
+        server.wait_for("kv_blocks_free", 256);
+    }
 }
 
 #[test]

@@ -5,8 +5,8 @@
 
 use super::simd::prefetch;
 
-pub(super) const CACHE_LINE: usize = 64;
-pub(super) const STREAMS: usize = 4;
+const CACHE_LINE: usize = 64;
+const STREAMS: usize = 4;
 const STREAM_BYTES: usize = 4 << 10;
 /// A stretch of memory whose quarters are fetched side by side.
 const WINDOW: usize = STREAMS * STREAM_BYTES;

@@ -5,11 +5,10 @@
 
 use super::cache::{Cell, Pairs, Scales};
 use crate::blocks::BLOCK_TOKENS;
-use crate::kernels::ahead::STREAMS;
 use crate::kernels::simd::{LANES, prefetch};
 
-/// Each is a stream to fetch.
-pub(super) const SEGMENT_BLOCKS: usize = STREAMS;
+/// Each is fetched as a stream of its own. A segment is rounded as a whole, so the logits depend on this.
+pub(super) const SEGMENT_BLOCKS: usize = 4;
 pub(super) const SEGMENT: usize = SEGMENT_BLOCKS * BLOCK_TOKENS;
 pub(super) const BLOCK_VECTORS: usize = BLOCK_TOKENS / LANES;
 

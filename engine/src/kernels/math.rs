@@ -14,6 +14,12 @@ pub(super) fn round<S: Simd>(s: S, x: S::F) -> S::F {
     s.sub(s.add(x, s.splat(ROUNDER)), s.splat(ROUNDER))
 }
 
+/// `round(x * factor)`, without a rounding of the product first.
+#[inline(always)]
+pub(super) fn round_product<S: Simd>(s: S, x: S::F, factor: f32) -> S::F {
+    s.sub(s.mul_add(x, s.splat(factor), s.splat(ROUNDER)), s.splat(ROUNDER))
+}
+
 /// 2ˣ for x up to 127, within 4 parts in a million. Exactly 1 at 0, and exactly 0 from −127 down.
 #[inline(always)]
 pub(super) fn exp2<S: Simd>(s: S, x: S::F) -> S::F {

@@ -7,7 +7,7 @@ use bytemuck::Pod;
 use plateau_models::DType;
 
 use crate::kernels::ahead::Ahead;
-use crate::kernels::math::{ROUNDER, SMALLEST_STEP, reduce_each};
+use crate::kernels::math::{SMALLEST_STEP, reduce_each, round_product};
 use crate::kernels::simd::{LANES, Lanes, Simd};
 use crate::kernels::{BLOCK, TILE};
 
@@ -91,10 +91,7 @@ impl Rounded {
         let (mut quants, mut whole) = ([[[0; LANES]; 2]; LANES], [[s.splat(0.0); LANES]; 2]);
         for (index, (block, inverse)) in blocks.iter().zip(inverses).enumerate() {
             for half in 0..2 {
-                whole[half][index] = s.sub(
-                    s.mul_add(s.load(&block[half]), s.splat(inverse), s.splat(ROUNDER)),
-                    s.splat(ROUNDER),
-                );
+                whole[half][index] = round_product(s, s.load(&block[half]), inverse);
                 quants[index][half] = s.round_i8(whole[half][index]);
             }
         }

@@ -8,7 +8,7 @@ use super::bits::{Line, Planes, QUADS};
 use super::blocks::{k_factor, k_floats, k_quants};
 use super::format::{Encoding, Form, Format, Sums};
 use crate::kernels::ahead::Ahead;
-use crate::kernels::math::{ROUNDER, largest_magnitude, reduce_each, step};
+use crate::kernels::math::{largest_magnitude, reduce_each, round_product, step};
 use crate::kernels::simd::{LANES, Lanes, Simd};
 use crate::kernels::{BLOCK, TILE, unrolled};
 
@@ -44,8 +44,7 @@ impl Encoding for LongBlock {
             let scale = step(largest_magnitude(s, values), 127.0);
             let (mut whole, mut quants) = ([s.splat(0.0); LANES], [[0; LANES]; LANES]);
             for index in 0..LANES {
-                let biased = s.mul_add(s.load(&values[index]), s.splat(scale.recip()), s.splat(ROUNDER));
-                whole[index] = s.sub(biased, s.splat(ROUNDER));
+                whole[index] = round_product(s, s.load(&values[index]), scale.recip());
                 quants[index] = s.round_i8(whole[index]);
             }
             let halves = reduce_each::<S, false>(s, whole);

@@ -71,9 +71,9 @@ pub(super) fn attach(process: &Process, shim: &[u8], socket: &str) -> Result<()>
         let mut code = image.code().filter(|_| is_glibc);
         code.find_map(|code| Some(code.start + memchr::memmem::find(&memory.bytes(code), SIGRETURN)?))
     };
-    let is_static = is_static(process).map_err(|cause| refusal(process, cause))?;
-    let way_back =
-        find(process, sigreturn)?.filter(|_| !is_static).context("it does not use glibc as a library")?;
+    let no_glibc = "it does not use glibc as a library";
+    ensure!(!is_static(process).map_err(|cause| refusal(process, cause))?, no_glibc);
+    let way_back = find(process, sigreturn)?.context(no_glibc)?;
     ensure!(!sockets::is_in_another_network(process), "it is in another container; run the harness there");
     let status = fs::read_to_string(process.path("status")).unwrap_or_default();
     ensure!(

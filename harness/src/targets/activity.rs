@@ -11,7 +11,7 @@ const BUSY_SHARE: f64 = 0.05;
 const ROUNDS_OF_REST: f64 = 3.0;
 
 /// What a program did in a stretch of time.
-#[derive(Default, Clone, Copy)]
+#[derive(Clone, Copy)]
 pub(super) struct Activity {
     pub seconds: f64,
     pub cpu_seconds: f64,

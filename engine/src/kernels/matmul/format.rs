@@ -83,7 +83,7 @@ impl Rounded {
             s.mul(reduce_each::<S, true>(s, magnitudes), s.splat(127f32.recip())),
             s.splat(SMALLEST_STEP),
         );
-        // ROUNDER has two significant bits. Rounding two away here makes their product exact.
+        // `math::ROUNDER` has two significant bits. Rounding two away here makes their product exact.
         let spread = s.mul(exact, s.splat(5.0));
         let scales = s.sub(spread, s.sub(spread, exact));
         let inverses = s.store(s.div(s.splat(1.0), scales));

@@ -198,7 +198,7 @@ pub(super) fn series(progress: &[f64], values: &[f64], caution: Caution) -> Cour
         kept[index] = if kept[index] > kept[index - 1] + dip { kept[index] } else { kept[index - 1] }
     });
     // Between two troughs the floor has risen to the second already, so only the troughs are looked at.
-    // The foot of the next tooth is low too, but it climbs much faster than the floor does.
+    // The foot of the next tooth is low too, but it has begun a climb that is much faster than the floor's.
     let is_steep = |to: usize| {
         values[to] - values[to - 1]
             > ALIKE_STEPS * (kept[last] - kept[0]) * (progress[to] - progress[to - 1]) / length
@@ -206,7 +206,7 @@ pub(super) fn series(progress: &[f64], values: &[f64], caution: Caution) -> Cour
     let is_trough = |&index: &usize| {
         [0, last].contains(&index)
             || values[index] <= kept[index] + WITHIN_NOISE * noise
-                && !(is_steep(index) && is_steep(index + 1))
+                && !(values[index] > values[index - 1] && is_steep(index + 1))
     };
     let (at, troughs): (Vec<f64>, Vec<f64>) =
         (0..=last).filter(is_trough).map(|index| (progress[index] / length, kept[index])).unzip();
@@ -263,7 +263,7 @@ mod tests {
     }
 
     #[test]
-    fn a_ramp_under_a_sawtooth_is_hardly_ever_left_undecided() {
+    fn a_ramp_under_a_sawtooth_is_rising_wherever_the_readings_fall() {
         let caution =
             Caution { plateau: PLATEAU, may_be_one_buffer: true, epoch_readings: 3, least_noise: 0.0 };
         let is_missed = |seed: &u64| {
@@ -280,7 +280,7 @@ mod tests {
                 readings.into_iter().map(|(tick, value)| (tick as f64 / end, value)).unzip();
             series(&progress, &values, caution).trend != Trend::Rising
         };
-        assert!((0..1000).filter(is_missed).count() <= 5);
+        assert_eq!((0..5000).find(is_missed), None);
     }
 
     #[test]

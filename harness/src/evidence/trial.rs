@@ -50,8 +50,8 @@ pub(crate) enum Gap {
     FewMarks(usize),
     /// The process did too little steady work between starting up and ending.
     NoSteadyPart(Option<String>),
-    /// The readings swing too much to bound growth by less than this.
-    Noise(u64),
+    /// The readings of this trial swing too much to bound growth by less than `bytes`.
+    Noise { bytes: u64, workload: Option<usize>, experiment: Experiment },
     /// A collected heap had this much in memory from the start, and can fill that without a sign.
     CollectedHeap(u64),
 }

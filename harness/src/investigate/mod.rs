@@ -3,7 +3,7 @@
 #[cfg(test)]
 mod tests;
 
-use crate::evidence::{Evidence, Experiment, Trial, Work};
+use crate::evidence::{Evidence, Experiment, Gap, Trial, Work};
 use crate::judge::{Case, Judgement, Trend, Verdict};
 use crate::thresholds::{CAP_SLACK, FURTHEST, Horizon, LEAST_REQUESTS, LEAST_ROUNDS, MOST_LEAKED_HANDLES};
 
@@ -71,9 +71,17 @@ pub(crate) fn wants_more_load(scope: &Scope, trial: &Trial, judgement: &Judgemen
         _ if rounds < LEAST_ROUNDS => true,
         _ if open().any(|case| case.verdict() == Verdict::Leak) => when_steady,
         _ if open().next().is_some() => when_undecided || rounds < 3 * LEAST_ROUNDS,
+        _ if is_noisy(trial, judgement) => when_undecided,
         _ if judgement.faint.iter().any(|case| case.trend == Trend::Rising) => when_steady,
         _ => when_flat,
     }
+}
+
+/// Whether its swings rule out `clean`. More readings find more of its troughs, which bound growth more closely.
+fn is_noisy(trial: &Trial, judgement: &Judgement) -> bool {
+    judgement.gaps.iter().any(|gap| {
+        matches!(*gap, Gap::Noise { workload, experiment, .. } if (workload, experiment) == (trial.workload, trial.experiment))
+    })
 }
 
 struct Inquiry<'a> {
@@ -163,10 +171,10 @@ impl Inquiry<'_> {
             return !is_past_horizon || is_undecided && can_go_further || self.can_pass_cap(trial, grown);
         }
 
-        // What is merely faint must leave time for the other workloads.
+        // What is merely faint or noisy must leave time for the other workloads.
         let fair_share = (self.seconds_left + trial.seconds) / (self.waiting().count() + 2) as f64;
         let mut faint = Self::cases(&self.judgement.faint, trial.workload, Experiment::NewInputs);
-        if faint.any(|case| case.trend == Trend::Rising)
+        if (faint.any(|case| case.trend == Trend::Rising) || is_noisy(trial, self.judgement))
             && !self.is_reached(&trial.work)
             && trial.seconds < fair_share
         {

@@ -3,7 +3,7 @@
 use fastrand::Rng;
 
 use super::{Scope, Step, next};
-use crate::evidence::{Evidence, Experiment, Runtime, Trial, Work};
+use crate::evidence::{Evidence, Experiment, Gap, Runtime, Trial, Work};
 use crate::judge::simulator::{Mode, Program};
 use crate::judge::{Cause, Judgement, Settings, Verdict, judge};
 use crate::thresholds::SERVER_HORIZON;
@@ -11,20 +11,24 @@ use crate::thresholds::SERVER_HORIZON;
 /// The bytes that a server keeps for good, by workload, by experiment and by request.
 type Keeps = fn(usize, Experiment, u64) -> f64;
 
-/// Two workloads with one request to a round. Gives the trials that were run, and how long each was.
-fn investigate(
-    keeps: Keeps,
-    seconds_per_request: f64,
-    budget_seconds: f64,
-) -> (Judgement, Vec<(usize, Experiment, u64)>) {
-    let scope = Scope {
+fn scope(budget_seconds: f64) -> Scope {
+    Scope {
         horizon: SERVER_HORIZON,
         new_rounds: vec![u64::MAX; 2],
         rounds: 2,
         budget_seconds,
         cache_limit: None,
         room_bytes: u64::MAX,
-    };
+    }
+}
+
+/// Two workloads with one request to a round. Gives the trials that were run, and how long each was.
+fn investigate(
+    keeps: Keeps,
+    seconds_per_request: f64,
+    budget_seconds: f64,
+) -> (Judgement, Vec<(usize, Experiment, u64)>) {
+    let scope = scope(budget_seconds);
     let mut evidence = Evidence::planning(["steady", "tiny"].into_iter());
     loop {
         let judgement = judge(&evidence, Settings::default());
@@ -113,6 +117,23 @@ fn the_controls_tell_the_causes_apart() {
 fn a_faint_rise_on_a_slow_server_is_followed_until_it_is_certain() {
     let (judgement, trials) = investigate(|_, _, _| 200.0, 1.0, 600.0);
     assert_eq!(judgement.verdict, Verdict::Leak, "{trials:?}");
+}
+
+#[test]
+fn a_trial_whose_swings_could_hide_a_leak_goes_on_as_far_as_the_horizon_and_its_share_of_time() {
+    let experiment = Experiment::NewInputs;
+    let goes_on = |noisy_workload: usize, requests: u64, seconds: f64| {
+        let mut evidence = Evidence::planning(["steady", "tiny"].into_iter());
+        let work = Work { rounds: requests, requests, ..Work::default() };
+        evidence.trials.push(Trial { workload: Some(0), experiment, work, seconds, records: Vec::new() });
+        let noise = Gap::Noise { bytes: 1 << 30, workload: Some(noisy_workload), experiment };
+        let judgement = Judgement { gaps: vec![noise], ..judge(&evidence, Settings::default()) };
+        matches!(next(&scope(600.0), &evidence, &judgement, 600.0 - seconds, true), Some(Step::Continue(_)))
+    };
+    assert_eq!(
+        [goes_on(0, 300, 1.0), goes_on(1, 300, 1.0), goes_on(0, 2500, 1.0), goes_on(0, 300, 250.0)],
+        [true, false, false, false]
+    );
 }
 
 #[test]

@@ -204,7 +204,9 @@ impl Process<'_> {
         let (widest, room) = (self.tolerance.unwrap_or(widest), self.room_in_collected_heap(part));
         let is_too_roomy = room > widest.max(NOTABLE * COLLECTED_TOLERANCE);
         let is_too_noisy = hidden > widest.max(room);
-        is_too_roomy.then_some(Gap::CollectedHeap(room)).or(is_too_noisy.then_some(Gap::Noise(hidden)))
+        let noise =
+            Gap::Noise { bytes: hidden, workload: self.trial.workload, experiment: self.trial.experiment };
+        is_too_roomy.then_some(Gap::CollectedHeap(room)).or(is_too_noisy.then_some(noise))
     }
 }
 

@@ -111,7 +111,7 @@ impl Report {
                  with a small heap that is not touched in advance",
                 size(*bytes)
             ),
-            Gap::Noise(bytes) => format!(
+            Gap::Noise { bytes, .. } => format!(
                 "memory swings so much that growth of {} could hide in it; watch for longer, or accept that with --tolerance",
                 size(*bytes)
             ),

@@ -6,11 +6,11 @@ use crate::batch::Batch;
 use crate::blocks::BLOCK_TOKENS;
 use crate::draft::{DraftModel, Drafter};
 use crate::footprint::Buffers;
-use crate::forward::Forward;
 use crate::kernels::{Kernels, Rows};
 use crate::memory::Memory;
 use crate::options::Capacity;
 use crate::profile::Op;
+use crate::runner::Runner;
 use crate::sampler::Sampler;
 use crate::scheduler::Scheduler;
 use crate::sequence::Sequence;
@@ -36,7 +36,7 @@ pub struct Counters {
 pub struct Engine {
     scheduler: Scheduler,
     batch: Batch,
-    forward: Forward,
+    runner: Box<dyn Runner>,
     drafter: Drafter,
     kernels: Kernels,
     samplers: Vec<Mutex<Sampler>>,
@@ -76,7 +76,7 @@ impl Engine {
             .check_available()?;
         let capacity = Capacity::new(config, options)?;
         let (mut kernels, mut memory) = (Kernels::new(options.isa, options.threads)?, Memory::new(false));
-        let Buffers { forward, samplers, pools } =
+        let Buffers { runner, samplers, pools } =
             Buffers::new(&mut memory, model.blueprint(), options, Some((model, &mut kernels)), reached)?;
         let draft = draft.map(|draft| {
             DraftModel::new(&mut memory, draft.blueprint(), options, capacity, Some((draft, &mut kernels)))
@@ -85,7 +85,7 @@ impl Engine {
         Ok(Self {
             scheduler: Scheduler::new(pools, capacity, options.prefill_first),
             batch: Batch::with_capacity(Some(&capacity)),
-            forward,
+            runner,
             drafter: Drafter::new(config, capacity.rows.min(options.draft_max + 1), draft.transpose()?),
             kernels,
             samplers,
@@ -136,8 +136,8 @@ impl Engine {
     /// A request with a mask gets one token at most. If that was guessed, the next step runs no batch, and only
     /// gives it the token after.
     pub fn step(&mut self) -> Step<'_> {
-        let Self { scheduler, batch, forward, kernels, .. } = self;
-        forward.profiler.start_step();
+        let Self { scheduler, batch, runner, kernels, .. } = self;
+        runner.profiler().start_step();
         batch.clear();
         let (mut decoding, mut drafted_tokens) = (0, 0);
         if !scheduler.resume_held() {
@@ -147,16 +147,12 @@ impl Engine {
         }
         let (prefill_tokens, shape) = (batch.rows.len() - decoding - drafted_tokens, StepShape::of(batch));
         let sequences = scheduler.scheduled().count();
-        forward.profiler.finish(Op::Schedule);
+        runner.profiler().finish(Op::Schedule);
 
         if !batch.rows.is_empty() {
-            forward.run_layers(batch, kernels);
-            scheduler.pool_states(forward.hidden_states(batch));
-            forward.run_head(batch, kernels);
+            runner.run(batch, kernels, &mut |states| scheduler.pool_states(states));
         }
-
-        let logits = &forward.scratch.logits;
-        select(scheduler, logits, &self.samplers, &mut kernels.pool);
+        select(scheduler, runner.logits(), &self.samplers, &mut kernels.pool);
 
         let mut kept_rows = 0;
         self.outputs.clear();
@@ -164,7 +160,7 @@ impl Engine {
             self.outputs.take(sequence, &self.tokenizer);
             kept_rows += sequence.scheduled;
         });
-        forward.profiler.finish(Op::Sample);
+        runner.profiler().finish(Op::Sample);
         Step {
             prefill_tokens,
             decode_tokens: kept_rows - prefill_tokens,
@@ -172,9 +168,9 @@ impl Engine {
             accepted_tokens: kept_rows - prefill_tokens - decoding,
             sequences,
             shape,
-            spans: &forward.profiler.spans,
+            spans: runner.spans(),
             outputs: &self.outputs,
-            logits,
+            logits: runner.logits(),
         }
     }
 

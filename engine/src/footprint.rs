@@ -6,9 +6,9 @@ use plateau_models::{Blueprint, Bytes};
 
 use crate::blocks::BlockPool;
 use crate::draft::DraftModel;
-use crate::forward::{Forward, Loading};
 use crate::memory::{Memory, Purpose, Region};
 use crate::options::Capacity;
+use crate::runner::{self, Loading, Runner};
 use crate::sampler::Sampler;
 use crate::sequence::Pools;
 use crate::window::WindowPool;
@@ -18,7 +18,7 @@ use crate::{Available, Error, Options, Result, Stage};
 pub const REQUEST_MEMORY: Bytes = Bytes::mib(96);
 
 pub(crate) struct Buffers {
-    pub forward: Forward,
+    pub runner: Box<dyn Runner>,
     /// One for each thread that can have a sequence to itself.
     pub samplers: Vec<Mutex<Sampler>>,
     pub pools: Pools,
@@ -33,7 +33,7 @@ impl Buffers {
         mut reached: impl FnMut(Stage),
     ) -> Result<Self> {
         let capacity = Capacity::new(&blueprint.config, options)?;
-        let forward = Forward::new(memory, blueprint, options, &capacity, loading, &mut reached)?;
+        let runner = runner::new(memory, blueprint, options, &capacity, loading, &mut reached)?;
         let samplers = (0..capacity.threads.min(capacity.sequences))
             .map(|_| Sampler::new(memory, capacity.vocab).map(Mutex::new));
         let (samplers, main) = (samplers.collect::<Result<_>>()?, BlockPool::new(memory, capacity.blocks)?);
@@ -44,7 +44,7 @@ impl Buffers {
             })
             .transpose()?;
         reached(Stage::Scratch);
-        Ok(Self { forward, samplers, pools: Pools { main, windows } })
+        Ok(Self { runner, samplers, pools: Pools { main, windows } })
     }
 }
 

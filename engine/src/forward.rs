@@ -1,37 +1,47 @@
-//! The forward pass, from a batch of tokens to the logits of its output rows.
+//! The forward pass on the CPU, from a batch of tokens to the logits of its output rows.
 
-use plateau_models::{Blueprint, Config, Layer, Model, Role, Rotation, Scales};
+use plateau_models::{Blueprint, Config, Layer, Role, Rotation, Scales};
 
 use crate::batch::{Batch, Output};
-use crate::kernels::Kernels;
 use crate::kernels::attention::{Attention, KvCache};
+use crate::kernels::{Kernels, Rows};
 use crate::memory::Memory;
 use crate::options::Capacity;
 use crate::pooling::HiddenState;
 use crate::profile::{Op, Profiler};
+use crate::runner::{Loading, Runner, TakeStates};
 use crate::scratch::{Mixture, Scratch};
 use crate::weights::Weights;
-use crate::{Options, Result};
+use crate::{Options, Result, Span, Stage};
 
 pub(crate) struct Forward {
-    pub config: Config,
-    pub ropes: Vec<Rotation>,
-    pub weights: Weights,
+    config: Config,
+    ropes: Vec<Rotation>,
+    weights: Weights,
     /// For the layers without a window, and for those with one.
-    pub caches: [KvCache; 2],
-    pub scratch: Scratch,
-    pub profiler: Profiler,
+    caches: [KvCache; 2],
+    scratch: Scratch,
+    profiler: Profiler,
 }
 
-/// What fills the buffers. A dry run has none.
-pub(crate) type Loading<'a> = (&'a Model, &'a mut Kernels);
+impl Runner for Forward {
+    fn run(&mut self, batch: &mut Batch, kernels: &mut Kernels, take_states: TakeStates) {
+        self.run_layers(batch, kernels);
+        take_states(&mut self.hidden_states(batch));
+        self.run_head(batch, kernels);
+    }
 
-/// The parts of start-up, each reported when it is complete.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub enum Stage {
-    Weights,
-    KvCache,
-    Scratch,
+    fn logits(&self) -> &Rows {
+        &self.scratch.logits
+    }
+
+    fn profiler(&mut self) -> &mut Profiler {
+        &mut self.profiler
+    }
+
+    fn spans(&self) -> &[Span] {
+        &self.profiler.spans
+    }
 }
 
 impl Forward {
@@ -63,12 +73,8 @@ impl Forward {
         })
     }
 
-    pub fn has_windows(&self) -> bool {
-        self.config.window.is_some()
-    }
-
     /// Adds the batch to the KV cache, and leaves it with only the rows that have an output.
-    pub fn run_layers(&mut self, batch: &mut Batch, kernels: &mut Kernels) {
+    fn run_layers(&mut self, batch: &mut Batch, kernels: &mut Kernels) {
         self.embed(batch, kernels);
         self.profiler.finish(Op::Embed);
         for index in 0..self.config.layers {
@@ -207,14 +213,14 @@ impl Forward {
     }
 
     /// Those that the batch asks for, after [`Self::run_layers`].
-    pub fn hidden_states<'a>(&'a self, batch: &'a Batch) -> impl Iterator<Item = HiddenState<'a>> {
+    fn hidden_states<'a>(&'a self, batch: &'a Batch) -> impl Iterator<Item = HiddenState<'a>> {
         let norm = self.weights.norm(None, Role::OutputNorm).expect("every model has one");
         let rows = batch.rows.iter().enumerate().filter(|(_, row)| row.output == Some(Output::HiddenState));
         rows.map(move |(index, _)| HiddenState { residual: self.scratch.residual.row(index), norm })
     }
 
     /// Ends the pass with a row of logits for each row that asks for one.
-    pub fn run_head(&mut self, batch: &mut Batch, kernels: &mut Kernels) {
+    fn run_head(&mut self, batch: &mut Batch, kernels: &mut Kernels) {
         let Self { config, weights, scratch: s, .. } = self;
         s.keep(batch, |row| row.output == Some(Output::Logits));
         if batch.rows.is_empty() {

@@ -6,10 +6,10 @@
 use plateau_models::{Blueprint, Model, TokenId, Tokenizer};
 
 use crate::batch::Batch;
-use crate::forward::{Forward, Loading};
 use crate::kernels::Kernels;
 use crate::memory::Memory;
 use crate::options::Capacity;
+use crate::runner::{self, Loading, Runner};
 use crate::scheduler::Scheduler;
 use crate::{Error, Options, Result};
 
@@ -19,7 +19,8 @@ const LEAST_CONFIDENCE: f32 = 0.3;
 const NEGLIGIBLE: f32 = 12.0;
 
 pub(crate) struct DraftModel {
-    forward: Forward,
+    runner: Box<dyn Runner>,
+    has_windows: bool,
     batch: Batch,
     /// The tokens that both models have. Their embeddings are padded to different sizes.
     vocab: usize,
@@ -45,7 +46,8 @@ impl DraftModel {
         };
         Ok(Self {
             batch: Batch::with_capacity(loading.as_ref().map(|_| &capacity)),
-            forward: Forward::new(memory, blueprint, &options, &capacity, loading, |_| {})?,
+            runner: runner::new(memory, blueprint, &options, &capacity, loading, |_| {})?,
+            has_windows: capacity.window.is_some(),
             vocab: blueprint.config.vocab.min(capacity.vocab),
         })
     }
@@ -68,23 +70,22 @@ impl DraftModel {
     pub fn extend(&mut self, scheduler: &mut Scheduler, mut spare: usize, kernels: &mut Kernels) {
         self.batch.clear();
         for sequence in scheduler.scheduled() {
-            sequence.add_to_draft_batch(&mut self.batch, sequence.scheduled, self.forward.has_windows());
+            sequence.add_to_draft_batch(&mut self.batch, sequence.scheduled, self.has_windows);
         }
         while !self.batch.rows.is_empty() {
             self.batch.rows.iter_mut().for_each(|row| row.token.0 = row.token.0.min(self.vocab as u32 - 1));
-            self.forward.run_layers(&mut self.batch, kernels);
-            self.forward.run_head(&mut self.batch, kernels);
+            self.runner.run(&mut self.batch, kernels, &mut |_| {});
             self.batch.clear();
             for (row, sequence) in
                 scheduler.scheduled().filter(|sequence| sequence.draft.confidence.is_some()).enumerate()
             {
-                let (token, probability) = likeliest(&self.forward.scratch.logits.row(row)[..self.vocab]);
+                let (token, probability) = likeliest(&self.runner.logits().row(row)[..self.vocab]);
                 let so_far = sequence.draft.confidence.take().unwrap_or(0.0) * probability;
                 if spare > 0 && so_far >= LEAST_CONFIDENCE {
                     spare -= 1;
                     sequence.guess(token);
                     sequence.draft.confidence = (spare > 0 && sequence.draft_room() > 0).then_some(so_far);
-                    sequence.add_to_draft_batch(&mut self.batch, 1, self.forward.has_windows());
+                    sequence.add_to_draft_batch(&mut self.batch, 1, self.has_windows);
                 }
             }
         }

@@ -1,0 +1,51 @@
+//! What stands between the scheduler and the arithmetic: a batch goes in, and logits or hidden states come out.
+
+use plateau_models::{Blueprint, Model};
+
+use crate::batch::Batch;
+use crate::forward::Forward;
+use crate::kernels::{Kernels, Rows};
+use crate::memory::Memory;
+use crate::options::Capacity;
+use crate::pooling::HiddenState;
+use crate::profile::Profiler;
+use crate::{Options, Result, Span};
+
+/// What fills the buffers. A dry run has none.
+pub(crate) type Loading<'a> = (&'a Model, &'a mut Kernels);
+
+/// Takes the hidden states that a batch asked for, in the order of its rows.
+pub(crate) type TakeStates<'a> = &'a mut dyn FnMut(&mut dyn Iterator<Item = HiddenState<'_>>);
+
+/// The parts of start-up, each reported when it is complete.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Stage {
+    Weights,
+    KvCache,
+    Scratch,
+}
+
+/// A model's weights, KV cache and activations on one device.
+pub(crate) trait Runner: Send + Sync {
+    /// Adds the batch to the KV cache and computes its outputs, without allocating. It may remove rows from `batch`.
+    fn run(&mut self, batch: &mut Batch, kernels: &mut Kernels, take_states: TakeStates);
+
+    /// A row for each row of the last batch that asked for logits.
+    fn logits(&self) -> &Rows;
+
+    fn profiler(&mut self) -> &mut Profiler;
+
+    /// What the profiler has of the last step.
+    fn spans(&self) -> &[Span];
+}
+
+pub(crate) fn new(
+    memory: &mut Memory,
+    blueprint: &Blueprint,
+    options: &Options,
+    capacity: &Capacity,
+    loading: Option<Loading>,
+    reached: impl FnMut(Stage),
+) -> Result<Box<dyn Runner>> {
+    Ok(Box::new(Forward::new(memory, blueprint, options, capacity, loading, reached)?))
+}

@@ -93,6 +93,10 @@ pub const NOTABLE_FILE_BYTES: u64 = 64 << 10;
 pub const NOTABLE_RETENTION: f64 = 0.2;
 /// Growth this many times smaller than another in the same function is taken to go with it.
 pub const DWARFED: u64 = 4;
+/// A GPU's total grows by up to this many times its blocks, since the driver gives a block of over 1 MiB pages of 2 MiB.
+pub const GPU_ROUNDING: u64 = 2;
+/// And by one more segment of PyTorch's allocator.
+pub const GPU_SEGMENT_BYTES: u64 = 20 << 20;
 /// One block for each leaked thread, of up to this size, is its name or its closure.
 pub const THREAD_RECORD_BYTES: u64 = 64;
 /// Sites that rise steadily speak for their line if they have this share of its pace.

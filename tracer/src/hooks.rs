@@ -104,6 +104,20 @@ pub fn release<H: Host>(block: Pointer, call: impl FnOnce()) {
     call();
 }
 
+/// Records memory that has just been allocated on a GPU, in place of any that was recorded at that address.
+#[inline(always)]
+pub fn add_on_gpu<H: Host>(address: usize, size: usize, gpu: u8) {
+    if let Some(_inside) = Inside::enter().filter(|_| address != 0) {
+        record::<H>(address as Pointer, size, Kind::Gpu(gpu), None);
+    }
+}
+
+pub fn remove_on_gpu(address: usize) {
+    if let Some((_inside, table)) = Inside::enter().zip(active::table()) {
+        table.blocks.remove(address);
+    }
+}
+
 /// # Safety
 /// As for `mmap`.
 #[inline(always)]

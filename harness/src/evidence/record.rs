@@ -77,6 +77,9 @@ pub(crate) struct Birth {
 pub(crate) struct Site {
     pub stack: StackId,
     pub is_mapping: bool,
+    /// The number of the GPU that its blocks are on.
+    #[serde(default)]
+    pub gpu: Option<u8>,
     /// Whether it is made in starting a thread.
     pub is_of_a_thread: bool,
     pub cohorts: Vec<Cohort>,

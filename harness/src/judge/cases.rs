@@ -178,7 +178,7 @@ impl Scene<'_> {
     /// A case for what rose and then stopped, if that is worth telling.
     fn bounded(&self, source: Source, mut suspects: Vec<Suspect>) -> Option<Case> {
         let least = match source {
-            Source::Heap | Source::Mapping | Source::Gauge(Quantity::SharedFiles) => {
+            Source::Heap | Source::Mapping | Source::Gpu(_) | Source::Gauge(Quantity::SharedFiles) => {
                 (NOTABLE * self.tolerance.blocks).max(NOTABLE_BYTES)
             }
             Source::Gauge(

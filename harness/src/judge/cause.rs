@@ -27,8 +27,8 @@ named_enum! {
         PageCache = "page-cache",
         /// A server that had been answering began to fail requests.
         FailingRequests = "failing-requests",
-/// Memory on a GPU keeps rising.
-GpuLeak = "gpu-leak",
+        /// Memory on a GPU keeps rising.
+        GpuLeak = "gpu-leak",
     }
 }
 

@@ -5,7 +5,7 @@ use super::cause::Cause;
 use super::curve::{self, Trend};
 use super::suspects::{self, Source, Suspect};
 use super::window::{self, Window};
-use crate::evidence::{Evidence, Experiment, Quantity, Stacks, Trial, Unit};
+use crate::evidence::{Evidence, Experiment, Quantity, Site, Stacks, Trial, Unit};
 use crate::thresholds::{LONGEST_WAITS, MANY_STEPS, PACE_IN_CONTROL, WARM_UP};
 
 /// The same line or gauge in each process of a control.
@@ -21,8 +21,10 @@ fn counterparts<'a>(case: &Case, control: &'a Trial, stacks: &Stacks) -> Vec<(Wi
             }),
             // Entries of a cache move between the callers that store them, so those count together.
             _ => {
-                let sites =
-                    Vec::from_iter(record.sites.iter().filter(|site| places.contains(&place(site.stack))));
+                let is_alike = |site: &&Site| {
+                    site.gpu.is_some() == case.source.is_on_a_gpu() && places.contains(&place(site.stack))
+                };
+                let sites = Vec::from_iter(record.sites.iter().filter(is_alike));
                 (!sites.is_empty()).then(|| suspects::of_sites(&sites, part.for_sites()))
             }
         };
@@ -93,7 +95,7 @@ pub(super) fn name(case: &mut Case, evidence: &Evidence) {
 }
 
 fn cause(case: &Case) -> Option<Cause> {
-    use Quantity::{AddressSpace, Device, MappedFile, StrayFiles, Touched, Unexplained};
+    use Quantity::{AddressSpace, MappedFile, StrayFiles, Touched, Unexplained};
     let is_mapping = matches!(case.source, Source::Mapping | Source::Gauge(AddressSpace | Unexplained));
     // A program that drives itself allows no control, so its steady growth is a leak as far as can be told.
     let repeats = case.rises_on_repeats.or((case.experiment == Experiment::Observed).then_some(true));
@@ -106,8 +108,11 @@ fn cause(case: &Case) -> Option<Cause> {
         (_, Trend::Rising, ..) if case.source.is_count() && case.experiment != Experiment::Survey => {
             Some(Cause::ResourceLeak)
         }
-        (Source::Gauge(Device), Trend::Rising, Some(true), _)
-        | (Source::Gauge(Device), Trend::Rising, _, Some(true)) => Some(Cause::GpuLeak),
+        (_, Trend::Rising, Some(true), _) | (_, Trend::Rising, _, Some(true))
+            if case.source.is_on_a_gpu() =>
+        {
+            Some(Cause::GpuLeak)
+        }
         (_, Trend::Rising, Some(true), _) | (_, Trend::Rising, _, Some(true)) if is_mapping => {
             Some(Cause::MappingLeak)
         }

@@ -8,7 +8,7 @@ use super::cause::{Cause, Verdict};
 use super::curve::Trend;
 use super::suspects::Source;
 use crate::evidence::{Code, Experiment, FrameId, Quantity, Stacks};
-use crate::thresholds::{DWARFED, THREAD_RECORD_BYTES};
+use crate::thresholds::{DWARFED, GPU_ROUNDING, GPU_SEGMENT_BYTES, THREAD_RECORD_BYTES};
 
 fn path(case: &Case, stacks: &Stacks) -> Vec<FrameId> {
     case.stack().map(|stack| stacks.path(stack)).unwrap_or_default()
@@ -42,6 +42,24 @@ fn is_leaked_threads(case: &Case) -> bool {
     case.source == Source::Gauge(Quantity::Threads) && case.verdict() == Verdict::Leak
 }
 
+/// Blocks on a GPU come with small records on the host, and the GPU's total shows them a second time.
+fn belongs_to_gpu_blocks(case: &Case, main: &Case, stacks: &Stacks) -> bool {
+    let is_no_worse = case.verdict() <= main.verdict();
+    let is_alike = (case.trend == Trend::Level) == (main.trend == Trend::Level);
+    match (main.source, case.source) {
+        (Source::Gpu(_), Source::Gauge(Quantity::Device)) => {
+            is_no_worse
+                && is_alike
+                && case.processes.iter().all(|process| main.processes.contains(process))
+                && case.bytes <= GPU_ROUNDING * main.bytes + GPU_SEGMENT_BYTES
+        }
+        (Source::Gpu(_), Source::Heap | Source::Mapping) => {
+            is_no_worse && is_alike && case.bytes * DWARFED <= main.bytes && share_a_cause(main, case, stacks)
+        }
+        _ => main.source == case.source && is_no_worse && is_alike && share_a_cause(main, case, stacks),
+    }
+}
+
 /// Whether `case` is only another view of `main`, or goes with it.
 fn belongs_to(case: &Case, main: &Case, stacks: &Stacks) -> bool {
     use Quantity::{AddressSpace, Resident, Touched, Unexplained};
@@ -52,6 +70,9 @@ fn belongs_to(case: &Case, main: &Case, stacks: &Stacks) -> bool {
         return case.is_of_a_thread
             || is_one_for_each
             || matches!(case.source, Source::Gauge(AddressSpace | Unexplained));
+    }
+    if main.source.is_on_a_gpu() || case.source.is_on_a_gpu() {
+        return belongs_to_gpu_blocks(case, main, stacks);
     }
     // An allocator's overhead grows with a leak, and so do the pages of a leaked buffer.
     let is_shadow = matches!(case.source, Source::Gauge(Unexplained | Touched | Resident | AddressSpace))
@@ -81,6 +102,11 @@ fn absorb(main: &mut Case, other: Case, stacks: &Stacks) {
     if is_same_memory {
         return;
     }
+    main.container =
+        main.container.into_iter().chain(own_container(&other, stacks)).max_by_key(|share| share.bytes);
+    if main.source.is_on_a_gpu() != other.source.is_on_a_gpu() {
+        return;
+    }
     main.late_bytes =
         main.late_bytes.or(other.late_bytes).map(|_| (main.steady_bytes() + other.steady_bytes()) as u64);
     main.bytes += other.bytes;
@@ -92,8 +118,6 @@ fn absorb(main: &mut Case, other: Case, stacks: &Stacks) {
     if main.kept.len() == other.kept.len() && main.source == other.source {
         main.kept.iter_mut().zip(&other.kept).for_each(|(own, other)| *own += other);
     }
-    main.container =
-        main.container.into_iter().chain(own_container(&other, stacks)).max_by_key(|share| share.bytes);
     main.shares.extend(other.shares);
     main.processes.extend(
         other.processes.into_iter().filter(|process| !main.processes.contains(process)).collect::<Vec<_>>(),
@@ -110,7 +134,11 @@ pub(super) fn within_trial(mut cases: Vec<Case>, faint: &[Case], stacks: &Stacks
         (unjoined.source, unjoined.cause) = (Source::Gauge(Quantity::Threads), Some(Cause::ResourceLeak));
         unjoined.object = Some("threads that have ended and were never joined".into());
     }
-    cases.sort_by_key(|case| Reverse((is_leaked_threads(case), case.verdict(), case.bytes)));
+    // A GPU's total comes after the blocks that may explain it.
+    let is_gpu_total = |case: &Case| case.source == Source::Gauge(Quantity::Device);
+    cases.sort_by_key(|case| {
+        Reverse((is_leaked_threads(case), case.verdict(), !is_gpu_total(case), case.bytes))
+    });
     let mut merged: Vec<Case> = Vec::new();
     for case in cases {
         match merged.iter_mut().find(|main| belongs_to(&case, main, stacks)) {

@@ -235,6 +235,7 @@ impl Program {
         let site = |(line, cohorts)| Site {
             stack: stack(stacks, &[line]),
             is_mapping: false,
+            gpu: None,
             is_of_a_thread: false,
             cohorts,
             births: Vec::new(),

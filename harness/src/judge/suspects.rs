@@ -58,10 +58,20 @@ impl Tolerance {
 pub(crate) enum Source {
     Heap,
     Mapping,
+    /// Blocks on the GPU of this number.
+    Gpu(u8),
     Gauge(Quantity),
 }
 
 impl Source {
+    pub fn of(site: &Site) -> Self {
+        site.gpu.map_or(if site.is_mapping { Self::Mapping } else { Self::Heap }, Self::Gpu)
+    }
+
+    pub fn is_on_a_gpu(self) -> bool {
+        matches!(self, Self::Gpu(_) | Self::Gauge(Quantity::Device))
+    }
+
     pub fn is_count(self) -> bool {
         matches!(self, Self::Gauge(quantity) if quantity.is_count())
     }
@@ -130,7 +140,7 @@ pub(super) fn of_sites<'a>(sites: &[&'a Site], window: &Window) -> Suspect<'a> {
         let ((course, kept), last) = (history.course(window), window.len() - 1);
         let blocks = curve::floor(&history.blocks);
         Suspect {
-            source: if sites[0].is_mapping { Source::Mapping } else { Source::Heap },
+            source: Source::of(sites[0]),
             stack: Some(sites[0].stack),
             site: Some(sites[0]),
             gauge: None,
@@ -200,7 +210,7 @@ pub(super) fn sites<'a>(record: &'a Record, window: &Window, stacks: &Stacks) ->
         let history = History::new(&[site], window);
         if history.has_changed() {
             by_allocator
-                .entry((site.is_mapping, stacks.allocator(site.stack)))
+                .entry((Source::of(site), stacks.allocator(site.stack)))
                 .or_default()
                 .push((site, history));
         }
@@ -213,12 +223,13 @@ pub(super) fn sites<'a>(record: &'a Record, window: &Window, stacks: &Stacks) ->
         suspects.iter().filter(|suspect| !suspect.course.is_open() && !suspect.follows_largest_call),
     );
     level.sort_by(|a, b| b.level.total_cmp(&a.level));
-    let swinging = level
-        .iter()
-        .filter_map(|suspect| suspect.site)
-        .filter(|site| History::new(&[site], window).has_freed());
-    let swinging = Vec::from_iter(swinging);
-    let together = (swinging.len() > 1).then(|| of_sites(&swinging, window));
+    let mut swinging: BTreeMap<Option<u8>, Vec<&Site>> = BTreeMap::new();
+    for site in level.iter().filter_map(|suspect| suspect.site) {
+        if History::new(&[site], window).has_freed() {
+            swinging.entry(site.gpu).or_default().push(site);
+        }
+    }
+    let together = swinging.values().filter(|sites| sites.len() > 1).map(|sites| of_sites(sites, window));
     suspects.extend(together.filter(|together| {
         together.course.trend == Trend::Rising && together.bytes() >= together.level / 2.0
     }));

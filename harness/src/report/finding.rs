@@ -43,6 +43,8 @@ pub struct Finding {
     pub parts: Vec<Part>,
     /// What grew, where there is no stack to say.
     pub object: Option<String>,
+    /// The GPU that its blocks are on, such as `cuda:0`. It is not known of a finding that has no stack.
+    pub device: Option<String>,
     /// Empty unless there were several.
     pub processes: Vec<String>,
     pub first_call: Option<u64>,

@@ -167,8 +167,10 @@ fn finding(case: &Case, evidence: &Evidence, available_bytes: Option<u64>) -> Fi
         && case.bytes > 0
         && !case.source.is_count()
         && !matches!(case.cause, Some(Cause::KvLeak | Cause::GpuLeak));
+    let device = if let Source::Gpu(number) = case.source { Some(format!("cuda:{number}")) } else { None };
     let object = match case.source {
         _ if case.cause == Some(Cause::AllocatorRetention) => Some("the allocator's free pages".into()),
+        Source::Gpu(_) => device.as_ref().map(|device| format!("GPU memory on {device}")),
         Source::Mapping => Some("mappings made with mmap".into()),
         Source::Gauge(Quantity::AddressSpace) => {
             Some("address space that came from neither malloc nor mmap".into())
@@ -187,8 +189,10 @@ fn finding(case: &Case, evidence: &Evidence, available_bytes: Option<u64>) -> Fi
         && case.source == Source::Gauge(Quantity::Resident)
         && heap_tools.is_none()
         && record.is_none_or(|record| record.gauge(Quantity::FreeChunks).is_none());
-    let of_holding =
-        holding.as_ref().filter(|_| is_open && case.source == Source::Heap).and_then(holding::advice);
+    let of_holding = holding
+        .as_ref()
+        .filter(|_| is_open && matches!(case.source, Source::Heap | Source::Gpu(_)))
+        .and_then(holding::advice);
     Finding {
         cause: case.cause,
         verdict: Some(case.verdict()),
@@ -209,6 +213,7 @@ fn finding(case: &Case, evidence: &Evidence, available_bytes: Option<u64>) -> Fi
         per: has_rate.then_some(unit),
         bytes_per: has_rate.then(|| (case.steady_bytes() / units).ceil() as u64),
         object,
+        device,
         processes: case.processes.clone(),
         first_call: case.first_call,
         phase: case.phase,
@@ -326,9 +331,13 @@ fn advice(case: &Case) -> String {
     }
     match case.cause {
         Some(Cause::Leak) if case.source == Source::Gauge(Quantity::SharedFiles) => "Unlink or truncate each one when the work that made it ends.",
+        Some(Cause::GpuLeak) if matches!(case.source, Source::Gpu(_)) => {
+            "Free it, or stop keeping it, when the work that made it ends. Of a PyTorch tensor, keep .item() or \
+             .detach().cpu() instead."
+        }
         Some(Cause::GpuLeak) => {
-            "Something keeps tensors on the device; a finding on the heap, if there is one, has its line. Under PyTorch, \
-             if torch.cuda.memory_allocated() stays level, its allocator is fragmenting instead."
+            "Tensors and cudaMalloc get their lines in a program that harness watch starts. If they do not explain it, \
+             look for graphs, streams or libraries' handles that are never destroyed, or a pool that fragments."
         }
         None if case.is_freed => "Set MALLOC_ARENA_MAX=2, or call malloc_trim(0) when idle. --attach shows whether any of it is still in use.",
         Some(Cause::Leak) if case.source == Source::Gauge(Quantity::Resident) => "For the line and the holder, start it under the harness, or add --attach to --pid.",

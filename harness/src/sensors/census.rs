@@ -17,6 +17,7 @@ const BLOCK_OVERHEAD: u64 = 16;
 pub(crate) struct Key {
     pub origin: Origin,
     pub is_mapping: bool,
+    pub gpu: Option<u8>,
 }
 
 /// What was in a slot of the table at the last reading.
@@ -31,7 +32,7 @@ struct Seen {
 
 impl Seen {
     fn is_region(&self) -> bool {
-        self.key.is_mapping || self.size >= LARGE_BLOCK
+        self.key.is_mapping || self.size >= LARGE_BLOCK && self.key.gpu.is_none()
     }
 }
 
@@ -57,7 +58,7 @@ pub(crate) struct Census {
 /// What one reading found.
 #[derive(Default)]
 pub(crate) struct Count {
-    /// The memory that the blocks and mappings take, as far as can be told.
+    /// The host's memory that the blocks and mappings take, as far as can be told.
     pub used_bytes: u64,
     /// For each site with large blocks: what has been touched of them since they were first seen, and their size.
     pub touched: HashMap<Key, (i64, u64)>,
@@ -95,7 +96,9 @@ impl Census {
                     (*touched, *total) = (*touched + used as i64 - first_used as i64, *total + size as u64);
                     count.used_bytes += used;
                 }
-                (Some(block), _) => count.used_bytes += block.size as u64 + BLOCK_OVERHEAD,
+                (Some(block), _) if block.kind.gpu().is_none() => {
+                    count.used_bytes += block.size as u64 + BLOCK_OVERHEAD
+                }
                 _ => {}
             }
         }
@@ -107,8 +110,7 @@ impl Census {
         let new = block.map(|Block { birth, size, origin, kind, .. }| Seen {
             birth,
             size,
-            key: Key { origin, is_mapping: kind == Kind::Mapping },
-
+            key: Key { origin, is_mapping: kind == Kind::Mapping, gpu: kind.gpu() },
             born: self.readings,
         });
         let old = std::mem::replace(&mut self.slots[slot], new);

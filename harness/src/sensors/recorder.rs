@@ -120,6 +120,7 @@ impl Recorder {
                 Site {
                     stack,
                     is_mapping: key.is_mapping,
+                    gpu: key.gpu,
                     is_of_a_thread,
                     cohorts,
                     births: calls.births(blocks.into_iter()),

@@ -17,14 +17,44 @@ const BUCKETS_IN_A_PAGE: usize = 256;
 /// The slots that a shard takes at a time.
 const BATCH: u32 = 32;
 const BIRTH_BITS: u32 = 40;
-const KIND_SHIFT: u32 = 62;
+const KIND_SHIFT: u32 = 55;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
 pub enum Kind {
-    Heap = 1,
+    Heap,
     /// On the heap, and reallocated at least once.
     Resized,
     Mapping,
+    /// On the GPU of this number. CUDA gives it an address that nothing on the host has.
+    Gpu(u8),
+}
+
+impl Kind {
+    pub fn gpu(self) -> Option<u8> {
+        if let Self::Gpu(number) = self { Some(number) } else { None }
+    }
+
+    /// It is never 0.
+    #[inline]
+    fn code(self) -> u64 {
+        match self {
+            Self::Heap => 1,
+            Self::Resized => 2,
+            Self::Mapping => 3,
+            Self::Gpu(number) => 256 + u64::from(number),
+        }
+    }
+
+    #[inline]
+    fn from_code(code: u64) -> Option<Self> {
+        match code {
+            1 => Some(Self::Heap),
+            2 => Some(Self::Resized),
+            3 => Some(Self::Mapping),
+            256.. => Some(Self::Gpu(code as u8)),
+            _ => None,
+        }
+    }
 }
 
 /// Where a block was made. Under an interpreter, the native stack ends where the interpreted one begins.
@@ -63,15 +93,14 @@ impl Slot {
         self.interpreted_and_birth
             .store((u64::from(interpreted.0) << BIRTH_BITS) | (block.birth % (1 << BIRTH_BITS)), Relaxed);
         self.native.store(native.0, Relaxed);
-        self.kind_and_size.store((block.kind as u64) << KIND_SHIFT | block.size as u64, Release);
+        self.kind_and_size.store(block.kind.code() << KIND_SHIFT | block.size as u64, Release);
     }
 
     /// A slot that changes while it is read counts as free: its block is too young to matter.
     #[inline]
     fn read(&self) -> Option<Block> {
         let (stamp, head) = (self.interpreted_and_birth.load(Acquire), self.kind_and_size.load(Acquire));
-        let kind = [None, Some(Kind::Heap), Some(Kind::Resized), Some(Kind::Mapping)]
-            [(head >> KIND_SHIFT) as usize]?;
+        let kind = Kind::from_code(head >> KIND_SHIFT)?;
         let origin = Origin {
             native: StackId(self.native.load(Relaxed)),
             interpreted: StackId((stamp >> BIRTH_BITS) as u32),
@@ -97,8 +126,11 @@ struct Shard {
 }
 
 impl Shard {
+    /// `change` is 1 for a block that comes, and -1 for one that goes.
     #[inline]
-    fn count(&self, bytes: i64, blocks: i64) {
+    fn count(&self, block: &Block, change: i64) {
+        let blocks = if block.kind.gpu().is_some() { 0 } else { change };
+        let bytes = blocks * block.size as i64;
         self.heap_bytes.store(self.heap_bytes.load(Relaxed).wrapping_add_signed(bytes), Relaxed);
         self.heap_blocks.store(self.heap_blocks.load(Relaxed).wrapping_add_signed(blocks), Relaxed);
     }
@@ -151,7 +183,7 @@ impl Blocks {
         let Some(index) = self.fill(&mut free, block) else { return false };
         self.slot(index).next.store(bucket.load(Relaxed), Relaxed);
         bucket.store(index, Relaxed);
-        shard.count(block.size as i64, 1);
+        shard.count(&block, 1);
         true
     }
 
@@ -188,7 +220,7 @@ impl Blocks {
             let slot = self.slot(index);
             if slot.address.load(Relaxed) == address as u64 {
                 link.store(slot.next.load(Relaxed), Relaxed);
-                return self.vacate(free, index).inspect(|block| shard.count(-(block.size as i64), -1));
+                return self.vacate(free, index).inspect(|block| shard.count(block, -1));
             }
             link = &slot.next;
         }
@@ -240,7 +272,8 @@ mod tests {
                 let address = (rng.usize(..4) << 26) + 16 * rng.usize(1..5000) + 4 * thread;
                 let origin =
                     Origin { native: StackId(rng.u32(..)), interpreted: StackId(rng.u32(..1 << 24)) };
-                let block = Block { address, size: rng.usize(..1 << 40), kind: Kind::Heap, origin, birth };
+                let kind = [Kind::Heap, Kind::Resized, Kind::Gpu(rng.u8(..))][rng.usize(..3)];
+                let block = Block { address, size: rng.usize(..1 << 40), kind, origin, birth };
                 if rng.bool() {
                     assert!(blocks.insert(block));
                     model.insert(address, block);
@@ -258,7 +291,8 @@ mod tests {
             HashMap::from_iter(blocks.slots().flatten().map(|block| (block.address, block))),
             expected
         );
-        assert_eq!(blocks.heap_blocks(), expected.len() as u64);
-        assert_eq!(blocks.heap_bytes(), expected.values().map(|block| block.size as u64).sum());
+        let on_heap = || expected.values().filter(|block| block.kind.gpu().is_none());
+        assert_eq!(blocks.heap_blocks(), on_heap().count() as u64);
+        assert_eq!(blocks.heap_bytes(), on_heap().map(|block| block.size as u64).sum());
     }
 }

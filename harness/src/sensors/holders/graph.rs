@@ -31,6 +31,8 @@ pub(super) enum Role {
     Frames,
     /// The memory at a pointer, after so many guesses.
     Guess(u8),
+    /// A block on a GPU, which cannot be read.
+    OnGpu,
 }
 
 pub(super) struct Node {
@@ -67,7 +69,11 @@ impl<'a> Graph<'a> {
         };
         for block in blocks {
             let addresses = block.address..block.address + block.size.max(1);
-            let role = if block.kind == Kind::Mapping { Role::Native } else { graph.role_of(&addresses) };
+            let role = match block.kind {
+                Kind::Heap | Kind::Resized => graph.role_of(&addresses),
+                Kind::Mapping => Role::Native,
+                Kind::Gpu(_) => Role::OnGpu,
+            };
             graph.nodes.push(Node { addresses, role });
         }
         (0..blocks.len()).for_each(|node| graph.claim_items(node as NodeId));
@@ -196,7 +202,7 @@ impl<'a> Graph<'a> {
                 words.extend(self.memory.mappings.may_contain(word).then_some((address, word)))
             };
             match (role, &self.python) {
-                (Role::Items, _) => {}
+                (Role::Items | Role::OnGpu, _) => {}
                 (Role::Object(object), Some(python)) => {
                     let items = (object.kind.shape == Shape::List).then(|| python.items(object));
                     for part in python.strong_parts(object, addresses.clone()).into_iter().chain(items) {
@@ -227,6 +233,17 @@ impl<'a> Graph<'a> {
             self.edge_ends.push(self.edges.len());
         }
         Some(())
+    }
+
+    /// Drops the edges to blocks on a GPU from each block for which `is_bookkeeping` holds, by turning them back on it.
+    pub fn ignore_gpu_pointers_in(&mut self, mut is_bookkeeping: impl FnMut(&Block) -> bool) {
+        for (node, block) in (0..).zip(self.blocks) {
+            for edge in &mut self.edges[self.edge_ends[node as usize]..self.edge_ends[node as usize + 1]] {
+                if matches!(self.nodes[*edge as usize].role, Role::OnGpu) && is_bookkeeping(block) {
+                    *edge = node;
+                }
+            }
+        }
     }
 
     /// Whether a large block has never been written, or is full of something else than pointers wherever it is looked at.

@@ -1,6 +1,7 @@
 //! Who holds the blocks that a site has kept: follows pointers from a process's roots, in a copy of its memory.
 
 mod frames;
+mod gpu;
 mod graph;
 mod naming;
 mod python;
@@ -123,11 +124,12 @@ impl Holders {
         let Ok(memory) = Memory::open(heap.process, &mappings) else { return };
         let slots = heap.table.blocks.slots().enumerate().filter_map(|(slot, block)| Some((block?, slot)));
         let mut slots = Vec::from_iter(slots);
-        slots.sort_unstable_by_key(|(block, _)| block.address);
+        // A block on a GPU lies in address space that the driver has mapped, and is the better match for a pointer.
+        slots.sort_unstable_by_key(|(block, _)| (block.address, block.kind.gpu().is_some()));
         let (blocks, slots): (Vec<_>, Vec<_>) = slots.into_iter().unzip();
         let mut graph =
             Graph::new(&memory, heap.python.and_then(|minor| Python::new(&memory, minor)), &blocks);
-        let Some(search) = Search::run(&mut graph, &heap.places, Instant::now() + LONGEST_SEARCH) else {
+        let Some(search) = Search::run(&mut graph, heap, Instant::now() + LONGEST_SEARCH) else {
             return;
         };
         // Everything in a process that has ended reads as zeros, and would seem lost.

@@ -9,6 +9,7 @@ use plateau_tracer::table::Kind;
 
 use super::graph::{Graph, NodeId, Role};
 use super::python::Shape;
+use super::{Heap, gpu};
 use crate::evidence::{Code, MappingKind};
 use crate::sensors::code;
 use crate::sensors::image::Image;
@@ -93,9 +94,11 @@ pub(super) struct Search {
 }
 
 impl Search {
-    pub fn run(graph: &mut Graph, places: &Places, deadline: Instant) -> Option<Self> {
+    pub fn run(graph: &mut Graph, heap: &Heap, deadline: Instant) -> Option<Self> {
+        let places = &heap.places;
         let mut roots = native_roots(graph, places);
         graph.read(deadline)?;
+        gpu::ignore_allocators(graph, &mut roots, &heap.table.stacks);
         let accounted = accounted_for(graph);
         roots.retain(|(node, _)| !accounted[*node as usize]);
         roots.extend(python_roots(graph));
@@ -181,6 +184,7 @@ impl Search {
         let Some(python) = &graph.python else { return };
         let unreached =
             || (0..graph.nodes.len() as NodeId).filter(|node| self.ways[*node as usize].is_none());
+        let on_gpu = Vec::from_iter(unreached().filter(|node| matches!(graph.node(*node).role, Role::OnGpu)));
         let mut pointers: HashMap<NodeId, u32> = HashMap::new();
         // A reference from a native block that is lost is lost too, and no collector would see it.
         let from_objects =
@@ -199,6 +203,8 @@ impl Search {
                 }
             }
         }
+        // Bindings keep a GPU's addresses in Python's integers, which do not look like pointers.
+        on_gpu.into_iter().for_each(|node| _ = self.unreached.entry(node).or_insert(Fate::Unknown));
     }
 
     pub fn fate(&self, node: NodeId) -> Fate {

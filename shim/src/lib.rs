@@ -6,6 +6,7 @@
 mod allocator;
 mod exec;
 mod files;
+mod gpu;
 #[cfg(target_arch = "x86_64")]
 mod imports;
 mod link;

@@ -11,7 +11,7 @@ use plateau_tracer::Host;
 use plateau_tracer::hooks::{self, Pointer};
 use plateau_tracer::thread::Inside;
 
-use crate::symbols::{address_in, function, next_address};
+use crate::symbols::{address_in, c_name, function, next_address};
 use crate::{Shim, allocator};
 
 /// Every form takes up to three words, and a function may be given more than it takes.
@@ -53,11 +53,7 @@ macro_rules! operators {
     ($body:ident: $($name:ident $is_aligned:literal,)*) => {
         plateau_tracer::export! {$(
             $name(first: usize, second: usize, third: usize) -> Pointer {
-                const NAME: &CStr = match CStr::from_bytes_with_nul(concat!(stringify!($name), "\0").as_bytes()) {
-                    Ok(name) => name,
-                    Err(_) => unreachable!(),
-                };
-                static NEXT: Next = Next { name: NAME, address: AtomicUsize::new(Next::UNKNOWN) };
+                static NEXT: Next = Next { name: c_name!($name), address: AtomicUsize::new(Next::UNKNOWN) };
                 match NEXT.to_follow() {
                     Some(next) => next(first, second, third),
                     None => $body(&NEXT, [first, second, third], $is_aligned),

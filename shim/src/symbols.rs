@@ -1,9 +1,23 @@
 //! Finding the program's functions by name.
 
-use std::ffi::{CStr, c_void};
+use std::ffi::{CStr, CString, c_char, c_void};
 use std::ptr::NonNull;
-use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicBool, AtomicUsize};
+
+use plateau_tracer::thread::Inside;
+use plateau_tracer::unwind::modules::Module;
+
+/// An identifier as a C string, in a constant.
+macro_rules! c_name {
+    ($name:ident) => {
+        match std::ffi::CStr::from_bytes_with_nul(concat!(stringify!($name), "\0").as_bytes()) {
+            Ok(name) => name,
+            Err(_) => unreachable!(),
+        }
+    };
+}
+pub(crate) use c_name;
 
 static IS_LOADED_LATE: AtomicBool = AtomicBool::new(false);
 
@@ -16,9 +30,27 @@ pub fn is_loaded_late() -> bool {
     IS_LOADED_LATE.load(Relaxed)
 }
 
+type Dlsym = unsafe extern "C" fn(*mut c_void, *const c_char) -> *mut c_void;
+
+/// The `dlsym` that the shim's own hides: the C library's, or that of another library that wraps it.
+pub fn real_dlsym() -> Dlsym {
+    /// The oldest, which every later glibc keeps.
+    const VERSION: &CStr = if cfg!(target_arch = "x86_64") { c"GLIBC_2.2.5" } else { c"GLIBC_2.17" };
+    static NEXT: AtomicUsize = AtomicUsize::new(0);
+    // SAFETY: both addresses are of functions of this name, which the C library is sure to have.
+    unsafe {
+        if NEXT.load(Relaxed) == 0 {
+            let any: Dlsym =
+                std::mem::transmute(libc::dlvsym(libc::RTLD_NEXT, c"dlsym".as_ptr(), VERSION.as_ptr()));
+            NEXT.store(any(libc::RTLD_NEXT, c"dlsym".as_ptr()).expose_provenance(), Relaxed);
+        }
+        std::mem::transmute::<usize, Dlsym>(NEXT.load(Relaxed))
+    }
+}
+
 pub fn look_up(library: *mut c_void, name: &CStr) -> Option<usize> {
     // SAFETY: the handle is valid. Reading the error clears it, so that the program does not find one of ours.
-    unsafe { NonNull::new(libc::dlsym(library, name.as_ptr())).or_else(|| (libc::dlerror(), None).1) }
+    unsafe { NonNull::new(real_dlsym()(library, name.as_ptr())).or_else(|| (libc::dlerror(), None).1) }
         .map(|address| address.addr().get())
 }
 
@@ -46,6 +78,50 @@ pub fn address_in(library: &CStr, name: &CStr) -> Option<usize> {
     let library =
         NonNull::new(unsafe { libc::dlopen(library.as_ptr(), libc::RTLD_LAZY | libc::RTLD_NOLOAD) })?;
     look_up(library.as_ptr(), name)
+}
+
+/// A function that the shim hides. It is looked for until it is found, since its library may be loaded at any time.
+pub struct Hidden {
+    name: &'static CStr,
+    address: AtomicUsize,
+}
+
+impl Hidden {
+    pub const fn new(name: &'static CStr) -> Self {
+        Self { name, address: AtomicUsize::new(0) }
+    }
+
+    /// # Safety
+    /// `F` must be its type.
+    pub unsafe fn function<F>(&self) -> Option<F> {
+        let known = Some(self.address.load(Relaxed)).filter(|address| *address != 0);
+        let look = || hidden_address(self.name).inspect(|address| self.address.store(*address, Relaxed));
+        // SAFETY: the caller's.
+        unsafe { function(known.or_else(look)) }
+    }
+}
+
+/// As [`next_address`], but also in libraries that were loaded privately.
+#[cold]
+fn hidden_address(name: &CStr) -> Option<usize> {
+    let _inside = Inside::enter();
+    let in_any_library = || {
+        let mut libraries: Vec<CString> = Vec::new();
+        Module::find(|module| (libraries.push(module.name.into()), false).1);
+        let own = library_of(hidden_address as *const () as usize);
+        let defines = |library: &CString| {
+            // SAFETY: it loads nothing, and gives back the reference that it took.
+            unsafe {
+                let handle =
+                    NonNull::new(libc::dlopen(library.as_ptr(), libc::RTLD_LAZY | libc::RTLD_NOLOAD))?;
+                let address = look_up(handle.as_ptr(), name).filter(|address| library_of(*address) != own);
+                // The library that has it stays open, since its address is kept.
+                address.or_else(|| (libc::dlclose(handle.as_ptr()), None).1)
+            }
+        };
+        libraries.iter().filter(|library| !library.is_empty()).find_map(defines)
+    };
+    next_address(name).or_else(in_any_library)
 }
 
 /// # Safety

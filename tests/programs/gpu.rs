@@ -1,10 +1,10 @@
-//! Device memory, against a stand-in for NVIDIA's library.
+//! Device memory, against stand-ins for NVIDIA's libraries.
 
 use std::process::Command;
 
 use serde_json::Value;
 
-use crate::support::{Folder, Run, causes, finding, harness};
+use crate::support::{Folder, Run, causes, finding, harness, line_of};
 
 /// Its arguments are its id, the MiB that it takes in each round, and the round at which it stops taking them.
 const PROGRAM: &str = "
@@ -51,4 +51,44 @@ fn a_reserve_that_stops_growing_is_no_leak() {
 #[test]
 fn a_device_that_cannot_be_read_is_not_clean() {
     assert!(watch(&DRIVER[..1], "PID 0 0", 3)["gaps"][0].as_str().unwrap().contains("GPU"));
+}
+
+const CLIENT: &str = include_str!("gpu_client.c");
+
+fn watch_client(way: &str, fate: &str, code: i32) -> Value {
+    let folder = Folder::new();
+    let compile = |flags: &str, name: &str, source: &str, output: &str| {
+        let mut cc = Command::new("cc");
+        cc.args(flags.split(' '))
+            .arg(folder.write(name, source))
+            .arg("-ldl")
+            .arg("-o")
+            .arg(folder.path(output));
+        cc.exits(0)
+    };
+    compile("-shared -fPIC", "cuda.c", include_str!("stand_in_cuda.c"), "libcuda.so.1");
+    compile("-shared -fPIC", "nvml.c", include_str!("stand_in_nvml.c"), "libnvidia-ml.so.1");
+    compile("-g -fPIE -pie", "client.c", CLIENT, "client");
+    let mut command = harness("watch --json - --");
+    command.env("LD_LIBRARY_PATH", folder.path("")).env("GPU_STATE", folder.path("state"));
+    command.arg(folder.path("client")).args([way, fate]).json(code)
+}
+
+#[test]
+fn blocks_on_a_gpu_have_their_line_and_holder_however_the_driver_is_found() {
+    for way in ["linked", "dlsym", "runtime"] {
+        assert_eq!(causes(&watch_client(way, "free", 0)), [""; 0]);
+        for (fate, holder) in [("keep", "`kept`, a global of client".into()), ("lose", Value::Null)] {
+            let report = watch_client(way, fate, 1);
+            let leak = finding(&report, "gpu-leak");
+            assert_eq!(causes(&report), ["gpu-leak"]);
+            assert!(leak["location"].as_str().unwrap().ends_with(&line_of(
+                "client.c",
+                CLIENT,
+                "// the block"
+            )));
+            assert!(leak["bytes_per"] == 3 << 20 && leak["device"] == "cuda:1", "{leak:#}");
+            assert!(leak["reachable"] == (fate == "keep") && leak["held_by"][0] == holder, "{leak:#}");
+        }
+    }
 }

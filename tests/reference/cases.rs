@@ -22,8 +22,7 @@ fn tool(path: &str) -> PathBuf {
 
 /// `FILE:LINE` of the first line of a case that has `code`.
 fn line_of(name: &str, code: &str) -> String {
-    let source = fs::read_to_string(case(name)).unwrap();
-    format!("{name}:{}", source.lines().position(|line| line.contains(code)).unwrap() + 1)
+    crate::support::line_of(name, &fs::read_to_string(case(name)).unwrap(), code)
 }
 
 /// A run of `harness watch`, of which both the first screen and the JSON are checked.
@@ -145,6 +144,16 @@ fn each_way_to_keep_tensors_is_one_leak_at_its_line() {
             .shows(code)
             .is_held_by(holder);
     }
+}
+
+#[test]
+#[ignore = "needs PyTorch"]
+fn pytorchs_profiler_still_sees_tensors_and_those_of_a_gpu_are_found() {
+    let (watch, source) = (Watch::new(""), include_str!("reported_tensors.py"));
+    let script = watch.folder.write("tensors.py", source);
+    let seen = watch.program(tool("torch/bin/python"), "").program(script, "").ends(LEAK);
+    let line = crate::support::line_of("tensors.py", source, "# kept");
+    seen.has_leaks(1).is_located_at(&line).shows("GPU memory on cuda:2").is_held_by("`outputs`");
 }
 
 #[test]

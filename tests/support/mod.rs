@@ -92,6 +92,11 @@ pub fn free_port() -> u16 {
     std::net::TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap().port()
 }
 
+/// `FILE:LINE` of the first line of a file's `source` that has `code`.
+pub fn line_of(file: &str, source: &str, code: &str) -> String {
+    format!("{file}:{}", source.lines().position(|line| line.contains(code)).unwrap() + 1)
+}
+
 pub fn causes(report: &Value) -> Vec<&str> {
     report["findings"].as_array().unwrap().iter().map(|finding| finding["cause"].as_str().unwrap()).collect()
 }

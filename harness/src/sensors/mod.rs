@@ -4,7 +4,6 @@ pub(crate) mod calls;
 pub(crate) mod census;
 mod code;
 pub(crate) mod glibc;
-#[cfg(feature = "cli")]
 pub(crate) mod gpu;
 pub(crate) mod holders;
 pub(crate) mod image;

@@ -7,6 +7,7 @@ use plateau_tracer::table::Origin;
 
 use super::calls::Calls;
 use super::census::Census;
+use super::gpu::Use;
 use super::holders::{Heap, Holders, Pace};
 use super::mappings::Mappings;
 use super::process::{Process, Status};
@@ -30,6 +31,7 @@ pub(crate) struct Recorder {
     gauges: HashMap<(Quantity, Of), Gauge>,
     census: Census,
     holders: Holders,
+    unread_gpu: Option<String>,
 }
 
 impl Recorder {
@@ -91,6 +93,14 @@ impl Recorder {
         })
     }
 
+    pub fn note_gpu(&mut self, gpu: Use) {
+        if let Some((bytes, object)) = gpu.figure() {
+            self.set(Quantity::Device, Of::Process, bytes as i64).object = Some(object.into());
+        } else if let Use::Unread(reason) = gpu {
+            self.unread_gpu = Some(reason);
+        }
+    }
+
     pub fn note_files(&mut self, mappings: &Mappings) {
         for (file, bytes) in mappings.files() {
             self.set(Quantity::MappedFile, Of::Named(file.into()), bytes as i64);
@@ -130,6 +140,12 @@ impl Recorder {
             self.census.sites().into_iter().map(site).collect()
         });
         sites.sort_by_key(|site| site.stack);
-        Record { readings: self.readings.clone(), sites, gauges, ..Record::default() }
+        Record {
+            readings: self.readings.clone(),
+            sites,
+            gauges,
+            unread_gpu: self.unread_gpu.clone(),
+            ..Record::default()
+        }
     }
 }

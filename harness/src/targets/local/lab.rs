@@ -76,6 +76,7 @@ impl<'a, 'l> LocalLab<'a, 'l> {
         recorder.begin(reading, Some(table), &Mappings::read(&self.probe.process));
         let (status, mapped) = (self.probe.status(), install::mapped_bytes().iter().sum::<u64>());
         recorder.count(&self.probe.process, &status);
+        recorder.note_gpu(self.probe.gpu());
         recorder.set(Quantity::AddressSpace, Of::Process, (status.address_space_bytes - mapped) as i64);
     }
 }

@@ -74,7 +74,6 @@ pub(crate) struct Member {
     retained_bytes: [u64; 2],
     mappings: Vec<(MappingKind, u64)>,
     heap: Option<[u64; 2]>,
-    unread_gpu: Option<String>,
     jvm: Jvm,
     package_folders: BTreeSet<String>,
     /// glibc's share of its memory, and the seconds spent on counting that.
@@ -115,7 +114,6 @@ impl Member {
             retained_bytes: [0; _],
             mappings: Vec::new(),
             heap: None,
-            unread_gpu: None,
             jvm: Jvm::default(),
             package_folders: BTreeSet::new(),
             free_chunks: (None, 0.0),
@@ -260,21 +258,11 @@ impl Member {
             recorder.set(quantity, of, bytes as i64).object = Some(object);
         }
 
-        self.read_gpu(gpu(&self.process, &mappings));
+        recorder.note_gpu(gpu(&self.process, &mappings));
         if !is_traced && self.contents.collector.is_none() {
             self.read_free_chunks(&mappings, resident);
         }
         self.name = self.process.name().unwrap_or(std::mem::take(&mut self.name));
-    }
-
-    fn read_gpu(&mut self, gpu: Use) {
-        let (bytes, object) = match gpu {
-            Use::None => return,
-            Use::Unread(reason) => return self.unread_gpu = Some(reason),
-            Use::Own(bytes) => (bytes, "GPU memory"),
-            Use::Shared(bytes) => (bytes, "GPU memory of all processes"),
-        };
-        self.recorder.set(Quantity::Device, Of::Process, bytes as i64).object = Some(object.into());
     }
 
     /// Walking a large heap is slow, so its share of free chunks stands until there is time for another walk.
@@ -361,7 +349,6 @@ impl Member {
                 format!("CPython 3.{}.{}", shared.python[0].load(Relaxed), shared.python[1].load(Relaxed))
             }),
             package_folders: self.package_folders.iter().cloned().collect(),
-            unread_gpu: self.unread_gpu.clone(),
             heap_tools: self.contents.collector.map(|collector| collector.tools(&pid)),
             process: Some(format!("{} (process {})", self.name, self.process.pid)),
             sees_heap,

@@ -48,7 +48,7 @@ impl Default for Options {
             pool_tokens: 8192,
             batch_tokens: 240,
             threads: crate::threads::cores(),
-            isa: Isa::best(),
+            isa: Isa::preferred(),
             kv_type: KvType::default(),
             draft_max: MIN_OUTPUTS - 1,
             prefill_first: false,

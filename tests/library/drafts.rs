@@ -78,6 +78,10 @@ fn answers_are_the_same_with_any_drafts_over_cancels_stop_strings_and_a_full_poo
             .chain(answers[skipped..].iter().map(|event| event.0))
             .collect();
         requests.push(Request::new(prompt, 9));
+        // What a model says depends on how its kernels round, so one stop string is taken from its own answer.
+        let answer = run(Engine::new(model, &plain).unwrap(), &requests[2..3], &[], &mut rng).0.concat();
+        let late_text = answer.into_iter().rev().map(|event| event.1).filter(|text| !text.is_empty());
+        requests[2].stop.extend(late_text.skip(3).take(1));
         let (expected, none) = run(Engine::new(model, &plain).unwrap(), &requests, &[], &mut rng);
         assert_eq!(none, [0; 2]);
         stopped += expected.iter().flatten().filter(|event| event.2 == Some(Finish::StopString)).count();

@@ -11,7 +11,7 @@ use crate::support::{Folder, error_against_candle, random_tokens, tiny};
 
 #[test]
 fn logits_are_bit_identical_alone_or_batched_for_any_chunking_and_threads() {
-    let (mut rng, best) = (Rng::with_seed(1), Isa::best());
+    let (mut rng, best) = (Rng::with_seed(1), Isa::preferred());
     let llamas = Isa::available().map(|isa| (tiny(), isa, KvType::I16)).chain([(tiny(), best, KvType::Q8)]);
     for (blueprint, isa, kv_type) in
         llamas.chain(families().into_iter().map(|family| (family, best, KvType::I16)))

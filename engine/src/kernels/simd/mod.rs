@@ -129,6 +129,11 @@ impl Isa {
         Self::available().next().unwrap_or(Self::Portable)
     }
 
+    /// The one that `PLATEAU_KERNELS` names, or else the best.
+    pub fn preferred() -> Self {
+        std::env::var("PLATEAU_KERNELS").ok().and_then(|name| name.parse().ok()).unwrap_or_else(Self::best)
+    }
+
     pub(crate) fn has_narrow_sums(self) -> bool {
         self == Self::Avx2
     }

@@ -164,7 +164,7 @@ fn the_report_survives_a_crash_and_max_rss_stops_the_program() {
     let folder = Folder::new();
     let program = compile(&folder, &[]);
     let report = watch("", &program, "crash", 4);
-    assert_eq!(report["failure"], "it was killed by SIGSEGV\nlast words");
+    assert_eq!(report["failure"], "it was killed by SIGSEGV");
     assert_eq!(report["runs"][0]["rounds"].as_array().unwrap().len(), 5);
     assert!(
         watch("--max-rss 20MiB", &program, "large clock", 4)["failure"]

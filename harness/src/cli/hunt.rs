@@ -98,7 +98,7 @@ impl HuntArgs {
             }
         };
         let mut report = report.map_err(|error| anyhow!(error))?;
-        report.next_command = self.load.next_command(&report, false);
+        self.load.suggest_next_command(&mut report, false);
         let (workload, others) = (&hunt.workload, if hunt.others { " and the others" } else { "" });
         report.provenance = Provenance {
             subject: Some(if is_native { "plateau" } else { "candle-transformers" }.into()),

@@ -15,7 +15,7 @@ use plateau_models::Bytes;
 use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM};
 use signal_hook::low_level;
 
-use super::command::command_with;
+use super::command::{CommandLine, command_with};
 use crate::report::{Report, Rerun};
 use crate::targets::Hunt;
 use crate::workload::{Lengths, Pattern, Workload};
@@ -124,9 +124,14 @@ impl LoadArgs {
         workload.prompts = Some(prompts.into());
     }
 
+    pub fn suggest_next_command(&self, report: &mut Report, is_timed: bool) {
+        let command = self.next_command(report, is_timed).map(|command| (command.redacted, command.verbatim));
+        (report.next_command, report.private.next_command) = command.unzip();
+    }
+
     /// The command that may settle an inconclusive run, if more time would. `is_timed` says that the run
     /// ended by the clock, and not when its program did.
-    pub fn next_command(&self, report: &Report, is_timed: bool) -> Option<String> {
+    fn next_command(&self, report: &Report, is_timed: bool) -> Option<CommandLine> {
         let (option, time) = match report.rerun? {
             Rerun::LargerBudget => ("--budget", self.budget.as_secs().max(200)),
             Rerun::Longer if is_timed => ("--duration", report.runs.first()?.seconds.ceil() as u64),

@@ -8,7 +8,7 @@ use anyhow::{Context, Result, anyhow, ensure};
 use clap::{ArgGroup, Args};
 use plateau_models::read_text;
 
-use super::command::{quote, redact};
+use super::command::CommandLine;
 use super::llama_server::PromptCache;
 use super::options::{LoadArgs, names};
 use super::outputs::ReportArgs;
@@ -141,15 +141,13 @@ impl Watched {
 
     pub fn watch(&self, hunt: &Hunt) -> Result<Report> {
         let (address, client) = (self.address()?, self.client()?);
-        let words = redact(self.command.iter().map(|word| word.to_string_lossy().into_owned()));
+        let words = Vec::from_iter(self.command.iter().map(|word| word.to_string_lossy().into_owned()));
         let (program, subject) = match self.pid {
-            Some(pid) => {
-                (if self.attach { Program::Attach(pid) } else { Program::Pid(pid) }, format!("process {pid}"))
-            }
-            None => (
-                Program::Command(self.command.clone(), self.allocator),
-                quote(words.iter().map(String::as_str)),
+            Some(pid) => (
+                if self.attach { Program::Attach(pid) } else { Program::Pid(pid) },
+                CommandLine::public(format!("process {pid}")),
             ),
+            None => (Program::Command(self.command.clone(), self.allocator), CommandLine::of(words)),
         };
         let mut report = match (&client, &self.own_load) {
             (Some(client), _) => server::watch(&program, client, hunt)?,
@@ -157,7 +155,7 @@ impl Watched {
             _ => script::watch(&program, hunt)?,
         };
         let is_timed = self.pid.is_some() || hunt.duration.is_some() || self.own_load.is_some();
-        report.next_command = self.load.next_command(&report, is_timed);
+        self.load.suggest_next_command(&mut report, is_timed);
         self.prompt_cache().inspect(|cache| cache.explain(&mut report));
         let has_crashed =
             |failure: &String| ["by SIGABRT", "by SIGSEGV"].iter().any(|how| failure.contains(how));
@@ -170,7 +168,8 @@ impl Watched {
         report.notes.extend(ignores_load.then(|| {
             "The harness sent no requests of its own, so the sizes given for them were not used.".into()
         }));
-        report.provenance.subject = Some(subject);
+        (report.provenance.subject, report.private.subject) =
+            (Some(subject.redacted), Some(subject.verbatim));
         report.provenance.seed = client.is_some().then_some(self.load.seed);
         report.provenance.allocator = self.pid.is_none().then(|| self.allocator.to_string());
         report.provenance.load =

@@ -16,7 +16,7 @@ impl Report {
         let first = self.accounts(false).into_iter().next();
         match (&self.failure, self.verdict, first) {
             (Some(failure), ..) => {
-                format!("the subject failed: {}", failure.lines().next().unwrap_or_default())
+                format!("the subject failed: {failure}")
             }
             (_, Verdict::Inconclusive, _)
                 if self.interrupted && self.gaps.is_empty() && self.undecided.is_empty() =>
@@ -55,13 +55,18 @@ impl Report {
         accounts
     }
 
-    pub(super) fn facts(&self) -> Vec<(&'static str, String)> {
+    pub(super) fn facts(&self, is_for_terminal: bool) -> Vec<(&'static str, String)> {
+        let shown = |private: &Option<String>, public: &Option<String>| {
+            private.clone().filter(|_| is_for_terminal).or(public.clone())
+        };
         let names = |patterns: Vec<Pattern>| {
             Some(patterns.iter().map(|p| p.name()).collect::<Vec<_>>().join(", "))
                 .filter(|text| !text.is_empty())
         };
         let others = self.runs.iter().skip(1).filter_map(|run| Some(run.workload.as_ref()?.pattern));
-        let subject = [&self.provenance.subject, &self.provenance.model].into_iter().flatten().cloned();
+        let subject = [shown(&self.private.subject, &self.provenance.subject), self.provenance.model.clone()]
+            .into_iter()
+            .flatten();
         let facts = [
             ("Subject", subject.reduce(|subject, model| format!("{subject}, {model}"))),
             ("Python", self.python()),
@@ -104,7 +109,10 @@ impl Report {
             .iter()
             .filter(|_| self.verdict == Verdict::Inconclusive)
             .map(|gap| ("Not clean", Some(gap.clone())));
-        let all = facts.into_iter().chain(gaps).chain([("To settle", self.next_command.clone())]);
+        let all = facts
+            .into_iter()
+            .chain(gaps)
+            .chain([("To settle", shown(&self.private.next_command, &self.next_command))]);
         all.filter_map(|(label, text)| Some((label, text?))).collect()
     }
 

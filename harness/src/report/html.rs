@@ -28,7 +28,7 @@ impl Report {
             headline => self.headline(),
             failure => self.failure.as_deref().filter(|failure| failure.contains('\n')),
             accounts => Serde(self.accounts(false)),
-            facts => Serde(self.facts()),
+            facts => Serde(self.facts(false)),
             notes => Serde(&self.notes),
             plots => Serde(plots),
             flame => Serde(Node::of(self.findings.iter().chain(&self.undecided))),

@@ -56,7 +56,7 @@ impl Report {
             }
         }
         let facts = self
-            .facts()
+            .facts(false)
             .into_iter()
             .chain(self.notes.iter().map(|note| ("Note", note.clone())))
             .chain(self.origin());

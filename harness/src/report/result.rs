@@ -48,6 +48,16 @@ pub(crate) enum Rerun {
     Longer,
 }
 
+/// What only the terminal shows, since it may hold secrets or prompts.
+#[derive(Debug, Clone, Default)]
+pub(crate) struct Private {
+    /// These two take the place of the report's own.
+    pub subject: Option<String>,
+    pub next_command: Option<String>,
+    /// What a subject that failed wrote last.
+    pub last_output: Vec<String>,
+}
+
 #[derive(Debug, Clone, Serialize)]
 pub struct Report {
     pub schema_version: u32,
@@ -90,6 +100,8 @@ pub struct Report {
     pub runs: Vec<Run>,
     /// Always null. Schema 1 has it.
     system_allocator: (),
+    #[serde(skip)]
+    pub(crate) private: Private,
     /// What was judged.
     #[serde(skip)]
     pub(crate) recording: Option<Arc<Evidence>>,
@@ -124,6 +136,7 @@ impl Report {
             runs: Vec::new(),
             requests: None,
             system_allocator: (),
+            private: Private::default(),
             recording: None,
         }
     }

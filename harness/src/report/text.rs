@@ -36,9 +36,7 @@ impl Table {
 impl Report {
     pub fn to_text(&self) -> String {
         let mut lines = vec![format!("{}: {}", self.verdict, self.headline())];
-        lines.extend(
-            self.failure.iter().flat_map(|failure| failure.lines().skip(1)).map(|line| format!("  {line}")),
-        );
+        lines.extend(self.private.last_output.iter().map(|line| format!("  {line}")));
         let accounts = self.accounts(true);
         for (index, account) in accounts.iter().take(FINDINGS).enumerate() {
             // The headline is often the first finding's title already.
@@ -66,7 +64,7 @@ impl Report {
         }
         lines.extend(self.marked_calls(CALLS).map(|table| format!("\n{}", table.to_text().trim_end())));
         lines.push(String::new());
-        lines.extend(self.facts().iter().map(|(label, text)| format!("{label:12}{text}")));
+        lines.extend(self.facts(true).iter().map(|(label, text)| format!("{label:12}{text}")));
         lines.extend(self.notes.iter().map(|note| format!("{:12}{note}", "Note")));
         printable(&lines.join("\n")) + "\n"
     }

@@ -125,7 +125,10 @@ impl Hunt {
     pub(super) fn conclude(&self, report: &mut Report, mut evidence: Evidence, halt: Option<Halt>) {
         evidence.gaps.extend(halt.is_some().then_some(Gap::Unfinished));
         report.interrupted |= halt == Some(Halt::Interrupted);
-        report.failure = halt.filter(|halt| *halt != Halt::Interrupted).map(|halt| halt.to_string());
+        // After its first line, a failure has the program's own words.
+        let failure = halt.filter(|halt| *halt != Halt::Interrupted).map(|halt| halt.to_string());
+        let mut lines = failure.iter().flat_map(|failure| failure.split('\n')).map(String::from);
+        (report.failure, report.private.last_output) = (lines.next(), lines.collect());
         report.tell(&judge(&evidence, self.settings()), &evidence, available_memory());
         report.recording = Some(Arc::new(evidence));
     }

@@ -5,16 +5,14 @@ use std::hash::{DefaultHasher, Hash, Hasher};
 use std::io;
 use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result, anyhow, bail, ensure};
-
-use plateau_tracer::protocol::SOCKET_VARIABLE;
+use anyhow::{Context, Result, anyhow, bail};
 
 use super::borrow::{Call, try_call};
+use super::safety;
 use crate::sensors::image::Image;
 use crate::sensors::mappings::Mappings;
 use crate::sensors::memory::Memory;
 use crate::sensors::process::Process;
-use crate::sensors::sockets;
 
 /// For each step.
 const PATIENCE: Duration = Duration::from_secs(10);
@@ -51,16 +49,6 @@ fn find<T>(process: &Process, search: impl Fn(&Memory, Image) -> Option<T>) -> R
     Ok(Image::all(&memory).find_map(|image| search(&memory, image)))
 }
 
-/// A static program that calls `dlopen` has a second glibc, whose functions are not safe on its threads.
-fn is_static(process: &Process) -> io::Result<bool> {
-    let facts = fs::read(process.path("auxv"))?;
-    let mut words = facts.as_chunks().0.iter().map(|word| u64::from_ne_bytes(*word));
-    let mut pairs = std::iter::from_fn(|| words.next().zip(words.next()));
-    let is_the_loader =
-        process.program().file_name().is_some_and(|name| name.as_encoded_bytes().starts_with(b"ld-"));
-    Ok(pairs.any(|pair| pair == (libc::AT_BASE, 0)) && !is_the_loader)
-}
-
 /// `socket` is the name that the harness listens at.
 pub(super) fn attach(process: &Process, shim: &[u8], socket: &str) -> Result<()> {
     let exported = |library: &str, name: &str| {
@@ -71,22 +59,12 @@ pub(super) fn attach(process: &Process, shim: &[u8], socket: &str) -> Result<()>
         let mut code = image.code().filter(|_| is_glibc);
         code.find_map(|code| Some(code.start + memchr::memmem::find(&memory.bytes(code), SIGRETURN)?))
     };
-    let no_glibc = "it does not use glibc as a library";
-    ensure!(!is_static(process).map_err(|cause| refusal(process, cause))?, no_glibc);
-    let way_back = find(process, sigreturn)?.context(no_glibc)?;
-    ensure!(!sockets::is_in_another_network(process), "it is in another container; run the harness there");
-    let status = fs::read_to_string(process.path("status")).unwrap_or_default();
-    ensure!(
-        !status.lines().any(|line| line.starts_with("x86_Thread_features:") && line.contains("shstk")),
-        "it has a shadow stack"
-    );
-    let variables = fs::read(process.path("environ"))?;
-    ensure!(
-        memchr::memmem::find(&variables, SOCKET_VARIABLE.to_bytes()).is_none(),
-        "it was started by a harness"
-    );
+    let mappings = Mappings::read(process);
+    let memory = Memory::open(process, &mappings).map_err(|cause| refusal(process, cause))?;
+    let allocator = safety::check(process, &memory)?;
+    let way_back = find(process, sigreturn)?.context("it does not use glibc as a library")?;
     let call = |function: usize, text: &str, number: i32| {
-        let call = Call { function, text, number: number as u64, way_back };
+        let call = Call { function, text, number: number as u64, way_back, allocator: &allocator };
         wait_for("none of its threads came to a safe point", || {
             Ok(try_call(process, &call).map_err(|cause| refusal(process, cause))?.then_some(()))
         })

@@ -7,6 +7,7 @@
 use std::arch::x86_64::__cpuid_count;
 use std::fs::{self, File};
 use std::io;
+use std::ops::Range;
 use std::os::unix::fs::FileExt;
 
 use libc::{c_long, user_regs_struct as Registers};
@@ -29,6 +30,9 @@ const UNSAFE_CALLS: [c_long; 7] = [
     libc::SYS_vfork,
     libc::SYS_execve,
 ];
+/// How far up a stack an allocator that waits is looked for, and the frame of a signal.
+const WAITING_WORDS: usize = 32;
+const HANDLER_BYTES: usize = 256 << 10;
 const SYSCALL_BYTES: u64 = 2;
 const RED_ZONE: usize = 128;
 const STACK_NEEDED: usize = 96 << 10;
@@ -50,6 +54,8 @@ pub(super) struct Call<'a> {
     pub number: u64,
     /// The address of code that calls `rt_sigreturn`.
     pub way_back: usize,
+    /// The code of its `malloc`, if that is not glibc's.
+    pub allocator: &'a [Range<usize>],
 }
 
 /// A thread that stands still until this is dropped.
@@ -87,25 +93,57 @@ impl Stopped {
         self.request(libc::PTRACE_GETREGS, 0, (&raw mut registers).addr()).map(|()| registers)
     }
 
-    /// As a signal's frame has it: with marks around it, and no longer than the parts that are in use.
+    /// As a signal's frame has it, with a mark inside it and one at its end. Without those the kernel resets the registers
+    /// of AVX. Older kernels look for the second where the first says, and refuse a size above the thread's own. Newer ones
+    /// look at the thread's own size, which cannot be read. So the first gives the end of the parts in use, and the second
+    /// is there and at the end of each later part, whose contents are ignored.
     fn extended_state(&self) -> io::Result<Vec<u8>> {
         let mut state = vec![0; 1 << 16];
         let mut room = libc::iovec { iov_base: state.as_mut_ptr().cast(), iov_len: state.len() };
         self.request(libc::PTRACE_GETREGSET, XSTATE_NOTE, (&raw mut room).addr())?;
         let features = u64::from_ne_bytes(*state[XSTATE_FEATURES..].first_chunk().expect("it is long")) | 3;
-        let parts = (2..64).filter(|bit| features >> bit & 1 == 1).map(|bit| __cpuid_count(0xD, bit));
-        let size = parts.map(|part| part.ebx + part.eax).fold(XSTATE_LEAST as u32, u32::max);
+        let end = |bit: u32| __cpuid_count(0xD, bit).ebx + __cpuid_count(0xD, bit).eax;
+        let size =
+            (2..64).filter(|bit| features >> bit & 1 == 1).map(end).fold(XSTATE_LEAST as u32, u32::max);
+        let ends =
+            Vec::from_iter((2..64).map(end).chain([size]).filter(|end| *end >= size).map(|end| end as usize));
         let mark = [XSTATE_MAGIC[0], size + 4, features as u32, (features >> 32) as u32, size];
         state[XSTATE_MARK..][..size_of_val(&mark)].copy_from_slice(mark.map(u32::to_ne_bytes).as_flattened());
         state.truncate(size as usize);
-        state.extend(XSTATE_MAGIC[1].to_ne_bytes());
+        state.resize(ends.iter().max().map_or(0, |last| last + size_of::<u32>()), 0);
+        ends.iter().for_each(|end| {
+            state[*end..][..size_of::<u32>()].copy_from_slice(&XSTATE_MAGIC[1].to_ne_bytes())
+        });
         Ok(state)
+    }
+
+    fn blocked_signals(&self) -> io::Result<u64> {
+        let mut mask = 0u64;
+        self.request(libc::PTRACE_GETSIGMASK, size_of_val(&mask), (&raw mut mask).addr()).map(|()| mask)
+    }
+
+    /// Whether its stack suggests that it has come here from inside an allocator, which waits for its lock in some call of
+    /// glibc's, or that it is in a signal's handler, which may have interrupted anything.
+    fn may_hold_a_lock(
+        &self,
+        now: &Registers,
+        call: &Call,
+        memory: &File,
+        mappings: &Mappings,
+    ) -> io::Result<bool> {
+        let room =
+            mappings.containing(now.rsp as usize).map_or(0, |stack| stack.addresses.end - now.rsp as usize);
+        let mut bytes = vec![0; room.min(HANDLER_BYTES)];
+        memory.read_exact_at(&mut bytes, now.rsp)?;
+        let words = || bytes.as_chunks().0.iter().map(|word| usize::from_ne_bytes(*word));
+        let mut near = words().take(WAITING_WORDS).chain([now.rip as usize]);
+        Ok(near.any(|word| call.allocator.iter().any(|code| code.contains(&word)))
+            || self.blocked_signals()? != 0 && words().any(|word| word == call.way_back))
     }
 
     /// `resume` is where it is to go on from afterwards.
     fn call(&self, call: &Call, resume: Registers, memory: &File) -> io::Result<()> {
-        let (state, mut mask) = (self.extended_state()?, 0u64);
-        self.request(libc::PTRACE_GETSIGMASK, size_of_val(&mask), (&raw mut mask).addr())?;
+        let (state, mask) = (self.extended_state()?, self.blocked_signals()?);
         let text_at = resume.rsp - (RED_ZONE + call.text.len() + 1) as u64;
         let state_at = (text_at - state.len() as u64) & !63;
         let Registers {
@@ -209,7 +247,7 @@ fn safe_point(now: Registers, is_main: bool, mappings: &Mappings) -> Option<Regi
 /// Tries each thread once, those that wait for something first. False if none was at a safe point.
 pub(super) fn try_call(process: &Process, call: &Call) -> io::Result<bool> {
     let (memory, mappings) =
-        (File::options().write(true).open(process.path("mem"))?, Mappings::read(process));
+        (File::options().read(true).write(true).open(process.path("mem"))?, Mappings::read(process));
     let rank = |task: std::path::PathBuf| {
         let (id, state) = (
             task.file_name()?.to_str()?.parse::<i32>().ok()?,
@@ -229,6 +267,7 @@ pub(super) fn try_call(process: &Process, call: &Call) -> io::Result<bool> {
             .or_else(|error| if error.raw_os_error() == Some(libc::ESRCH) { Ok(None) } else { Err(error) })?;
         if let Some(thread) = thread
             && let Some(resume) = safe_point(thread.registers()?, id as u32 == process.pid, &mappings)
+            && !thread.may_hold_a_lock(&resume, call, &memory, &mappings)?
         {
             return thread.call(call, resume, &memory).map(|()| true);
         }

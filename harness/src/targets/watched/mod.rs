@@ -12,6 +12,8 @@ mod listener;
 mod member;
 mod program;
 mod rest;
+#[cfg(target_arch = "x86_64")]
+mod safety;
 mod tree;
 
 pub(crate) use guarded::{End, Guarded};

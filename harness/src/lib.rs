@@ -54,6 +54,7 @@ mod named;
 mod names;
 #[cfg(feature = "cli")]
 mod plan;
+mod printable;
 pub mod report;
 #[doc(hidden)]
 pub mod sensors;
@@ -61,6 +62,7 @@ pub mod subject;
 mod targets;
 mod thresholds;
 mod units;
+mod verbose;
 mod workload;
 
 pub use evidence::{HeapStats, Phase, Unit, Work};

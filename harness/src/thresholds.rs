@@ -70,6 +70,10 @@ pub const GEOMETRIC: f64 = 0.5;
 pub const TURNOVER: f64 = 1.0 / 8.0;
 /// A block counts as kept once it is this many times as old as any from its site that was freed.
 pub const OUTLIVED: f64 = 1.5;
+/// At a site that makes garbage, what survived from fewer readings than this is chance, and is not expected to go on.
+pub const LEAST_SURVIVING_COHORTS: usize = 3;
+/// No more than this many times the garbage that was found is taken for more of it. Beyond that, another search is due.
+pub const GARBAGE_REACH: u64 = 5;
 /// In a running program, blocks this many readings old may still be work in flight.
 pub const READINGS_IN_FLIGHT: usize = 2;
 /// Into how many epochs a swinging series is cut, and how much its noise counts for then. Fewer epochs

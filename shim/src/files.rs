@@ -5,14 +5,14 @@ use std::ffi::c_int;
 use std::mem::MaybeUninit;
 use std::sync::OnceLock;
 
-use plateau_tracer::hooks::origin;
+use plateau_tracer::origin;
 use plateau_tracer::protocol::{Message, Topic};
 use plateau_tracer::sys::keeping_errno;
 use plateau_tracer::thread::Inside;
 
-use crate::Shim;
 use crate::link::{contact, shared};
 use crate::symbols::{function, next_address};
+use crate::{Shim, session};
 
 unsafe extern "C-unwind" {
     fn __close(fd: c_int) -> c_int;
@@ -33,13 +33,13 @@ fn is_written_and_in_memory(fd: c_int) -> bool {
 
 #[inline(always)]
 fn closing(fd: c_int) {
-    if let Some((shared, _inside)) = shared().zip(Inside::enter())
-        && keeping_errno(|| is_written_and_in_memory(fd))
-    {
-        contact(
-            &Message::new(Topic::Closing, fd as u64, b"")
-                .from(keeping_errno(|| origin::<Shim>(&shared.table))),
-        );
+    if let Some(_inside) = Inside::enter().filter(|_| shared().is_some() || session::is_waiting_to_begin()) {
+        keeping_errno(|| {
+            is_written_and_in_memory(fd).then(session::begin_if_forked)?;
+            Some(contact(
+                &Message::new(Topic::Closing, fd as u64, b"").from(origin::here::<Shim>(&shared()?.table)),
+            ))
+        });
     }
 }
 

@@ -8,6 +8,8 @@ use std::sync::atomic::Ordering::Relaxed;
 use plateau_tracer::sys::page_size;
 use plateau_tracer::unwind::modules::Module;
 
+use crate::symbols::look_up;
+
 /// Tags of ELF's dynamic section.
 const PLT_SIZE: usize = 2;
 const STRINGS: usize = 5;
@@ -19,9 +21,55 @@ const PLT_RELOCATIONS: usize = 23;
 const SLOTS: [u32; 2] = [6, 7];
 
 pub struct Redirection {
-    pub name: &'static CStr,
+    pub name: CString,
     pub from: usize,
     pub to: usize,
+}
+
+/// Where a library keeps the address of a function that is redirected.
+#[derive(Clone, Copy)]
+pub struct Slot {
+    address: usize,
+    /// Whether the loader has made its page read-only.
+    is_protected: bool,
+    from: usize,
+    to: usize,
+    /// What it holds until it is first called, if it is certain that it would then be bound to `from`.
+    unbound: Option<usize>,
+}
+
+impl Slot {
+    /// A slot that is bound to some other function is left alone, and gives false.
+    ///
+    /// # Safety
+    /// This and the next need the slot to be mapped.
+    pub unsafe fn redirect(&self) -> bool {
+        // SAFETY: the caller's.
+        unsafe { self.replace(|value| value == self.from || Some(value) == self.unbound, self.to) }
+    }
+
+    pub unsafe fn restore(&self) {
+        // SAFETY: the caller's.
+        unsafe { self.replace(|value| value == self.to, self.from) };
+    }
+
+    pub fn is_mapped(&self) -> bool {
+        plateau_tracer::sys::is_readable(self.address)
+    }
+
+    unsafe fn replace(&self, is_due: impl Fn(usize) -> bool, value: usize) -> bool {
+        // SAFETY: the caller's.
+        let (slot, page) =
+            (unsafe { &*(self.address as *const AtomicUsize) }, self.address / page_size() * page_size());
+        // SAFETY: the page stays readable throughout.
+        let allow =
+            |access| !self.is_protected || unsafe { libc::mprotect(page as _, page_size(), access) == 0 };
+        if is_due(slot.load(Relaxed)) && allow(libc::PROT_READ | libc::PROT_WRITE) {
+            slot.store(value, Relaxed);
+            allow(libc::PROT_READ);
+        }
+        slot.load(Relaxed) == value
+    }
 }
 
 /// A copy of what the loader says of a library, which may be unloaded at any time.
@@ -73,11 +121,11 @@ impl Library {
         }
     }
 
-    /// A slot that is bound to some other function is left alone. With `is_lazy_too`, one that has yet to be
-    /// bound counts as bound to `from`.
-    pub fn redirect(&self, redirections: &[Redirection], is_lazy_too: bool) {
+    /// In the order of the redirections.
+    pub fn slots(&self, redirections: &[Redirection]) -> Vec<Slot> {
+        let mut slots = Vec::new();
         // SAFETY: the library is open, and these are the tables by which the loader filled its slots.
-        self.while_open(|_| unsafe {
+        self.while_open(|handle| unsafe {
             let (symbols, strings) =
                 (self.address(SYMBOLS)? as *const libc::Elf64_Sym, self.address(STRINGS)?);
             let tables = [(RELOCATIONS, RELOCATIONS_SIZE), (PLT_RELOCATIONS, PLT_SIZE)]
@@ -93,23 +141,25 @@ impl Library {
             {
                 let symbol = &*symbols.add((relocation.r_info >> 32) as usize);
                 let name = CStr::from_ptr((strings + symbol.st_name as usize) as *const _);
-                let Some(Redirection { from, to, .. }) = redirections.iter().find(|known| known.name == name)
-                else {
-                    continue;
-                };
-                let slot = &*((self.bias + relocation.r_offset as usize) as *const AtomicUsize);
-                let is_lazy =
-                    self.contains(slot.load(Relaxed)) && (symbol.st_shndx == 0 || self.contains(*from));
-                if slot.load(Relaxed) == *from || is_lazy && is_lazy_too {
-                    self.write(slot, *to);
-                }
+                let Some(rank) = redirections.iter().position(|known| *known.name == *name) else { continue };
+                let (address, Redirection { from, to, .. }) =
+                    (self.bias + relocation.r_offset as usize, &redirections[rank]);
+                // A library that was loaded with RTLD_DEEPBIND binds to what it finds among its own dependencies.
+                let is_sure = (symbol.st_shndx == 0 || self.contains(*from))
+                    && (self.name.is_empty() || look_up(handle, name).is_none_or(|own| own == *from));
+                let unbound =
+                    Some((address as *const usize).read()).filter(|value| is_sure && self.contains(*value));
+                let is_protected = self.protected.contains(&address);
+                slots.push((rank, Slot { address, is_protected, from: *from, to: *to, unbound }));
             }
             Some(())
         });
+        slots.sort_by_key(|(rank, _)| *rank);
+        slots.into_iter().map(|(_, slot)| slot).collect()
     }
 
     /// # Safety
-    /// This and the next two need the library to be open.
+    /// This and the next need the library to be open.
     unsafe fn entry(&self, tag: usize) -> Option<usize> {
         // SAFETY: the section is pairs of words, and ends with a tag of 0.
         let entries = (0..).map(|index| unsafe { (self.dynamic as *const [usize; 2]).add(index).read() });
@@ -120,17 +170,5 @@ impl Library {
     unsafe fn address(&self, tag: usize) -> Option<usize> {
         // SAFETY: the caller's.
         unsafe { self.entry(tag) }.map(|value| if self.contains(value) { value } else { self.bias + value })
-    }
-
-    unsafe fn write(&self, slot: &AtomicUsize, value: usize) {
-        let page = slot.as_ptr().addr() / page_size() * page_size();
-        let allow = |access| {
-            // SAFETY: the page stays readable throughout.
-            !self.protected.contains(&page) || unsafe { libc::mprotect(page as _, page_size(), access) == 0 }
-        };
-        if allow(libc::PROT_READ | libc::PROT_WRITE) {
-            slot.store(value, Relaxed);
-            allow(libc::PROT_READ);
-        }
     }
 }

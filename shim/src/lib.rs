@@ -23,6 +23,7 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use link::{contact, shared};
 use plateau_tracer::hooks::Pointer;
+use plateau_tracer::origin::Interpreted;
 use plateau_tracer::protocol::{Flag, Message, Topic};
 use plateau_tracer::table::{Block, StackId};
 use plateau_tracer::{Host, Table};
@@ -53,15 +54,24 @@ unsafe impl Host for Shim {
         unsafe { allocator::free(block) }
     }
 
+    #[inline(always)]
+    fn interpreted_key() -> Interpreted {
+        python::frames::key()
+    }
+
+    fn interpreted_stack(table: &Table, only_outside_import: bool) -> StackId {
+        python::frames::capture(&table.stacks, only_outside_import)
+    }
+
     #[inline]
-    fn interpreted_stack(table: &Table) -> StackId {
-        python::frames::capture(&table.stacks)
+    fn on_untraced(size: usize) {
+        session::note_untraced(size);
     }
 
     #[inline]
     fn on_freed(block: Option<Block>) {
         match block {
-            Some(block) => python::collector::note_freed(&block),
+            Some(block) => python::safe_point::note_freed(&block),
             None => {
                 _ = shared()
                     .filter(|shared| shared.has(Flag::Visited))
@@ -79,7 +89,8 @@ unsafe impl Host for Shim {
         {
             pause();
         }
-        python::collector::hurry();
+        python::safe_point::hurry();
+        python::objects::keep_wrapped();
     }
 }
 
@@ -109,20 +120,17 @@ extern "C" fn start() {
     PLATEAU_IS_LOADED.store(true, Relaxed);
     exec::start();
     if link::find_harness() {
-        python::choose_allocator();
-        session::prepare();
-        session::begin_preloaded(false);
+        session::begin_preloaded();
     }
 }
 
-/// This runs inside `malloc`, where Python's collector cannot.
+/// This runs inside `malloc`, where Python's objects may be half made.
 #[cold]
 fn pause() {
-    let is_importing = || shared().is_some_and(|shared| python::frames::is_importing(&shared.table.stacks));
-    if python::collector::has_finalized() {
+    if python::safe_point::has_finalized() {
         shared().inspect(|shared| shared.set(Flag::Finalizing));
-    } else if contact(&Message::new(Topic::Paused, is_importing().into(), b""))
-        && !python::collector::request()
+    } else if contact(&Message::new(Topic::Paused, python::frames::is_importing().into(), b""))
+        && !python::safe_point::request()
     {
         prepared();
     }
@@ -134,10 +142,14 @@ fn prepared() {
 }
 
 fn mark(topic: Topic, tokens: u64, label: &[u8]) {
+    session::begin_if_forked();
+    // A native program that marks its work is judged with no tolerance, and gets every stack.
+    shared().inspect(|shared| shared.table.set_sampled(shared.has(Flag::Python)));
+    plateau_tracer::thread::forget_births();
     // glibc walks its free lists for its figures, so only jemalloc's are read after every call.
     shared().filter(|_| allocator::is_jemalloc()).inspect(|shared| shared.publish(allocator::statistics()));
     if shared().is_some() && contact(&Message::new(topic, tokens, label)) {
-        python::collector::collect();
+        python::safe_point::collect();
         prepared();
     }
 }

@@ -3,15 +3,16 @@
 use std::ffi::{CStr, c_int};
 use std::fs::File;
 use std::io::{self, Read};
-use std::os::fd::{AsRawFd, FromRawFd};
+use std::os::fd::{AsRawFd, RawFd};
 use std::os::linux::net::SocketAddrExt;
 use std::os::unix::net::{SocketAddr, UnixStream};
 use std::sync::atomic::AtomicPtr;
 use std::sync::atomic::Ordering::{Acquire, Release};
 use std::time::Duration;
 
-use plateau_tracer::protocol::{Message, PREPARE, SOCKET_VARIABLE, Shared, TABLE_NAME, Topic};
-use plateau_tracer::sys::{Mapped, keeping_errno};
+use plateau_tracer::protocol::{Message, PREPARE, SOCKET_VARIABLE, Shared, Topic};
+use plateau_tracer::storage;
+use plateau_tracer::sys::keeping_errno;
 use plateau_tracer::thread::Inside;
 
 unsafe extern "C" {
@@ -55,46 +56,43 @@ pub fn lifeline() -> io::Result<UnixStream> {
     send(&Message::new(Topic::Lifeline, 0, b""))
 }
 
-/// Makes this process's table, shows it to the harness, and starts recording.
-pub fn attach(describe: impl FnOnce(&Shared)) -> io::Result<()> {
+/// A table, and its file.
+pub fn new_table() -> io::Result<(&'static Shared, File)> {
     let _inside = Inside::enter();
-    // SAFETY: the descriptor is new, so nothing else owns it.
-    let file = unsafe {
-        match libc::memfd_create(TABLE_NAME.as_ptr(), libc::MFD_CLOEXEC) {
-            ..0 => return Err(io::Error::last_os_error()),
-            fd => File::from_raw_fd(fd),
-        }
-    };
-    // Growing a file past the process's limit would kill it.
-    let mut limit = libc::rlimit { rlim_cur: 0, rlim_max: 0 };
-    // SAFETY: `limit` is a place for one.
-    if unsafe { libc::getrlimit(libc::RLIMIT_FSIZE, &mut limit) } != 0
-        || limit.rlim_cur < size_of::<Shared>() as u64
-    {
-        return Err(io::ErrorKind::FileTooLarge.into());
-    }
-    file.set_len(size_of::<Shared>() as u64)?;
-    let shared = Mapped::<Shared>::from_file(file.as_raw_fd())?.leak();
-    let start = std::ptr::from_ref(shared).cast_mut();
-    // SAFETY: a child never follows the pointer, since it does not record until it has its own.
-    unsafe { libc::madvise(start.cast(), size_of::<Shared>(), libc::MADV_DONTFORK) };
-    describe(shared);
-    exchange(&Message::new(Topic::Started, file.as_raw_fd() as u64, b""))?;
-    SHARED.store(start, Release);
+    let file = storage::new_file()?;
+    Ok((Box::leak(Shared::open(&file)?.into()), file))
+}
+
+/// Shows an empty table to the harness, and starts recording into it.
+pub fn start(shared: &'static Shared, fd: RawFd) -> io::Result<()> {
+    let _inside = Inside::enter();
+    exchange(&Message::new(Topic::Started, fd as u64, b""))?;
+    SHARED.store(std::ptr::from_ref(shared).cast_mut(), Release);
     plateau_tracer::start(&shared.table);
     Ok(())
+}
+
+/// Tells the harness why this process is not traced.
+pub fn report_failure(error: &io::Error) {
+    contact(&Message::new(Topic::NotStarted, error.raw_os_error().unwrap_or(libc::EINVAL) as u64, b""));
 }
 
 /// Sends a message, waits until the harness has dealt with it, and says whether it wants a reading prepared.
 /// If the harness has gone, the program carries on.
 pub fn contact(message: &Message) -> bool {
-    let (_inside, mut before) = (Inside::enter(), 0);
-    // SAFETY: both only set a flag of this thread. `malloc` must not become a point of cancellation.
+    let _inside = Inside::enter();
+    without_cancellation(|| exchange(message).is_ok_and(|reply| reply == PREPARE))
+}
+
+/// `malloc` must not become a point of cancellation, nor change `errno`.
+pub fn without_cancellation<T>(work: impl FnOnce() -> T) -> T {
+    let mut before = 0;
+    // SAFETY: both only set a flag of this thread.
     keeping_errno(|| unsafe {
         pthread_setcancelstate(CANCEL_DISABLE, &mut before);
-        let reply = exchange(message);
+        let result = work();
         pthread_setcancelstate(before, &mut before);
-        reply.is_ok_and(|reply| reply == PREPARE)
+        result
     })
 }
 

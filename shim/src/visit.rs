@@ -3,37 +3,23 @@
 //! The harness has one of its threads load the shim and call [`plateau_attach`]. A thread of the shim's own
 //! then does the rest, and undoes it when its connection to the harness ends, however that comes about.
 
-use std::ffi::{CStr, c_char};
-use std::io::Read;
-use std::sync::atomic::AtomicU32;
-use std::sync::atomic::Ordering::{Acquire, Release};
+use std::ffi::{CStr, CString, c_char};
+use std::fs::File;
+use std::io::{self, Read};
+use std::mem::ManuallyDrop;
+use std::os::fd::{AsRawFd, RawFd};
+use std::os::unix::fs::MetadataExt;
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use std::sync::atomic::{AtomicI32, AtomicU32};
 use std::time::Duration;
 
-use plateau_tracer::protocol::Flag;
-use plateau_tracer::sys::keeping_errno;
+use plateau_tracer::protocol::{Flag, Shared};
+use plateau_tracer::sys::{SpinLock, keeping_errno};
 use plateau_tracer::thread::Inside;
 
-use crate::imports::{Library, Redirection};
-use crate::{allocator, link, python, session, symbols};
+use crate::imports::{Library, Redirection, Slot};
+use crate::{HOOKS, allocator, link, python, session, symbols};
 
-const HOOKS: [&CStr; 14] = [
-    // Whatever is seen to be made must be seen to go, so these come first.
-    c"free",
-    c"munmap",
-    c"dlclose",
-    c"realloc",
-    c"mremap",
-    c"malloc",
-    c"calloc",
-    c"aligned_alloc",
-    c"memalign",
-    c"posix_memalign",
-    c"valloc",
-    c"pvalloc",
-    c"mmap",
-    c"mmap64",
-];
-const ENDS: usize = 5;
 /// How often libraries that have been loaded since are looked for.
 const TICK: Duration = Duration::from_millis(50);
 /// A hook may still be writing to the table for this long, and an earlier visit may take twice that to end.
@@ -42,6 +28,10 @@ const PATIENCE: u32 = 40;
 
 /// The id of the process that is being visited, or 0. A forked child finds its parent's.
 static VISITED: AtomicU32 = AtomicU32::new(0);
+/// The descriptor of the visit's connection.
+static LIFELINE: AtomicI32 = AtomicI32::new(-1);
+/// Every slot that may have been redirected. It is held over a fork, so that a child finds it whole.
+static SLOTS: SpinLock<Vec<Slot>> = SpinLock::new(Vec::new());
 
 /// Starts a visit by the harness that listens at this name, and returns at once.
 ///
@@ -75,52 +65,112 @@ fn visit(socket: &CStr) -> Option<()> {
     link::set_harness(socket.to_bytes())?;
     let mut lifeline = link::lifeline().ok()?;
     lifeline.set_read_timeout(Some(TICK)).ok()?;
+    let (shared, fd) = table().inspect_err(link::report_failure).ok()?;
     let own = Library::all().into_iter().find(|library| library.contains(visit as *const () as usize))?;
-    let redirection = |name: &&'static CStr| {
-        Some(Redirection {
-            name,
-            from: symbols::next_address(name)?,
-            to: own.while_open(|handle| symbols::look_up(handle, name))?,
-        })
+    // A function that the C library lacks is in no slot.
+    let redirection = |name: &&str| {
+        let name = CString::new(*name).ok()?;
+        let (from, to) =
+            (symbols::next_address(&name)?, own.while_open(|handle| symbols::look_up(handle, &name))?);
+        Some(Redirection { name, from, to })
     };
-    let hooks: Vec<Redirection> = HOOKS.iter().map(redirection).collect::<Option<_>>()?;
-    let others = || Vec::from_iter(Library::all().into_iter().filter(|library| *library != own));
+    let mut imports = Imports {
+        hooks: HOOKS.iter().filter_map(redirection).collect(),
+        known: vec![(own, Vec::new(), false)],
+    };
 
     session::prepare();
     // The allocator must be known before a hook asks for it.
     allocator::is_found().then_some(())?;
-    let mut known = others();
-    for hooks in [&hooks[..ENDS], &hooks[ENDS..]] {
-        known.iter().for_each(|library| library.redirect(hooks, true));
-    }
-    let objects = python::objects::Diverted::start();
-    let flags = [
-        (Flag::Late, true),
-        (Flag::Visited, true),
-        (Flag::OwnPythonAllocator, python::is_present() && objects.is_none()),
-    ];
-    if session::begin(&flags).is_ok() {
-        while lifeline.read(&mut [0]).is_err_and(|error| {
-            error.kind() == std::io::ErrorKind::WouldBlock || error.kind() == std::io::ErrorKind::Interrupted
-        }) {
-            let now = others();
-            now.iter()
-                .filter(|library| !known.contains(library))
-                .for_each(|library| library.redirect(&hooks, true));
-            known = if now.is_empty() { known } else { now };
+    LIFELINE.store(lifeline.as_raw_fd(), Relaxed);
+    imports.redirect();
+    let sees_objects = (SLOTS.lock(), session::trace_objects()).1;
+    let flags = [(Flag::Late, true), (Flag::Visited, true), (Flag::OwnPythonAllocator, !sees_objects)];
+    if session::begin(shared, fd, &flags).is_ok() {
+        let goes_on = |error: io::Error| {
+            [io::ErrorKind::WouldBlock, io::ErrorKind::Interrupted].contains(&error.kind())
+        };
+        while lifeline.read(&mut [0]).is_err_and(goes_on) {
+            imports.redirect();
         }
     }
 
-    let table = plateau_tracer::pause();
-    drop(objects);
-    let back = Vec::from_iter(hooks.iter().map(|&Redirection { name, from, to }| Redirection {
-        name,
-        from: to,
-        to: from,
-    }));
-    known.iter().for_each(|library| library.redirect(&back, false));
+    plateau_tracer::pause();
+    drop((SLOTS.lock(), python::objects::unwrap()));
+    imports.restore();
+    LIFELINE.store(-1, Relaxed);
     std::thread::sleep(LEAVING);
-    // Its address space stays, since nothing can show that no thread is still inside a hook.
-    table.inspect(|table| table.release());
+    shared.clear();
     Some(())
+}
+
+/// A table stays mapped, since nothing can show that no thread is still inside a hook. So the next visit uses it again,
+/// unless this is a child or the program has closed its file.
+fn table() -> io::Result<(&'static Shared, RawFd)> {
+    type Identity = (u32, u64, u64);
+    static KEPT: SpinLock<Option<(&Shared, ManuallyDrop<File>, Identity)>> = SpinLock::new(None);
+    let identity = |file: &File| file.metadata().map(|file| (std::process::id(), file.dev(), file.ino()));
+    let last = KEPT.lock().take().filter(|(_, file, known)| identity(file).is_ok_and(|now| now == *known));
+    let (shared, file) =
+        last.map_or_else(link::new_table, |(shared, file, _)| Ok((shared, ManuallyDrop::into_inner(file))))?;
+    let (fd, known) = (file.as_raw_fd(), identity(&file)?);
+    *KEPT.lock() = Some((shared, ManuallyDrop::new(file), known));
+    Ok((shared, fd))
+}
+
+struct Imports {
+    hooks: Vec<Redirection>,
+    /// Each with its slots, and whether any of those may yet be bound to a function that is redirected.
+    known: Vec<(Library, Vec<Slot>, bool)>,
+}
+
+impl Imports {
+    fn redirect(&mut self) {
+        let loaded = Library::all();
+        self.known.retain(|(library, ..)| loaded.is_empty() || loaded.contains(library));
+        for library in loaded {
+            if !self.known.iter().any(|(known, ..)| *known == library) {
+                let slots = library.slots(&self.hooks);
+                SLOTS.lock().extend(&slots);
+                self.known.push((library, slots, true));
+            }
+        }
+        for (library, slots, is_open) in self.known.iter_mut().filter(|(.., is_open)| *is_open) {
+            // SAFETY: the library is open.
+            let left_alone =
+                |_| Some((SLOTS.lock(), slots.iter().filter(|slot| unsafe { !slot.redirect() }).count()).1);
+            *is_open = library.while_open(left_alone) != Some(0);
+        }
+    }
+
+    fn restore(&self) {
+        for (library, slots, _) in &self.known {
+            library.while_open(|_| {
+                let _no_fork = SLOTS.lock();
+                // SAFETY: the library is open.
+                slots.iter().for_each(|slot| unsafe { slot.restore() });
+                Some(())
+            });
+        }
+        *SLOTS.lock() = Vec::new();
+    }
+}
+
+pub fn before_fork() {
+    std::mem::forget(SLOTS.lock());
+}
+
+/// A child has no thread that would end the visit, so it ends there at once. It may not use the loader, whose lock another
+/// thread may have had.
+pub fn after_fork(is_child: bool) {
+    // SAFETY: `before_fork` left it locked.
+    let mut slots = unsafe { SLOTS.resume() };
+    if is_child && let lifeline @ 0.. = LIFELINE.swap(-1, Relaxed) {
+        // SAFETY: only a slot that still leads to the shim is written. The descriptor is this process's copy.
+        unsafe {
+            slots.drain(..).filter(Slot::is_mapped).for_each(|slot| slot.restore());
+            libc::close(lifeline);
+        }
+        python::objects::unwrap();
+    }
 }

@@ -28,7 +28,7 @@ pub fn start(table: &'static Table) {
 
 /// Stops recording, and gives the table's memory back.
 pub fn stop() {
-    pause().inspect(|table| table.release());
+    pause().inspect(|table| table.clear());
 }
 
 /// Stops recording, and gives the table.
@@ -52,10 +52,12 @@ pub(crate) fn table() -> Option<&'static Table> {
 /// The table, if a block made now belongs in it.
 #[inline]
 pub(crate) fn table_for_new_blocks() -> Option<&'static Table> {
-    table().filter(|_| IGNORED_THREAD.load(Relaxed) != thread::current())
+    let ignored = IGNORED_THREAD.load(Relaxed);
+    table().filter(|_| ignored == 0 || ignored != thread::current())
 }
 
 /// False in a child that has no table of its own yet.
+#[inline]
 pub fn is_recording() -> bool {
     table().is_some()
 }

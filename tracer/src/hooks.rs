@@ -2,11 +2,12 @@
 
 use std::ffi::{c_int, c_void};
 
+use crate::origin::Interpreted;
 use crate::ranges::Range;
-use crate::sys::{self, keeping_errno};
+use crate::sys::{self, Errno};
 use crate::table::{Block, Kind, Origin, StackId};
 use crate::thread::Inside;
-use crate::{Table, active, unwind};
+use crate::{Table, active, origin, unwind};
 
 pub type Pointer = *mut c_void;
 
@@ -26,8 +27,13 @@ pub unsafe trait Host {
     /// As for C's.
     unsafe fn free(block: Pointer);
 
-    /// The calling thread's frames in an interpreter.
-    fn interpreted_stack(_: &Table) -> StackId {
+    /// Tells the calling thread's frames in an interpreter from any others, quickly.
+    fn interpreted_key() -> Interpreted {
+        Interpreted::default()
+    }
+
+    /// Those frames, or only those outside the innermost import. It is run on a spare stack.
+    fn interpreted_stack(_: &Table, _only_outside_import: bool) -> StackId {
         StackId::default()
     }
 
@@ -37,6 +43,9 @@ pub unsafe trait Host {
     /// Called once a block or a mapping is in the table, with no lock held.
     fn on_recorded(_birth: u64) {}
 
+    /// Called for each block or mapping that is made while there is no table. It may start one, and must keep `errno`.
+    fn on_untraced(_size: usize) {}
+
     /// Called for each block that is freed, with what the table had of it.
     fn on_freed(_block: Option<Block>) {}
 
@@ -44,31 +53,45 @@ pub unsafe trait Host {
     fn on_mapping(_pages: Range, _is_mapped: bool, _is_the_allocators: bool) {}
 }
 
-/// Where the calling thread is.
-#[inline(always)]
-pub fn origin<H: Host>(table: &Table) -> Origin {
-    let interpreted = H::interpreted_stack(table);
-    Origin { native: unwind::capture(table, interpreted != StackId::default()), interpreted }
+/// What is known of a new block before it has a birth and an origin.
+#[derive(Clone, Copy)]
+struct New {
+    start: Pointer,
+    size: usize,
+    kind: Kind,
+    is_resized: bool,
 }
 
 /// `known` is the origin, if it is not the caller.
 #[inline(always)]
-fn record<H: Host>(block: Pointer, size: usize, kind: Kind, known: Option<Origin>) {
-    if let Some(table) = if known.is_some() { active::table() } else { active::table_for_new_blocks() } {
-        keeping_errno(|| {
-            H::on_recorded(table.add(block.addr(), size, kind, known.unwrap_or_else(|| origin::<H>(table))))
-        });
-    }
+fn record<H: Host>(New { start, size, kind, is_resized }: New, known: Option<Origin>) {
+    let table = if known.is_some() { active::table() } else { active::table_for_new_blocks() };
+    let Some(table) = table.or_else(|| (H::on_untraced(size), active::table_for_new_blocks()).1) else {
+        return;
+    };
+    let (_errno, birth) = (Errno::save(), table.next_birth());
+    let origin = match known {
+        Some(origin) => origin,
+        None => origin::of_block::<H>(table, size, kind, birth),
+    };
+    table.add(Block { address: start.addr(), size, kind, is_resized, origin, birth });
+    H::on_recorded(birth);
 }
 
 #[inline(always)]
 pub fn allocate<H: Host>(size: usize, call: impl FnOnce() -> Pointer) -> Pointer {
-    let (inside, block) = (Inside::enter(), call());
+    allocate_as::<H>(Kind::Heap, size, call)
+}
+
+/// Whatever `call` takes from `malloc` or `mmap` in its turn is not recorded.
+#[inline(always)]
+pub fn allocate_as<H: Host>(kind: Kind, size: usize, call: impl FnOnce() -> Pointer) -> Pointer {
+    let (inside, start) = (Inside::enter(), call());
     H::on_allocation();
-    if inside.is_some() && !block.is_null() {
-        record::<H>(block, size, Kind::Heap, None);
+    if inside.is_some() && !start.is_null() {
+        record::<H>(New { start, size, kind, is_resized: false }, None);
     }
-    block
+    start
 }
 
 #[inline(always)]
@@ -81,14 +104,24 @@ pub fn allocate_aligned<H: Host>(alignment: usize, size: usize) -> Pointer {
 /// all the lines that add to it.
 #[inline(always)]
 pub fn reallocate<H: Host>(old: Pointer, size: usize, call: impl FnOnce() -> Pointer) -> Pointer {
+    reallocate_as::<H>(Kind::Heap, old, size, call)
+}
+
+#[inline(always)]
+pub fn reallocate_as<H: Host>(
+    kind: Kind,
+    old: Pointer,
+    size: usize,
+    call: impl FnOnce() -> Pointer,
+) -> Pointer {
     let Some(_inside) = Inside::enter() else { return call() };
     // It is forgotten first, or another thread could be given the address before that.
     let known = active::table().and_then(|table| Some((table, table.blocks.remove(old.addr())?)));
     let block = call();
     H::on_allocation();
     if !block.is_null() {
-        let resized = known.filter(|(_, known)| known.kind == Kind::Resized).map(|(_, known)| known.origin);
-        record::<H>(block, size, Kind::Resized, resized);
+        let resized = known.filter(|(_, known)| known.is_resized).map(|(_, known)| known.origin);
+        record::<H>(New { start: block, size, kind, is_resized: true }, resized);
     } else if let Some((table, known)) = known.filter(|_| size > 0) {
         table.blocks.insert(known);
     }
@@ -108,7 +141,7 @@ pub fn release<H: Host>(block: Pointer, call: impl FnOnce()) {
 #[inline(always)]
 pub fn add_on_gpu<H: Host>(address: usize, size: usize, gpu: u8) {
     if let Some(_inside) = Inside::enter().filter(|_| address != 0) {
-        record::<H>(address as Pointer, size, Kind::Gpu(gpu), None);
+        record::<H>(New { start: address as Pointer, size, kind: Kind::Gpu(gpu), is_resized: false }, None);
     }
 }
 
@@ -163,7 +196,7 @@ fn mapped<H: Host>(start: Pointer, size: usize, outermost: Option<&Inside>) -> P
     if start != libc::MAP_FAILED {
         H::on_mapping(Range::pages(start.addr(), size), true, outermost.is_none());
         if outermost.is_some() {
-            record::<H>(start, size, Kind::Mapping, None);
+            record::<H>(New { start, size, kind: Kind::Mapping, is_resized: false }, None);
         }
     }
     start
@@ -216,51 +249,66 @@ macro_rules! export {
     )*};
 }
 
-/// Defines the `malloc` and `mmap` families and `dlclose`, on top of a [`Host`].
+/// Defines the `malloc` and `mmap` families and `dlclose`, on top of a [`Host`], and `HOOKS`, which has their names.
 #[macro_export]
 macro_rules! export_hooks {
-    ($host:ty) => {
+    (@list $($name:ident $arguments:tt -> $result:ty $body:block)*) => {
+        /// Those that only take blocks away come first, so that whatever is seen to be made is seen to go.
+        #[allow(dead_code, reason = "only attaching needs them")]
+        const HOOKS: &[&str] = &[$(stringify!($name)),*];
+
         const _: () = {
             use ::std::ffi::c_int;
             use $crate::hooks::{self, Host as _, Pointer};
             use $crate::sys::page_size;
 
-            $crate::export! {
-                malloc(size: usize) -> Pointer { hooks::allocate::<$host>(size, || <$host>::malloc(size)) }
-                calloc(count: usize, size: usize) -> Pointer {
-                    hooks::allocate::<$host>(count.wrapping_mul(size), || <$host>::calloc(count, size))
-                }
-                aligned_alloc(alignment: usize, size: usize) -> Pointer { hooks::allocate_aligned::<$host>(alignment, size) }
-                memalign(alignment: usize, size: usize) -> Pointer { hooks::allocate_aligned::<$host>(alignment, size) }
-                valloc(size: usize) -> Pointer { hooks::allocate_aligned::<$host>(page_size(), size) }
-                pvalloc(size: usize) -> Pointer {
-                    hooks::allocate_aligned::<$host>(page_size(), size.div_ceil(page_size()).saturating_mul(page_size()))
-                }
-                posix_memalign(out: *mut Pointer, alignment: usize, size: usize) -> c_int {
-                    hooks::posix_memalign::<$host>(&mut *out, alignment, size)
-                }
-                realloc(old: Pointer, size: usize) -> Pointer {
-                    hooks::reallocate::<$host>(old, size, || <$host>::realloc(old, size))
-                }
-                free(block: Pointer) -> () {
-                    if !block.is_null() {
-                        hooks::release::<$host>(block, || <$host>::free(block))
-                    }
-                }
-                mmap(at: Pointer, size: usize, access: c_int, flags: c_int, fd: c_int, offset: i64) -> Pointer {
-                    hooks::map::<$host>(at, size, access, flags, fd, offset)
-                }
-                mmap64(at: Pointer, size: usize, access: c_int, flags: c_int, fd: c_int, offset: i64) -> Pointer {
-                    hooks::map::<$host>(at, size, access, flags, fd, offset)
-                }
-                munmap(at: Pointer, size: usize) -> c_int { hooks::unmap::<$host>(at, size) }
-                mremap(at: Pointer, size: usize, new_size: usize, flags: c_int, to: Pointer) -> Pointer {
-                    hooks::remap::<$host>(at, size, new_size, flags, to)
-                }
-                dlclose(library: Pointer) -> c_int { hooks::unload(library) }
-            }
+            $crate::export! { $($name $arguments -> $result $body)* }
         };
     };
+    ($host:ty) => {
+        $crate::export_hooks! { @list
+            free(block: Pointer) -> () { hooks::free::<$host>(block) }
+            free_sized(block: Pointer, _size: usize) -> () { hooks::free::<$host>(block) }
+            free_aligned_sized(block: Pointer, _alignment: usize, _size: usize) -> () { hooks::free::<$host>(block) }
+            munmap(at: Pointer, size: usize) -> c_int { hooks::unmap::<$host>(at, size) }
+            dlclose(library: Pointer) -> c_int { hooks::unload(library) }
+            realloc(old: Pointer, size: usize) -> Pointer {
+                hooks::reallocate::<$host>(old, size, || <$host>::realloc(old, size))
+            }
+            mremap(at: Pointer, size: usize, new_size: usize, flags: c_int, to: Pointer) -> Pointer {
+                hooks::remap::<$host>(at, size, new_size, flags, to)
+            }
+            malloc(size: usize) -> Pointer { hooks::allocate::<$host>(size, || <$host>::malloc(size)) }
+            calloc(count: usize, size: usize) -> Pointer {
+                hooks::allocate::<$host>(count.wrapping_mul(size), || <$host>::calloc(count, size))
+            }
+            aligned_alloc(alignment: usize, size: usize) -> Pointer { hooks::allocate_aligned::<$host>(alignment, size) }
+            memalign(alignment: usize, size: usize) -> Pointer { hooks::allocate_aligned::<$host>(alignment, size) }
+            valloc(size: usize) -> Pointer { hooks::allocate_aligned::<$host>(page_size(), size) }
+            pvalloc(size: usize) -> Pointer {
+                hooks::allocate_aligned::<$host>(page_size(), size.div_ceil(page_size()).saturating_mul(page_size()))
+            }
+            posix_memalign(out: *mut Pointer, alignment: usize, size: usize) -> c_int {
+                hooks::posix_memalign::<$host>(&mut *out, alignment, size)
+            }
+            mmap(at: Pointer, size: usize, access: c_int, flags: c_int, fd: c_int, offset: i64) -> Pointer {
+                hooks::map::<$host>(at, size, access, flags, fd, offset)
+            }
+            mmap64(at: Pointer, size: usize, access: c_int, flags: c_int, fd: c_int, offset: i64) -> Pointer {
+                hooks::map::<$host>(at, size, access, flags, fd, offset)
+            }
+        }
+    };
+}
+
+/// # Safety
+/// As for C's.
+#[inline(always)]
+pub unsafe fn free<H: Host>(block: Pointer) {
+    if !block.is_null() {
+        // SAFETY: the caller's.
+        release::<H>(block, || unsafe { H::free(block) });
+    }
 }
 
 #[inline(always)]

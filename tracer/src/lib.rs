@@ -7,8 +7,11 @@
 mod active;
 mod cache;
 pub mod hooks;
+pub mod origin;
 pub mod protocol;
 pub mod ranges;
+mod spare_stacks;
+pub mod storage;
 pub mod sys;
 pub mod table;
 pub mod thread;

@@ -2,21 +2,27 @@
 //! Both sides come from one build, so it has no version.
 
 use std::ffi::CStr;
+use std::fs::File;
+use std::io;
+use std::ops::Deref;
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::atomic::{AtomicU32, AtomicU64};
+use std::sync::atomic::{AtomicI64, AtomicU32, AtomicU64};
 
 use crate::Table;
-use crate::sys::Zeroed;
-use crate::table::{Origin, StackId};
+use crate::storage::{Fixed, Parts, Zeroed};
+use crate::table::Origin;
 
 /// Holds the name of the abstract socket that the harness listens on, a space, and the libraries to preload.
 pub const SOCKET_VARIABLE: &CStr = c"PLATEAU_WATCH";
-pub const TABLE_NAME: &CStr = c"plateau_shim table";
+/// Is set if it was the harness that set `PYTHONMALLOC`, for the sake of an interpreter that is loaded late.
+pub const PYTHONMALLOC_MARK: &CStr = c"PLATEAU_SET_PYTHONMALLOC";
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Topic {
     /// The number is a descriptor of the process's [`Shared`].
     Started,
+    /// It could not make one. The number is the error's.
+    NotStarted,
     /// The program has marked the end of a call, and the number is its tokens.
     Call,
     Round,
@@ -30,7 +36,7 @@ pub enum Topic {
     Lifeline,
 }
 
-/// The reply to a mark or a pause that asks the process to collect its garbage, publish its allocator's
+/// The reply to a mark or a pause that asks the process to stop where its heap is in order, publish its allocator's
 /// statistics and say when it has. With no reply it carries on.
 pub const PREPARE: u8 = 1;
 
@@ -39,18 +45,18 @@ pub const PREPARE: u8 = 1;
 pub struct Message {
     topic: u64,
     pub number: u64,
-    origin: [u32; 2],
+    origin: u64,
     label: [u8; 104],
 }
 
 impl Message {
     pub fn new(topic: Topic, number: u64, label: &[u8]) -> Self {
         let label = std::array::from_fn(|index| label.get(index).copied().unwrap_or(0));
-        Self { topic: topic as u64, number, origin: [0; 2], label }
+        Self { topic: topic as u64, number, origin: 0, label }
     }
 
     pub fn from(self, origin: Origin) -> Self {
-        Self { origin: [origin.native.0, origin.interpreted.0], ..self }
+        Self { origin: origin.0.into(), ..self }
     }
 
     pub fn from_bytes(bytes: [u8; size_of::<Self>()]) -> Self {
@@ -61,6 +67,7 @@ impl Message {
     pub fn topic(&self) -> Option<Topic> {
         let topics = [
             Topic::Started,
+            Topic::NotStarted,
             Topic::Call,
             Topic::Round,
             Topic::Paused,
@@ -72,8 +79,7 @@ impl Message {
     }
 
     pub fn origin(&self) -> Origin {
-        let [native, interpreted] = self.origin.map(StackId);
-        Origin { native, interpreted }
+        Origin(self.origin as u32)
     }
 
     pub fn label(&self) -> String {
@@ -87,7 +93,7 @@ pub enum Flag {
     Python,
     /// The program defines `malloc` itself.
     OwnMalloc,
-    /// Python's small objects do not come from `malloc`.
+    /// Python's small objects are not seen.
     OwnPythonAllocator,
     /// The interpreter is freeing everything on its way out.
     Finalizing,
@@ -95,6 +101,8 @@ pub enum Flag {
     Late,
     /// It was running before the shim was loaded.
     Visited,
+    /// The program has turned Python's collector off.
+    CollectorOff,
 }
 
 #[derive(Debug, Clone, Copy, Default)]
@@ -105,46 +113,83 @@ pub struct Statistics {
     pub jemalloc: [u64; 6],
 }
 
-/// What CPython's collector has freed when the shim ran it, by the Python stack that made it.
+/// What CPython's collector has freed at marks, by origin.
 #[repr(C)]
-pub struct Garbage([(AtomicU32, AtomicU64); 4096]);
+pub struct Collected([(AtomicU32, AtomicU64); 4096]);
 
-impl Garbage {
-    /// Stacks may share a place. It goes to one whose block outweighs all before it.
-    pub fn add(&self, stack: StackId, bytes: u64) {
-        let (owner, total) = &self.0[stack.0 as usize % self.0.len()];
+impl Collected {
+    /// Origins may share a place. It goes to one whose block outweighs all before it.
+    pub fn add(&self, origin: Origin, bytes: u64) {
+        let (owner, total) = &self.0[origin.0 as usize % self.0.len()];
         if total.fetch_add(bytes, Relaxed) <= bytes {
-            owner.store(stack.0, Relaxed);
+            owner.store(origin.0, Relaxed);
         }
     }
 
-    pub fn by_stack(&self) -> impl Iterator<Item = (StackId, u64)> {
-        self.0
-            .iter()
-            .map(|(owner, total)| (StackId(owner.load(Relaxed)), total.load(Relaxed)))
-            .filter(|(_, bytes)| *bytes > 0)
+    pub fn by_origin(&self) -> impl Iterator<Item = (Origin, u64)> {
+        let all = self.0.iter().map(|(owner, total)| (Origin(owner.load(Relaxed)), total.load(Relaxed)));
+        all.filter(|(_, bytes)| *bytes > 0)
     }
 }
 
 #[repr(C)]
-pub struct Shared {
+pub struct Header {
     /// Set by the harness. The thread that gets there swaps it for the maximum, so each pause happens once.
     pub pause_at: AtomicU64,
-    pub garbage: Garbage,
-    /// In a visit, how many blocks from before it have been freed.
-    pub older_freed: AtomicU64,
     /// The address of the main thread's descriptor, and the minor and the micro version of its CPython, or zeros.
     pub main_thread: AtomicU64,
     pub python: [AtomicU32; 2],
     flags: AtomicU32,
     statistics: [AtomicU64; 7],
+    pub collected: Collected,
+    /// What an interpreter has mapped for its pools since the table began.
+    pub pool_bytes: AtomicI64,
+    /// In a visit, how many blocks from before it have been freed.
+    pub older_freed: AtomicU64,
+}
+
+// SAFETY: it holds only integers.
+unsafe impl Zeroed for Header {}
+
+/// One process's view of the file that both map.
+pub struct Shared {
+    header: Fixed<Header>,
     pub table: Table,
 }
 
-// SAFETY: it holds only integers and a table.
-unsafe impl Zeroed for Shared {}
+impl Deref for Shared {
+    type Target = Header;
+
+    #[inline]
+    fn deref(&self) -> &Header {
+        &self.header
+    }
+}
+
+impl AsRef<Table> for Shared {
+    fn as_ref(&self) -> &Table {
+        &self.table
+    }
+}
 
 impl Shared {
+    pub fn open(file: &File) -> io::Result<Self> {
+        let mut parts = Parts::of(file)?;
+        Ok(Self { header: parts.fixed()?, table: Table::open(&mut parts)? })
+    }
+
+    /// Gives its memory back. It stays mapped, and reads as new.
+    pub fn clear(&self) {
+        self.table.clear();
+        self.header.clear();
+    }
+}
+
+impl Header {
+    pub fn assign(&self, flag: Flag, is_set: bool) {
+        if is_set { self.set(flag) } else { _ = self.flags.fetch_and(!(1 << flag as u32), Relaxed) }
+    }
+
     pub fn set(&self, flag: Flag) {
         self.flags.fetch_or(1 << flag as u32, Relaxed);
     }

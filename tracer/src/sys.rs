@@ -1,11 +1,8 @@
-//! Memory and a lock that work inside `malloc` and `mmap`.
+//! System calls and a lock that work inside `malloc` and `mmap`.
 
 use std::cell::UnsafeCell;
 use std::ffi::{c_int, c_long, c_void};
-use std::io;
 use std::ops::{Deref, DerefMut};
-use std::os::fd::RawFd;
-use std::ptr::NonNull;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
@@ -49,72 +46,40 @@ pub fn page_size() -> usize {
     unsafe { libc::getauxval(libc::AT_PAGESZ) as usize }
 }
 
-/// Runs `action`, and leaves `errno` as the program had it.
+/// Whether a word can be read. The kernel reads a new signal mask before it finds that the request is invalid.
+pub fn is_readable(address: usize) -> bool {
+    const INVALID_REQUEST: c_long = -1;
+    // SAFETY: the kernel checks the address, and nothing is written.
+    unsafe { libc::syscall(libc::SYS_rt_sigprocmask, INVALID_REQUEST, address, 0usize, size_of::<u64>()) };
+    std::io::Error::last_os_error().raw_os_error() == Some(libc::EINVAL)
+}
+
+/// Puts `errno` back as the program had it, when it is dropped.
+pub struct Errno(*mut c_int, c_int);
+
+impl Errno {
+    #[inline(always)]
+    pub fn save() -> Self {
+        // SAFETY: the address is this thread's own.
+        unsafe {
+            let errno = libc::__errno_location();
+            Self(errno, *errno)
+        }
+    }
+}
+
+impl Drop for Errno {
+    #[inline(always)]
+    fn drop(&mut self) {
+        // SAFETY: as above, and it cannot be sent to another thread.
+        unsafe { *self.0 = self.1 };
+    }
+}
+
 #[inline(always)]
 pub fn keeping_errno<T>(action: impl FnOnce() -> T) -> T {
-    // SAFETY: the address is this thread's own.
-    unsafe {
-        let errno = libc::__errno_location();
-        let (before, result) = (*errno, action());
-        *errno = before;
-        result
-    }
-}
-
-/// # Safety
-/// All-zero bytes must be a value of the type, and any bytes must be safe to read as one.
-pub unsafe trait Zeroed {}
-
-/// A value in a shared mapping, of which only the pages in use take memory. The kernel counts those apart
-/// from anonymous memory, so the tracer's tables never show in the figure that is being judged.
-pub struct Mapped<T>(NonNull<T>);
-
-// SAFETY: it gives only shared references.
-unsafe impl<T: Sync> Send for Mapped<T> {}
-
-impl<T: Zeroed> Mapped<T> {
-    pub fn zeroed() -> io::Result<Self> {
-        Self::new(libc::MAP_ANONYMOUS, -1)
-    }
-
-    /// Maps a file of at least the value's size.
-    pub fn from_file(fd: RawFd) -> io::Result<Self> {
-        Self::new(0, fd)
-    }
-
-    fn new(flags: c_int, fd: RawFd) -> io::Result<Self> {
-        let (access, flags) =
-            (libc::PROT_READ | libc::PROT_WRITE, libc::MAP_SHARED | libc::MAP_NORESERVE | flags);
-        // SAFETY: a mapping at an address of the kernel's choice disturbs nothing.
-        let start = unsafe { map(std::ptr::null_mut(), size_of::<T>(), access, flags, fd, 0) };
-        let start =
-            NonNull::new(start).filter(|_| start != libc::MAP_FAILED).ok_or_else(io::Error::last_os_error)?;
-        // SAFETY: it changes no contents. A core dump would otherwise write out gigabytes of zeros.
-        unsafe { libc::madvise(start.as_ptr(), size_of::<T>(), libc::MADV_DONTDUMP) };
-        Ok(Self(start.cast()))
-    }
-
-    /// Keeps it mapped for ever, since a thread may be anywhere inside a hook at any time.
-    pub fn leak(self) -> &'static T {
-        // SAFETY: it is never unmapped.
-        unsafe { std::mem::ManuallyDrop::new(self).0.as_ref() }
-    }
-}
-
-impl<T> Deref for Mapped<T> {
-    type Target = T;
-
-    fn deref(&self) -> &T {
-        // SAFETY: the mapping is as large as the value, and began as zeros.
-        unsafe { self.0.as_ref() }
-    }
-}
-
-impl<T> Drop for Mapped<T> {
-    fn drop(&mut self) {
-        // SAFETY: nothing borrows the mapping any more.
-        unsafe { unmap(self.0.as_ptr().cast(), size_of::<T>()) };
-    }
+    let _errno = Errno::save();
+    action()
 }
 
 /// Zeroed, it is free. It is held for a few instructions, so it spins and then yields.
@@ -136,17 +101,28 @@ impl<T> SpinLock<T> {
 
     #[inline]
     pub fn lock(&self) -> Guard<'_, T> {
-        const SPINS: usize = 64;
         while self.is_held.swap(true, Acquire) {
-            let stays_held = |_| {
-                std::hint::spin_loop();
-                self.is_held.load(Relaxed)
-            };
-            if (0..SPINS).all(stays_held) {
-                std::thread::yield_now();
-            }
+            self.wait();
         }
         Guard(self)
+    }
+
+    /// # Safety
+    /// The calling thread must have locked it, and forgotten the guard.
+    pub unsafe fn resume(&self) -> Guard<'_, T> {
+        Guard(self)
+    }
+
+    #[cold]
+    fn wait(&self) {
+        const SPINS: usize = 64;
+        let stays_held = |_| {
+            std::hint::spin_loop();
+            self.is_held.load(Relaxed)
+        };
+        if (0..SPINS).all(stays_held) {
+            std::thread::yield_now();
+        }
     }
 }
 

@@ -12,8 +12,8 @@ use serde::Serialize;
 use super::watch::Watched;
 use crate::bisect::{Outcome, Outcomes};
 use crate::judge::Verdict;
+use crate::printable::printable;
 use crate::report::Report;
-use crate::report::text::printable;
 use crate::targets::Hunt;
 use crate::targets::watched::{End, Guarded};
 
@@ -113,7 +113,7 @@ impl Bisect {
             match installer.end() {
                 None => std::thread::sleep(Duration::from_millis(20)),
                 Some(End::Success) => break,
-                Some(End::NotStarted(how) | End::Failure(how)) => return Ok(Some(how)),
+                Some(end) => return Ok(Some(end.to_string())),
             }
         }
         Ok(None)

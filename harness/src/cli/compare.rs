@@ -10,7 +10,7 @@ use plateau_engine::cli::shared::report;
 use plateau_models::read_text;
 
 use crate::compare::{Outcome, Stored, Tolerances, compare};
-use crate::report::text::printable;
+use crate::printable::printable;
 
 /// Fail on a new leak, more allocations in steps, more memory or less speed
 #[derive(Args)]

@@ -18,6 +18,7 @@ use crate::targets::address::Address;
 use crate::targets::server::{self, Body, Client, VOCABULARY};
 use crate::targets::watched::{Allocator, Program, guardian};
 use crate::targets::{Hunt, loaded, script};
+use crate::verbose;
 use crate::workload::Pattern;
 
 /// Each request in flight is a thread and a socket.
@@ -65,6 +66,9 @@ pub(super) struct Watched {
     /// Load the tracer into that process, for stacks and holders; for --duration or 40 s
     #[arg(long, requires = "pid", conflicts_with = "command")]
     attach: bool,
+    /// Say what is hooked, attached to and skipped
+    #[arg(short, long)]
+    verbose: bool,
     /// The command to start
     #[arg(last = true)]
     command: Vec<OsString>,
@@ -142,6 +146,7 @@ impl Watched {
     pub fn watch(&self, hunt: &Hunt) -> Result<Report> {
         let (address, client) = (self.address()?, self.client()?);
         let words = Vec::from_iter(self.command.iter().map(|word| word.to_string_lossy().into_owned()));
+        verbose::set(self.verbose);
         let (program, subject) = match self.pid {
             Some(pid) => (
                 if self.attach { Program::Attach(pid) } else { Program::Pid(pid) },

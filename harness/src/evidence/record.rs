@@ -204,6 +204,8 @@ pub(crate) struct Record {
     pub allocations: u64,
     /// How often its tracer had no room.
     pub dropped: u64,
+    /// Why it has no tracer, if it was meant to.
+    pub no_table: Option<String>,
     /// Why the memory of a GPU that it had open was not read.
     pub unread_gpu: Option<String>,
     /// How to look into its collected heap with that runtime's own tools.

@@ -36,6 +36,10 @@ pub(crate) enum Gap {
     Unfinished,
     /// The tracer's tables were full so many times.
     Dropped(u64),
+    /// A process could not have them, for this reason.
+    NoTable(String),
+    /// A process that the harness did not start has ended, and it is not known how.
+    EndedUnseen,
     /// Requests to this address are answered by a process that is not watched.
     OtherServer(String),
     /// The user's load made the program no busier than it is by itself.

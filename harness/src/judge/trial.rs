@@ -56,6 +56,7 @@ pub(super) fn examine(trial: &Trial, stacks: &Stacks, tolerance: Option<u64>) ->
     let (mut outcome, mut of_workers, mut of_launchers) = (Outcome::default(), Vec::new(), Vec::new());
     for record in &trial.records {
         outcome.gaps.extend((record.dropped > 0).then_some(Gap::Dropped(record.dropped)));
+        outcome.gaps.extend(record.no_table.clone().map(Gap::NoTable));
         outcome.gaps.extend(record.unread_gpu.clone().map(Gap::UnreadGpu));
         let is_busiest = record.allocations == most_allocations && record.allocations > IDLE_ALLOCATIONS;
         let is_brief = record.seconds < BRIEF_PROCESS * longest;

@@ -5,7 +5,8 @@ use std::time::Duration;
 use super::answer::{Commands, Plan};
 use super::memory::Capacity;
 use super::speed::{Estimate, OpRow};
-use crate::report::text::{Table, printable};
+use crate::printable::printable;
+use crate::report::text::Table;
 use crate::units::{count, number, size};
 
 fn mebibytes(bytes: i128) -> String {

@@ -3,7 +3,7 @@
 use super::provenance::Provenance;
 use super::result::Report;
 use super::tables::Table;
-use super::text::printable;
+use crate::printable::printable;
 
 fn escape(text: &str) -> String {
     let mut escaped = String::new();

@@ -3,6 +3,7 @@
 use super::result::Report;
 pub(crate) use super::tables::Table;
 use crate::judge::Verdict;
+use crate::printable::printable;
 use crate::units::count;
 
 /// Findings that are shown in full.
@@ -10,12 +11,6 @@ const FINDINGS: usize = 3;
 /// The lines of a place that a lesser finding gets: the location, its code and one library's.
 const BRIEF_PLACE: usize = 3;
 const CALLS: usize = 12;
-
-/// Text from a model, a symbol or a program's output must not steer the terminal.
-pub(crate) fn printable(text: &str) -> String {
-    text.replace("\r\n", "\n")
-        .replace(|character: char| character.is_control() && !"\n\t".contains(character), "\u{FFFD}")
-}
 
 impl Table {
     pub fn to_text(&self) -> String {

@@ -73,9 +73,11 @@ impl Report {
         match gap {
             Gap::Unfinished => "the run did not finish".into(),
             Gap::Dropped(times) => format!(
-                "the tracer's tables were full, and {} went unrecorded; watch a smaller load",
+                "the tracer's tables were full, and {} went unrecorded; watch a smaller load, or raise any limit on its address space",
                 count(*times, "block or frame")
             ),
+            Gap::NoTable(reason) => reason.clone(),
+            Gap::EndedUnseen => "the process ended, and only its parent could see how; its log may say whether it crashed or was killed".into(),
             Gap::OtherServer(address) => format!(
                 "{address} is answered by a process that is not watched, as under `docker run` or behind a proxy; run the \
                  harness where the server runs, or give the server's own --pid and --url"

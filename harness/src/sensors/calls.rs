@@ -1,6 +1,9 @@
 //! Which call each allocation was made in, so that a block's birth can be told in calls.
 
 use std::collections::BTreeMap;
+use std::hash::Hash;
+
+use foldhash::HashMap;
 
 use crate::evidence::{Birth, Phase, Work};
 
@@ -31,10 +34,13 @@ impl Calls {
         }
     }
 
-    /// Takes each block's birth and size. Where calls overlap, as a server's do, only the first is telling.
-    pub fn births(&self, blocks: impl Iterator<Item = (u64, u64)>) -> Vec<Birth> {
-        let mut births = BTreeMap::new();
-        for (birth, bytes) in blocks {
+    /// Takes each block's site, birth and size. Where calls overlap, as a server's do, only a site's first is telling.
+    pub fn births<K: Eq + Hash>(
+        &self,
+        blocks: impl Iterator<Item = (K, u64, u64)>,
+    ) -> HashMap<K, Vec<Birth>> {
+        let mut sites: HashMap<K, BTreeMap<u64, Birth>> = HashMap::default();
+        for (site, birth, bytes) in blocks.take_while(|_| !self.ends.is_empty()) {
             let Some(&(_, work, is_prefill)) = self.ends.get(self.ends.partition_point(|end| end.0 <= birth))
             else {
                 continue;
@@ -45,6 +51,7 @@ impl Calls {
                     Phase::Step => Phase::Decode,
                     phase => phase,
                 });
+            let births = sites.entry(site).or_default();
             let entry = births.entry(work.steps).or_insert(Birth {
                 call: work.steps,
                 phase,
@@ -53,7 +60,10 @@ impl Calls {
                 blocks: 0,
             });
             (entry.bytes, entry.blocks) = (entry.bytes + bytes, entry.blocks + 1);
+            if self.phases.is_empty() && births.len() > 1 {
+                births.pop_last();
+            }
         }
-        births.into_values().take(if self.phases.is_empty() { 1 } else { usize::MAX }).collect()
+        sites.into_iter().map(|(site, births)| (site, births.into_values().collect())).collect()
     }
 }

@@ -1,202 +1,364 @@
 //! Follows the blocks of a tracer's table from reading to reading, to see when each comes and goes.
+//!
+//! It reads only the slots that have changed, and keeps 12 bytes for each. All else is kept by group: the blocks of one
+//! site that the same reading first saw.
 
-use std::collections::{HashMap, HashSet};
-
+use foldhash::{HashMap, HashMapExt};
 use plateau_tracer::Table;
 use plateau_tracer::sys::page_size;
 use plateau_tracer::table::{Block, Kind, Origin};
 
+use super::garbage::Garbage;
 use super::mappings::Mappings;
 use crate::evidence::Cohort;
 use crate::thresholds::LARGE_BLOCK;
 
 /// What glibc adds to a block, on average.
 const BLOCK_OVERHEAD: u64 = 16;
+/// In place of a group: the slot is free, or its block is garbage and counts for no site.
+const FREE: u32 = 0;
+const DISCARDED: u32 = u32::MAX;
+/// In place of the kind of a small block, which is otherwise on the heap.
+const POOLED: u32 = 1 << 30;
+const ON_GPU: u32 = 1 << 31;
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Hash)]
 pub(crate) struct Key {
     pub origin: Origin,
     pub is_mapping: bool,
     pub gpu: Option<u8>,
 }
 
-/// What was in a slot of the table at the last reading.
-#[derive(Clone, Copy)]
-struct Seen {
-    birth: u64,
-    size: usize,
-    key: Key,
-    /// The reading that first saw it.
-    born: u32,
-}
-
-impl Seen {
-    fn is_region(&self) -> bool {
-        self.key.is_mapping || self.size >= LARGE_BLOCK && self.key.gpu.is_none()
+impl Key {
+    fn of(block: &Block) -> Self {
+        Self { origin: block.origin, is_mapping: block.kind == Kind::Mapping, gpu: block.kind.gpu() }
     }
 }
 
-/// A mapping or a large block, whose pages are counted.
-struct Region {
+/// What was in a slot of the table at the last reading.
+#[derive(Clone, Copy, Default)]
+struct Seen {
+    /// The low bits.
+    birth: u32,
+    /// Its size and kind, or only [`LARGE_BLOCK`] if it is among the large ones.
+    shape: u32,
+    group: u32,
+}
+
+fn shape(block: &Block) -> u32 {
+    match block.kind {
+        _ if block.kind == Kind::Mapping || block.size >= LARGE_BLOCK => LARGE_BLOCK as u32,
+        Kind::Pooled => block.size as u32 | POOLED,
+        Kind::Gpu(_) => block.size as u32 | ON_GPU,
+        _ => block.size as u32,
+    }
+}
+
+/// A mapping or a large block. On the host its pages are counted.
+struct Large {
+    block: Block,
     /// Its resident bytes when it was first seen.
     first_used: u64,
 }
 
+#[derive(Clone, Copy, Default)]
+pub(super) struct Group {
+    pub key: Key,
+    /// The reading that first saw them.
+    pub born: u32,
+    pub bytes: u64,
+    pub blocks: u64,
+    largest: u64,
+}
+
+#[derive(Default)]
+struct Site {
+    dead: Vec<Cohort>,
+    largest_freed: Option<u64>,
+    last_born: u32,
+    garbage: Garbage,
+}
+
 #[derive(Default)]
 pub(crate) struct Census {
-    readings: u32,
+    /// The count of allocations at each reading.
+    clock: Vec<u64>,
     /// The last reading that found the program starting up.
     steady_since: u32,
-    slots: Vec<Option<Seen>>,
-    regions: HashMap<usize, Region>,
-    dead: HashMap<Key, Vec<Cohort>>,
-    largest_freed: HashMap<Key, usize>,
+    slots: Vec<Seen>,
+    large: HashMap<usize, Large>,
+    /// Number 0 is never used.
+    groups: Vec<Group>,
+    unused_groups: Vec<u32>,
     /// The sites that changed outside start-up. No other can be judged, and they are few.
-    changed: HashSet<Key>,
+    sites: HashMap<Key, Site>,
+    /// What the small blocks take of `malloc`'s memory, and of an interpreter's pools.
+    heap_bytes: u64,
+    pooled_bytes: u64,
 }
 
 /// What one reading found.
 #[derive(Default)]
 pub(crate) struct Count {
-    /// The host's memory that the blocks and mappings take, as far as can be told.
+    /// The host's memory that the blocks and mappings take outside an interpreter's pools, as far as can be told.
     pub used_bytes: u64,
+    pub pooled_bytes: u64,
     /// For each site with large blocks: what has been touched of them since they were first seen, and their size.
     pub touched: HashMap<Key, (i64, u64)>,
 }
 
-/// A site's cohorts, and the birth and size of each of its live blocks.
-pub(crate) type Lives = (Vec<Cohort>, Vec<(u64, u64)>);
+/// What a site has kept.
+#[derive(Clone, Copy, Default)]
+pub(super) struct Kept {
+    /// With all that has been found to be garbage.
+    pub bytes: u64,
+    /// What it has kept since start-up, if it seems to grow: by blocks of many ages, or by a larger one than ever.
+    pub rising_bytes: u64,
+    /// What it has kept since the last search.
+    pub new_bytes: u64,
+}
 
 impl Census {
-    /// A mapping may be mostly address space, so it weighs what was resident of it.
-    fn bytes(&self, slot: usize, seen: &Seen) -> u64 {
-        let region =
-            Some(&self.regions).filter(|_| seen.key.is_mapping).and_then(|regions| regions.get(&slot));
-        region.map_or(seen.size as u64, |region| region.first_used.max(page_size() as u64))
+    pub fn readings(&self) -> u32 {
+        self.clock.len() as u32
     }
 
     /// `is_steady` says that the program was not starting up since the last reading.
     pub fn take(&mut self, table: &Table, mappings: &Mappings, is_steady: bool) -> Count {
-        let (blocks, mut count) = (table.blocks.slots(), Count::default());
-        let is_steady = is_steady && self.readings > 0;
-        self.steady_since = if is_steady { self.steady_since } else { self.readings };
-        self.slots.resize(blocks.len(), None);
-        for (slot, block) in blocks.enumerate() {
-            if self.slots[slot].map(|seen| (seen.birth, seen.size))
-                != block.map(|block| (block.birth, block.size))
-            {
-                self.replace(slot, block, is_steady);
+        let (reading, is_steady) = (self.readings(), is_steady && !self.clock.is_empty());
+        self.steady_since = if is_steady { self.steady_since } else { reading };
+        self.groups.resize(self.groups.len().max(1), Group::default());
+        let (mut born, mut died) = (HashMap::new(), HashMap::<u32, Group>::new());
+        // An earlier census may have taken the changes so far.
+        let all = self.clock.is_empty().then(|| 0..table.blocks.slot_count());
+        for slot in table.blocks.take_changes().chain(all).flatten() {
+            self.slots.resize(self.slots.len().max(slot + 1), Seen::default());
+            let (block, seen) = (table.blocks.in_slot(slot), self.slots[slot]);
+            let is_same = |block: &Block| {
+                (block.birth as u32, shape(block)) == (seen.birth, seen.shape)
+                    && (seen.shape != LARGE_BLOCK as u32 || self.large[&slot].block == *block)
+            };
+            if seen.group != FREE && block.as_ref().is_some_and(is_same) {
+                continue;
             }
-            match (block, self.slots[slot]) {
-                (Some(Block { address, size, .. }), Some(seen)) if seen.is_region() => {
-                    let used = mappings.used_bytes(&(address..address + size));
-                    let first_used =
-                        self.regions.entry(slot).or_insert(Region { first_used: used }).first_used;
-                    let (touched, total) = count.touched.entry(seen.key).or_default();
-                    (*touched, *total) = (*touched + used as i64 - first_used as i64, *total + size as u64);
-                    count.used_bytes += used;
-                }
-                (Some(block), _) if block.kind.gpu().is_none() => {
-                    count.used_bytes += block.size as u64 + BLOCK_OVERHEAD
-                }
-                _ => {}
+            if let Some((group, bytes, size)) = self.remove(slot) {
+                let dead = died.entry(group).or_insert(Group {
+                    bytes: 0,
+                    blocks: 0,
+                    largest: 0,
+                    ..self.groups[group as usize]
+                });
+                (dead.bytes, dead.blocks, dead.largest) =
+                    (dead.bytes + bytes, dead.blocks + 1, dead.largest.max(size));
+            }
+            if let Some(block) = block {
+                let group = *born.entry(Key::of(&block)).or_insert_with_key(|key| self.new_group(*key));
+                self.add(slot, block, group, mappings);
             }
         }
-        self.readings += 1;
+        for key in born.into_keys().chain(died.values().map(|dead| dead.key)).filter(|_| is_steady) {
+            self.sites.entry(key).or_default();
+        }
+        for (number, Group { key, born, bytes, blocks, largest }) in died {
+            if let Some(site) = self.sites.get_mut(&key) {
+                site.dead.push(Cohort { born, died: Some(reading), bytes, blocks });
+                site.largest_freed = site.largest_freed.max(Some(largest));
+            }
+            self.unused_groups.extend((self.groups[number as usize].blocks == 0).then_some(number));
+        }
+        table.blocks.unmap_pages();
+        self.clock.push(table.allocations());
+        self.count(mappings)
+    }
+
+    fn new_group(&mut self, key: Key) -> u32 {
+        let group = Group { key, born: self.readings(), ..Group::default() };
+        self.sites.entry(key).and_modify(|site| site.last_born = group.born);
+        let number = self
+            .unused_groups
+            .pop()
+            .unwrap_or_else(|| (self.groups.push(group), self.groups.len() as u32 - 1).1);
+        self.groups[number as usize] = group;
+        number
+    }
+
+    fn add(&mut self, slot: usize, block: Block, group: u32, mappings: &Mappings) {
+        self.slots[slot] = Seen { birth: block.birth as u32, shape: shape(&block), group };
+        if shape(&block) == LARGE_BLOCK as u32 {
+            self.large.insert(slot, Large { block, first_used: used_bytes(&block, mappings) });
+        }
+        self.count_small(shape(&block), 1);
+        let ((bytes, size), group) = (self.weigh(slot), &mut self.groups[group as usize]);
+        (group.bytes, group.blocks, group.largest) =
+            (group.bytes + bytes, group.blocks + 1, group.largest.max(size));
+    }
+
+    /// Frees a slot. Gives the group that its block counted for, with that block's weight and size.
+    fn remove(&mut self, slot: usize) -> Option<(u32, u64, u64)> {
+        let Seen { shape, .. } = Some(self.slots[slot]).filter(|seen| seen.group != FREE)?;
+        let left = self.leave_group(slot, FREE);
+        self.count_small(shape, -1);
+        if shape == LARGE_BLOCK as u32 {
+            self.large.remove(&slot);
+        }
+        left
+    }
+
+    fn leave_group(&mut self, slot: usize, instead: u32) -> Option<(u32, u64, u64)> {
+        let ((bytes, size), number) =
+            (self.weigh(slot), std::mem::replace(&mut self.slots[slot].group, instead));
+        let group = self.groups.get_mut(number as usize)?;
+        (group.bytes, group.blocks) = (group.bytes - bytes, group.blocks - 1);
+        Some((number, bytes, size))
+    }
+
+    /// What a block counts for, and its size. A mapping may be mostly address space, so it weighs what was resident of it.
+    fn weigh(&self, slot: usize) -> (u64, u64) {
+        let size = u64::from(self.slots[slot].shape % POOLED);
+        match (size == LARGE_BLOCK as u64).then(|| &self.large[&slot]) {
+            Some(Large { block: Block { kind: Kind::Mapping, size, .. }, first_used }) => {
+                (*first_used.max(&(page_size() as u64)), *size as u64)
+            }
+            Some(Large { block, .. }) => (block.size as u64, block.size as u64),
+            None => (size, size),
+        }
+    }
+
+    fn count_small(&mut self, shape: u32, change: i64) {
+        let size = u64::from(shape % POOLED);
+        let (total, bytes) = match shape {
+            ON_GPU.. => return,
+            POOLED.. => (&mut self.pooled_bytes, size.next_multiple_of(BLOCK_OVERHEAD)),
+            _ if size == LARGE_BLOCK as u64 => return,
+            _ => (&mut self.heap_bytes, size + BLOCK_OVERHEAD),
+        };
+        *total = total.wrapping_add_signed(change * bytes as i64);
+    }
+
+    fn count(&self, mappings: &Mappings) -> Count {
+        let mut count =
+            Count { used_bytes: self.heap_bytes, pooled_bytes: self.pooled_bytes, ..Count::default() };
+        for Large { block, first_used } in
+            self.large.values().filter(|large| large.block.kind.gpu().is_none())
+        {
+            let (used, (touched, total)) =
+                (used_bytes(block, mappings), count.touched.entry(Key::of(block)).or_default());
+            (*touched, *total) = (*touched + used as i64 - *first_used as i64, *total + block.size as u64);
+            count.used_bytes += used;
+        }
         count
     }
 
-    fn replace(&mut self, slot: usize, block: Option<Block>, is_steady: bool) {
-        let new = block.map(|Block { birth, size, origin, kind, .. }| Seen {
-            birth,
-            size,
-            key: Key { origin, is_mapping: kind == Kind::Mapping, gpu: kind.gpu() },
-            born: self.readings,
-        });
-        let old = std::mem::replace(&mut self.slots[slot], new);
-        if let Some(old) = old {
-            let cohort = Cohort {
-                born: old.born,
-                died: Some(self.readings),
-                bytes: self.bytes(slot, &old),
-                blocks: 1,
-            };
-            add(self.dead.entry(old.key).or_default(), cohort);
-            self.largest_freed
-                .entry(old.key)
-                .and_modify(|size| *size = old.size.max(*size))
-                .or_insert(old.size);
-            if old.is_region() {
-                self.regions.remove(&slot);
+    /// The groups of the sites that can be judged, by their numbers.
+    fn live(&self) -> impl Iterator<Item = (u32, &Group, &Site)> {
+        let groups = (0..).zip(&self.groups).filter(|(_, group)| group.blocks > 0);
+        groups.filter_map(|(number, group)| Some((number, group, self.sites.get(&group.key)?)))
+    }
+
+    /// Those that were made during the work, and have lasted. A buffer that grows is new each time. In a program that is
+    /// at rest, everything has lasted.
+    pub(super) fn kept_groups(&self, is_at_rest: bool) -> impl Iterator<Item = (u32, &Group, bool)> {
+        self.live().filter_map(move |(number, group, site)| {
+            let has_outgrown = site.largest_freed.is_some_and(|freed| group.largest > freed);
+            let has_lasted = is_at_rest || has_outgrown || group.born + 1 < self.readings();
+            (group.born > 0 && has_lasted).then_some((number, group, has_outgrown))
+        })
+    }
+
+    /// `searched` is the last reading before the last search.
+    pub(super) fn kept(&self, is_at_rest: bool, searched: u32) -> HashMap<Key, Kept> {
+        let mut sites: HashMap<Key, (Kept, u32, u32)> = HashMap::new();
+        for (_, group, has_outgrown) in self.kept_groups(is_at_rest) {
+            let garbage = || Kept { bytes: self.sites[&group.key].garbage.bytes, ..Kept::default() };
+            let (kept, first, last) = sites.entry(group.key).or_insert_with(|| (garbage(), u32::MAX, 0));
+            kept.bytes += group.bytes;
+            kept.new_bytes += if group.born > searched.max(self.steady_since) { group.bytes } else { 0 };
+            if group.born > self.steady_since {
+                let since = if has_outgrown { self.steady_since } else { group.born };
+                (kept.rising_bytes, *first, *last) =
+                    (kept.rising_bytes + group.bytes, since.min(*first), group.born.max(*last));
             }
         }
-        self.changed.extend([old, new].into_iter().flatten().map(|seen| seen.key).filter(|_| is_steady));
-    }
-
-    /// Whether a block was made during the work, and has lasted. A buffer that grows is new each time.
-    fn is_kept(&self, seen: &Seen) -> bool {
-        seen.born > 0
-            && (seen.born + 1 < self.readings || self.has_outgrown(seen))
-            && self.changed.contains(&seen.key)
-    }
-
-    fn has_outgrown(&self, seen: &Seen) -> bool {
-        self.largest_freed.get(&seen.key).is_some_and(|freed| seen.size > *freed)
-    }
-
-    fn kept(&self) -> impl Iterator<Item = (Seen, u64)> {
-        let kept = |(slot, seen): (usize, &Option<Seen>)| {
-            seen.filter(|seen| self.is_kept(seen)).map(|seen| (seen, self.bytes(slot, &seen)))
+        let is_spread =
+            |first: u32, last: u32| 3 * last.saturating_sub(first) >= self.readings() - self.steady_since;
+        let finish = |(key, (kept, first, last)): (Key, (Kept, u32, u32))| {
+            (key, Kept { rising_bytes: if is_spread(first, last) { kept.rising_bytes } else { 0 }, ..kept })
         };
-        self.slots.iter().enumerate().filter_map(kept)
+        sites.into_iter().map(finish).collect()
     }
 
-    pub fn kept_bytes(&self) -> HashMap<Key, u64> {
-        let mut sites = HashMap::new();
-        self.kept().for_each(|(seen, bytes)| *sites.entry(seen.key).or_default() += bytes);
-        sites
+    /// Each slot that is in use, with the number of its group.
+    pub(super) fn slots(&self) -> impl Iterator<Item = (usize, u32)> {
+        self.slots
+            .iter()
+            .map(|seen| seen.group)
+            .enumerate()
+            .filter(|(_, group)| ![FREE, DISCARDED].contains(group))
     }
 
-    /// The same since start-up, of the sites that seem to grow: by blocks of many ages, or by a larger one than ever.
-    pub fn rising_bytes(&self) -> HashMap<Key, u64> {
-        let mut sites: HashMap<Key, (u64, u32, u32)> = HashMap::new();
-        for (seen, bytes) in self.kept().filter(|(seen, _)| seen.born > self.steady_since) {
-            let since = if self.has_outgrown(&seen) { self.steady_since } else { seen.born };
-            let (total, first, last) = sites.entry(seen.key).or_insert((0, since, seen.born));
-            (*total, *first, *last) = (*total + bytes, since.min(*first), seen.born.max(*last));
-        }
-        sites.retain(|_, (_, first, last)| 3 * (*last - *first) >= self.readings - self.steady_since);
-        sites.into_iter().map(|(key, (bytes, ..))| (key, bytes)).collect()
+    /// Whether any of these slots has a block that was made during the work, after this reading.
+    pub(super) fn has_any_born_after(&self, slots: &[u32], reading: u32) -> bool {
+        let mut groups =
+            slots.iter().filter_map(|slot| self.groups.get(self.slots.get(*slot as usize)?.group as usize));
+        groups.any(|group| group.born > reading.max(self.steady_since))
     }
 
-    /// The site of a block that is now in `slot`, if it is among [`Self::kept_bytes`].
-    pub fn site_that_kept(&self, slot: usize, block: &Block) -> Option<Key> {
-        let seen = self.slots.get(slot)?.filter(|seen| seen.birth == block.birth && self.is_kept(seen))?;
-        Some(seen.key)
-    }
-
-    pub fn sites(&self) -> HashMap<Key, Lives> {
-        let dead = |key: &Key| (*key, (self.dead.get(key).cloned().unwrap_or_default(), Vec::new()));
-        let mut sites: HashMap<Key, Lives> = self.changed.iter().map(dead).collect();
-        for (slot, seen) in
-            self.slots.iter().enumerate().filter_map(|(slot, seen)| Some((slot, seen.as_ref()?)))
-        {
-            if let Some((cohorts, births)) = sites.get_mut(&seen.key) {
-                add(
-                    cohorts,
-                    Cohort { born: seen.born, died: None, bytes: self.bytes(slot, seen), blocks: 1 },
-                );
-                births.push((seen.birth, self.bytes(slot, seen)));
+    /// Takes blocks out of their sites as if they had never been seen. A search that began after reading `examined` has
+    /// found them to be garbage. Only those of sites that have made blocks since reading `active_since` go, and the slots
+    /// of the others are left in `slots`.
+    pub(super) fn discard(&mut self, slots: &mut Vec<u32>, examined: u32, active_since: u32) {
+        let mut found = HashMap::new();
+        slots.retain(|slot| {
+            let number = self.slots.get(*slot as usize).map_or(FREE, |seen| seen.group);
+            let group = self
+                .groups
+                .get(number as usize)
+                .filter(|group| number != FREE && group.born <= examined)
+                .copied();
+            let Some((group, site)) = group.and_then(|group| Some((group, self.sites.get(&group.key)?)))
+            else {
+                return false;
+            };
+            if site.last_born < active_since {
+                return true;
             }
+            let (bytes, youngest) = found.entry(group.key).or_insert((0, 0));
+            *bytes += self.leave_group(*slot as usize, DISCARDED).map_or(0, |(_, bytes, _)| bytes);
+            *youngest = group.born.max(*youngest);
+            self.unused_groups.extend((self.groups[number as usize].blocks == 0).then_some(number));
+            false
+        });
+        for (key, (bytes, youngest)) in found {
+            self.sites.entry(key).or_default().garbage.add(bytes, youngest);
         }
+    }
+
+    /// The bytes that have been found to be garbage.
+    pub fn garbage(&self) -> impl Iterator<Item = (Origin, u64)> {
+        self.sites.iter().map(|(key, site)| (key.origin, site.garbage.bytes)).filter(|(_, bytes)| *bytes > 0)
+    }
+
+    /// Each site's cohorts, without its garbage.
+    pub fn cohorts(&self) -> HashMap<Key, Vec<Cohort>> {
+        let mut sites = HashMap::from_iter(self.sites.iter().map(|(key, site)| (*key, site.dead.clone())));
+        for (_, &Group { key, born, bytes, blocks, .. }, _) in self.live() {
+            sites.entry(key).or_default().push(Cohort { born, died: None, bytes, blocks });
+        }
+        sites.iter_mut().for_each(|(key, cohorts)| self.sites[key].garbage.leave_out(cohorts));
         sites
+    }
+
+    /// The site, the birth and the weight of each live block of those sites.
+    pub fn births(&self) -> impl Iterator<Item = (Key, u64, u64)> {
+        self.slots().filter_map(|(slot, group)| {
+            let Group { key, born, .. } = self.groups[group as usize];
+            let seen_at = self.clock[born as usize];
+            let birth = seen_at.saturating_sub((seen_at as u32).wrapping_sub(self.slots[slot].birth).into());
+            self.sites.contains_key(&key).then(|| (key, birth, self.weigh(slot).0))
+        })
     }
 }
 
-/// Cohorts are added in the order of their deaths, so a like one can only be among the last.
-fn add(cohorts: &mut Vec<Cohort>, new: Cohort) {
-    match cohorts.iter_mut().rev().take_while(|old| old.died == new.died).find(|old| old.born == new.born) {
-        Some(old) => (old.bytes, old.blocks) = (old.bytes + new.bytes, old.blocks + new.blocks),
-        None => cohorts.push(new),
-    }
+fn used_bytes(block: &Block, mappings: &Mappings) -> u64 {
+    mappings.used_bytes(&(block.address..block.address + block.size))
 }

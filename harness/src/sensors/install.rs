@@ -52,7 +52,8 @@ const MAX_MAPPINGS: usize = 1 << 16;
 
 static ALLOCATIONS: AtomicU64 = AtomicU64::new(0);
 /// The mappings that jemalloc has made, and those that anything else has.
-static MAPPINGS: [SpinLock<Ranges<MAX_MAPPINGS>>; 2] = [const { SpinLock::new(Ranges::EMPTY) }; 2];
+static MAPPINGS: [SpinLock<Ranges<[Range; MAX_MAPPINGS]>>; 2] =
+    [const { SpinLock::new(Ranges::new([Range::NONE; _])) }; 2];
 
 pub(crate) fn allocations() -> u64 {
     ALLOCATIONS.load(Relaxed)

@@ -5,7 +5,7 @@ use std::fs::File;
 use std::ops::Range;
 use std::os::unix::fs::FileExt;
 
-use plateau_tracer::protocol::TABLE_NAME;
+use plateau_tracer::storage::FILE_NAME;
 use plateau_tracer::sys::page_size;
 use procfs::process::{MMPermissions, MMapPath, MemoryMap, MemoryMaps, MountInfos, PageInfo};
 
@@ -56,7 +56,11 @@ fn path(map: &MemoryMap) -> Option<String> {
 impl Mappings {
     /// The kernel walks the page tables for this. It is empty for a process that has ended.
     pub fn read(process: &Process) -> Self {
-        let maps = process.parse::<MemoryMaps>("smaps").map_or(Vec::new(), |maps| maps.0);
+        // Of each mapping's two dozen figures, parsing those that are not used would take most of a reading's time.
+        let is_used = |line: &[u8]| {
+            !line[0].is_ascii_uppercase() || line.starts_with(b"Rss:") || line.starts_with(b"Swap:")
+        };
+        let maps = process.parse_lines::<MemoryMaps>("smaps", is_used).map_or(Vec::new(), |maps| maps.0);
         let mounts = process.parse::<MountInfos>("mountinfo").map_or(Vec::new(), |mounts| mounts.0);
         let tmpfs = BTreeSet::from_iter(
             mounts.into_iter().filter(|mount| mount.fs_type == "tmpfs").map(|mount| mount.majmin),
@@ -105,7 +109,7 @@ impl Mappings {
             }
         };
         let is_table = |mapping: &Mapping| {
-            mapping.path.as_ref().is_some_and(|path| path.contains(&*TABLE_NAME.to_string_lossy()))
+            mapping.path.as_ref().is_some_and(|path| path.contains(&*FILE_NAME.to_string_lossy()))
         };
         let all = maps.iter().enumerate().map(mapping).filter(|mapping| !is_table(mapping)).collect();
         Self { all, pagemap: File::open(process.path("pagemap")).ok() }
@@ -133,6 +137,12 @@ impl Mappings {
     pub fn overlapping(&self, range: Range<usize>) -> impl Iterator<Item = &Mapping> {
         let first = self.all.partition_point(|mapping| mapping.addresses.end <= range.start);
         self.all[first..].iter().take_while(move |mapping| mapping.addresses.start < range.end)
+    }
+
+    /// A library's zeroed variables follow its last mapping, and have no file.
+    pub fn library_of_global(&self, address: usize) -> Option<&str> {
+        let before = &self.all[..self.all.partition_point(|mapping| mapping.addresses.start <= address)];
+        before.iter().rev().find_map(|mapping| mapping.path.as_deref())
     }
 
     /// A quick test that most numbers and most text fail.

@@ -5,8 +5,8 @@ use std::fs::File;
 use std::io;
 use std::ops::Range;
 use std::os::unix::fs::FileExt;
-use std::rc::Rc;
 
+use foldhash::HashMap;
 use plateau_tracer::sys::page_size;
 
 use super::mappings::Mappings;
@@ -14,90 +14,130 @@ use super::process::Process;
 use crate::evidence::MappingKind;
 
 pub(crate) const WORD: usize = size_of::<usize>();
-const CHUNK: usize = 64 << 10;
-/// The cache has this many chunks, which bounds it at 256 MiB.
-const CACHED_CHUNKS: usize = 4096;
+/// The smallest that a page can be. The cache has 16 MiB of them.
+const PAGE: usize = 4096;
+const CACHED_PAGES: usize = 4096;
+/// What is read at once when reading goes from one page to the next.
+const PAGES_AHEAD: usize = 16;
+/// Which pages are in use is asked for this much at a time.
+const REGION: usize = 2 << 20;
 
-type Chunk = Rc<Vec<u8>>;
+/// Each page has one place, by its number.
+struct Cache {
+    /// The number of the page in each place. Page 0 is never mapped, so zeros are true of it.
+    numbers: Vec<usize>,
+    words: Vec<usize>,
+    /// For each region, whether each of its pages may be read.
+    readable: HashMap<usize, Box<[bool; REGION / PAGE]>>,
+}
 
 /// What is not mapped, or has never been written, reads as zeros.
 pub(crate) struct Memory<'a> {
     file: File,
     pub mappings: &'a Mappings,
-    /// Each chunk has one place, by its number.
-    cache: RefCell<Vec<Option<(usize, Chunk)>>>,
+    cache: RefCell<Cache>,
 }
 
 impl<'a> Memory<'a> {
     /// This takes the right to trace the process, and does not stop it.
     pub fn open(process: &Process, mappings: &'a Mappings) -> io::Result<Self> {
-        Ok(Self { file: File::open(process.path("mem"))?, mappings, cache: vec![None; CACHED_CHUNKS].into() })
+        let (numbers, words) = (vec![0; CACHED_PAGES], vec![0; CACHED_PAGES * PAGE / WORD]);
+        let cache = Cache { numbers, words, readable: HashMap::default() };
+        Ok(Self { file: File::open(process.path("mem"))?, mappings, cache: cache.into() })
     }
 
+    #[inline]
     pub fn word(&self, address: usize) -> usize {
-        let (number, offset) = (address / CHUNK, address % CHUNK / WORD * WORD);
-        usize::from_ne_bytes(*self.chunk(number)[offset..].first_chunk().expect("it is aligned"))
+        let (cache, page) = (&mut *self.cache.borrow_mut(), address / PAGE);
+        if cache.numbers[page % CACHED_PAGES] != page {
+            self.load(cache, page);
+        }
+        cache.words[address / WORD % (CACHED_PAGES * PAGE / WORD)]
     }
 
     pub fn byte(&self, address: usize) -> u8 {
-        self.chunk(address / CHUNK)[address % CHUNK]
+        self.word(address).to_ne_bytes()[address % WORD]
     }
 
     #[cfg(all(feature = "cli", target_arch = "x86_64"))]
     pub fn bytes(&self, range: Range<usize>) -> Vec<u8> {
-        let (first, end) = (range.start / CHUNK, range.end.div_ceil(CHUNK));
-        let chunks = Vec::from_iter((first..end).flat_map(|number| self.chunk(number).to_vec()));
-        chunks[range.start % CHUNK..][..range.len()].into()
+        range.map(|address| self.byte(address)).collect()
     }
 
     /// Calls `visit` with the address and the value of each word that is not 0.
+    #[inline]
     pub fn scan(&self, range: Range<usize>, mut visit: impl FnMut(usize, usize)) {
         let (mut at, end) = (range.start.next_multiple_of(WORD), range.end / WORD * WORD);
         while at < end {
-            let (chunk, stop) = (self.chunk(at / CHUNK), end.min((at / CHUNK + 1) * CHUNK));
-            let words = chunk[at % CHUNK..][..stop - at]
-                .as_chunks()
-                .0
-                .iter()
-                .map(|bytes| usize::from_ne_bytes(*bytes));
-            (at..)
-                .step_by(WORD)
-                .zip(words)
-                .filter(|(_, word)| *word != 0)
-                .for_each(|(address, word)| visit(address, word));
-            at = stop;
+            if at.is_multiple_of(PAGE)
+                && end - at >= PAGE
+                && !self.is_readable(&mut self.cache.borrow_mut(), at / PAGE)
+            {
+                at += PAGE;
+                continue;
+            }
+            if let word @ 1.. = self.word(at) {
+                visit(at, word);
+            }
+            at += WORD;
         }
     }
 
-    fn chunk(&self, number: usize) -> Chunk {
-        let place = &mut self.cache.borrow_mut()[number % CACHED_CHUNKS];
-        if place.as_ref().is_none_or(|(cached, _)| *cached != number) {
-            *place = Some((number, self.load(number * CHUNK).into()));
+    /// Forgets what has been read of a block that is known to be in use, and whatever was known of its pages.
+    pub fn refresh(&self, block: Range<usize>) {
+        let cache = &mut *self.cache.borrow_mut();
+        for page in block.start / PAGE..block.end.div_ceil(PAGE) {
+            if !self.is_readable(cache, page) {
+                let region = cache.readable.entry(page * PAGE / REGION * REGION);
+                region.or_insert_with(|| Box::new([false; _]))[page % (REGION / PAGE)] = true;
+            }
+            // No address is in the last page.
+            Some(&mut cache.numbers[page % CACHED_PAGES])
+                .filter(|number| **number == page)
+                .into_iter()
+                .for_each(|number| *number = usize::MAX);
         }
-        place.as_ref().expect("it was filled").1.clone()
+    }
+
+    #[cold]
+    fn load(&self, cache: &mut Cache, page: usize) {
+        let place = page % CACHED_PAGES;
+        let is_next = cache.numbers[page.wrapping_sub(1) % CACHED_PAGES] == page.wrapping_sub(1);
+        let wanted = if is_next { PAGES_AHEAD.min(CACHED_PAGES - place) } else { 1 };
+        let readable = (page..page + wanted).take_while(|page| self.is_readable(cache, *page)).count();
+        let pages = readable.max(1);
+        let bytes: &mut [u8] =
+            bytemuck::cast_slice_mut(&mut cache.words[place * PAGE / WORD..][..pages * PAGE / WORD]);
+        let length = self.file.read_at(&mut bytes[..readable * PAGE], (page * PAGE) as u64).unwrap_or(0);
+        bytes[length..].fill(0);
+        (0..pages).for_each(|index| cache.numbers[place + index] = page + index);
     }
 
     /// Reading a page that is not there would bring it in, and a device's could do anything.
-    fn load(&self, start: usize) -> Vec<u8> {
-        let (mut bytes, page, end) = (vec![0; CHUNK], page_size(), start.saturating_add(CHUNK));
-        for mapping in
-            self.mappings.overlapping(start..end).filter(|mapping| mapping.kind != MappingKind::File)
-        {
-            let part = mapping.addresses.start.max(start)..mapping.addresses.end.min(end);
-            let is_program = mapping.kind == MappingKind::Library && mapping.path.is_some();
-            let (mut used, mut at) = (Vec::new(), part.start);
-            if is_program || self.mappings.visit_pages(part.clone(), |is_used| used.push(is_used)).is_none() {
-                used = vec![true; part.len().div_ceil(page)];
-            }
-            for run in used.chunk_by(PartialEq::eq) {
-                let length = (run.len() * page).min(part.end - at);
-                if run[0] {
-                    let _unless_unmapped_since =
-                        self.file.read_exact_at(&mut bytes[at - start..][..length], at as u64);
-                }
-                at += length;
-            }
+    fn is_readable(&self, cache: &mut Cache, page: usize) -> bool {
+        let start = page * PAGE / REGION * REGION;
+        if let Some(known) = cache.readable.get(&start) {
+            return known[page % (REGION / PAGE)];
         }
-        bytes
+        let mut mappings = self.mappings.overlapping(start..start.saturating_add(REGION)).peekable();
+        if mappings.peek().is_none() {
+            return false;
+        }
+        let look_up = || {
+            let mut readable = Box::new([false; REGION / PAGE]);
+            for mapping in mappings.filter(|mapping| mapping.kind != MappingKind::File) {
+                let part = mapping.addresses.start.max(start)..mapping.addresses.end.min(start + REGION);
+                let own = &mut readable[(part.start - start) / PAGE..(part.end - start) / PAGE];
+                own.fill(true);
+                if mapping.kind != MappingKind::Library || mapping.path.is_none() {
+                    let mut pages = own.chunks_mut(page_size() / PAGE);
+                    self.mappings.visit_pages(part, |is_used| {
+                        pages.next().into_iter().for_each(|page| page.fill(is_used))
+                    });
+                }
+            }
+            readable
+        };
+        cache.readable.entry(start).or_insert_with(look_up)[page % (REGION / PAGE)]
     }
 }

@@ -3,6 +3,7 @@
 pub(crate) mod calls;
 pub(crate) mod census;
 mod code;
+mod garbage;
 pub(crate) mod glibc;
 pub(crate) mod gpu;
 pub(crate) mod holders;

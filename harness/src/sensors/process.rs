@@ -46,7 +46,15 @@ impl Process {
 
     /// One of its files, through a parser of procfs's. Those take only text, and a path need not be.
     pub fn parse<T: FromBufRead>(&self, name: &str) -> Option<T> {
-        T::from_buf_read(String::from_utf8_lossy(&fs::read(self.path(name)).ok()?).as_bytes()).ok()
+        self.parse_lines(name, |_| true)
+    }
+
+    pub fn parse_lines<T: FromBufRead>(&self, name: &str, is_wanted: impl Fn(&[u8]) -> bool) -> Option<T> {
+        let all = fs::read(self.path(name)).ok()?;
+        let wanted =
+            Vec::from_iter(all.split_inclusive(|byte| *byte == b'\n').filter(|line| is_wanted(line)))
+                .concat();
+        T::from_buf_read(String::from_utf8_lossy(&wanted).as_bytes()).ok()
     }
 
     /// `None` once the process has ended. It is read after every step, between two exact counts of the

@@ -1,14 +1,15 @@
 //! Gathers the readings of one process into a record.
 
 use std::collections::HashMap;
+use std::time::Duration;
 
 use plateau_tracer::Table;
 use plateau_tracer::table::Origin;
 
 use super::calls::Calls;
-use super::census::Census;
+use super::census::{Census, Count, Key};
 use super::gpu::Use;
-use super::holders::{Heap, Holders, Pace};
+use super::holders::{Heap, Holders, Moment};
 use super::mappings::Mappings;
 use super::process::{Process, Status};
 use super::symbols::Resolver;
@@ -39,12 +40,12 @@ impl Recorder {
         &self.readings
     }
 
-    /// Begins a reading, and takes the blocks if there is a table. Gives the memory that those take.
-    pub fn begin(&mut self, reading: Reading, table: Option<&Table>, mappings: &Mappings) -> u64 {
+    /// Begins a reading, and takes the blocks if there is a table. Gives what those take.
+    pub fn begin(&mut self, reading: Reading, table: Option<&Table>, mappings: &Mappings) -> Count {
         let before = self.readings.last().map_or(0, |last| last.known_frames);
         let Some(table) = table else {
             self.readings.push(reading);
-            return 0;
+            return Count::default();
         };
         let (allocations, known_frames) = (table.allocations(), table.stacks.known_frames());
         self.readings.push(Reading {
@@ -56,14 +57,15 @@ impl Recorder {
         let is_steady = reading.boundary != crate::evidence::Boundary::Unmarked
             || known_frames - before <= novelty(known_frames);
         let count = self.census.take(table, mappings, is_steady);
-        for (key, (touched, bytes)) in count.touched {
+        self.holders.wait(&mut self.census, Duration::ZERO);
+        for (key, &(touched, bytes)) in &count.touched {
             let of = Of::Site(key.origin);
             if touched != 0 || self.gauges.contains_key(&(Quantity::Touched, of.clone())) {
                 let kind = if key.is_mapping { "a mapping" } else { "a buffer" };
                 self.set(Quantity::Touched, of, touched).object = Some(format!("{kind} of {}", size(bytes)));
             }
         }
-        count.used_bytes
+        count
     }
 
     /// Adds to a gauge's value at the current reading. It is 0 at any reading that does not.
@@ -108,8 +110,17 @@ impl Recorder {
     }
 
     /// Finds who holds what has been kept since the last search, if that is more than `least_bytes`.
-    pub fn find_holders(&mut self, heap: &Heap, least_bytes: u64, pace: Pace) {
-        self.holders.update(heap, &self.census, least_bytes, pace);
+    pub fn find_holders(&mut self, heap: &Heap, least_bytes: u64, moment: Moment) {
+        self.holders.update(heap, &mut self.census, least_bytes, moment);
+    }
+
+    /// Waits for a search that is under way.
+    pub fn finish_search(&mut self) {
+        self.holders.wait(&mut self.census, Duration::MAX);
+    }
+
+    pub fn garbage(&self) -> impl Iterator<Item = (Origin, u64)> {
+        self.census.garbage()
     }
 
     /// Without a resolver there are no sites, and no gauges of sites.
@@ -125,7 +136,8 @@ impl Recorder {
         let mut gauges = Vec::from_iter(self.gauges.iter().filter_map(gauge));
         gauges.sort_by(|a, b| (a.quantity, a.stack, &a.object).cmp(&(b.quantity, b.stack, &b.object)));
         let mut sites = resolver.map_or(Vec::new(), |mut resolver| {
-            let site = |(key, (cohorts, blocks)): (super::census::Key, super::census::Lives)| {
+            let mut births = calls.births(self.census.births());
+            let site = |(key, cohorts): (Key, _)| {
                 let (stack, is_of_a_thread) = resolver.stack(key.origin);
                 Site {
                     stack,
@@ -133,11 +145,11 @@ impl Recorder {
                     gpu: key.gpu,
                     is_of_a_thread,
                     cohorts,
-                    births: calls.births(blocks.into_iter()),
+                    births: births.remove(&key).unwrap_or_default(),
                     holding: self.holders.of(key, &mut resolver),
                 }
             };
-            self.census.sites().into_iter().map(site).collect()
+            self.census.cohorts().into_iter().map(site).collect()
         });
         sites.sort_by_key(|site| site.stack);
         Record {

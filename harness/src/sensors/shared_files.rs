@@ -8,7 +8,7 @@ use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
-use plateau_tracer::protocol::TABLE_NAME;
+use plateau_tracer::storage::FILE_NAME;
 use procfs::{Current, SharedMemorySegments};
 
 use super::mappings::Mappings;
@@ -77,7 +77,7 @@ impl SharedFiles {
             if let Some(file) = fs::metadata(&link).ok().filter(|file| file.is_file() && is_in_memory(&link))
                 && let Some(path) = fs::read_link(&link)
                     .ok()
-                    .filter(|path| !path.to_string_lossy().contains(&*TABLE_NAME.to_string_lossy()))
+                    .filter(|path| !path.to_string_lossy().contains(&*FILE_NAME.to_string_lossy()))
             {
                 files.insert(
                     id(&file),

@@ -1,13 +1,13 @@
 //! Turns a tracer's stacks into functions, files and lines.
 
 use std::cell::RefCell;
-use std::collections::HashMap;
 use std::ffi::OsString;
 use std::os::unix::ffi::OsStringExt;
 use std::path::{Path, PathBuf};
 
 use blazesym::symbolize::source::{Elf, Source};
 use blazesym::symbolize::{CodeInfo, Input, Symbolized, Symbolizer};
+use foldhash::HashMap;
 use plateau_tracer::Table;
 use plateau_tracer::table::{self, Language, Origin};
 
@@ -56,9 +56,8 @@ impl Resolver<'_> {
             return *known;
         }
         let table = &self.table.stacks;
-        let chain = |stack| std::iter::successors(table.split(stack), |(_, rest)| table.split(*rest));
         let mut frames = Vec::new();
-        for (frame, _) in chain(origin.native).chain(chain(origin.interpreted)) {
+        for frame in table.parts(origin).into_iter().flat_map(|stack| table.frames(stack)) {
             let resolve = || match (frame.language(), Vec::from_iter(table.text(frame.text()))) {
                 (Language::Native, path) if path.is_empty() => {
                     self.symbols.native(self.program.into(), frame.position())

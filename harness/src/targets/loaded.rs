@@ -120,7 +120,7 @@ impl Loaded<'_> {
             match self.run_load()? {
                 (End::Success, output) => break self.ticker.say(&output),
                 (End::Failure(_), _) if self.is_started_here && Instant::now() < deadline => {}
-                (End::Failure(how) | End::NotStarted(how), _) => return Ok(Err(how)),
+                (end, _) => return Ok(Err(end.to_string())),
             }
             let (outcome, activity) = self.measure(|this| this.wait(IDLE_TIME));
             outcome?;

@@ -40,7 +40,7 @@ impl Ticker {
     pub fn say(&self, text: &str) {
         if !text.is_empty() {
             let clear = if self.is_terminal { "\r\x1b[K" } else { "" };
-            let _ = writeln!(io::stderr(), "{clear}{}", crate::report::text::printable(text));
+            let _ = writeln!(io::stderr(), "{clear}{}", crate::printable::printable(text));
         }
     }
 }

@@ -6,38 +6,62 @@
 use std::ffi::{CStr, c_int};
 use std::mem::MaybeUninit;
 use std::sync::OnceLock;
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::Relaxed;
 
 use plateau_tracer::mix;
+use plateau_tracer::origin::Interpreted;
 use plateau_tracer::table::{Frame, Language, StackId, Stacks};
 
 use crate::symbols::{address, function};
 
 /// More than Python's own limit on recursion.
 const DEPTH: usize = 1024;
-/// How the text of the frame that every import goes through begins.
-const IMPORT: &str = "_find_and_load\0<frozen importlib";
+/// The function that every import goes through, and its file. Its code lasts as long as the interpreter.
+const IMPORT: [&str; 2] = ["_find_and_load", "<frozen importlib._bootstrap>"];
+static IMPORT_CODE: AtomicUsize = AtomicUsize::new(0);
 
 /// Byte offsets in the interpreter's private structures, from its headers for 64-bit builds.
 #[derive(Clone, Copy)]
 struct Layout {
-    /// From the thread state to its current frame, one pointer after another.
-    to_frame: &'static [usize],
+    /// From the thread state to its current frame, by one pointer or two.
+    to_frame: (usize, Option<usize>),
     previous: usize,
     code: usize,
-    /// `None` where frames are objects, which know their line.
-    instruction: Option<usize>,
+    /// The address of the instruction. Where frames are objects it is its index, in 32 bits, and they know their line.
+    instruction: usize,
+    is_object: bool,
     /// Where the characters of an ASCII string begin. Other strings have more header.
     ascii: usize,
     wide: usize,
 }
 
 fn layout(minor: u32) -> Option<Layout> {
-    let old = Layout { to_frame: &[24], previous: 24, code: 32, instruction: None, ascii: 48, wide: 72 };
-    let new = Layout { to_frame: &[72], previous: 8, code: 0, instruction: Some(56), ascii: 40, wide: 56 };
+    let old = Layout {
+        to_frame: (24, None),
+        previous: 24,
+        code: 32,
+        instruction: 104,
+        is_object: true,
+        ascii: 48,
+        wide: 72,
+    };
+    let new = Layout {
+        to_frame: (72, None),
+        previous: 8,
+        code: 0,
+        instruction: 56,
+        is_object: false,
+        ascii: 40,
+        wide: 56,
+    };
     match minor {
-        8..=10 => Some(old),
-        11 => Some(Layout { to_frame: &[56, 8], previous: 48, instruction: Some(56), ..old }),
-        12 => Some(Layout { to_frame: &[56, 0], ..new }),
+        8 | 9 => Some(old),
+        10 => Some(Layout { instruction: 96, ..old }),
+        11 => {
+            Some(Layout { to_frame: (56, Some(8)), previous: 48, instruction: 56, is_object: false, ..old })
+        }
+        12 => Some(Layout { to_frame: (56, Some(0)), ..new }),
         13 | 14 => Some(new),
         _ => None,
     }
@@ -101,97 +125,133 @@ pub fn start(minor: u32) -> Option<usize> {
 }
 
 #[inline]
-pub fn capture(stacks: &Stacks) -> StackId {
-    match PYTHON.get().filter(|python| (python.is_initialized)() != 0) {
-        Some(python) => python.capture(stacks),
-        None => StackId::default(),
-    }
+fn running() -> Option<&'static Python> {
+    PYTHON.get().filter(|python| (python.is_initialized)() != 0)
+}
+
+#[inline(always)]
+pub fn key() -> Interpreted {
+    let (mut key, import) = (Interpreted::default(), IMPORT_CODE.load(Relaxed));
+    let Some(python) = running() else { return key };
+    let mut is_statement = false;
+    python.visit_frames(|frame, code| {
+        // SAFETY: the frame is running.
+        let own = unsafe { python.key(frame, code) };
+        if is_statement {
+            key.import = own;
+            return false;
+        }
+        (key.frames, is_statement) = (mix(key.frames, own), code == import);
+        true
+    });
+    Interpreted { import: key.import | u64::from(is_statement), ..key }
+}
+
+pub fn capture(stacks: &Stacks, only_outside_import: bool) -> StackId {
+    running().map_or(StackId::default(), |python| python.capture(stacks, only_outside_import))
 }
 
 /// The interpreter's own start counts too.
-pub fn is_importing(stacks: &Stacks) -> bool {
-    let mut frames = std::iter::successors(stacks.split(capture(stacks)), |(_, rest)| stacks.split(*rest));
-    PYTHON.get().is_some_and(|python| (python.is_initialized)() == 0)
-        || frames.any(|(frame, _)| stacks.text(frame.text()).take(IMPORT.len()).eq(IMPORT.bytes()))
+pub fn is_importing() -> bool {
+    PYTHON.get().is_some() && (running().is_none() || key().import != 0)
 }
 
 impl Python {
-    /// Its array is on the stack only of threads in a Python process.
-    #[inline(never)]
-    fn capture(&self, stacks: &Stacks) -> StackId {
+    /// Gives `visit` each of the calling thread's frames and its code, innermost first, until it answers false.
+    #[inline(always)]
+    fn visit_frames(&self, mut visit: impl FnMut(usize, usize) -> bool) {
         const TYPE: usize = 8;
-        let (mut frames, mut depth) = ([MaybeUninit::<usize>::uninit(); DEPTH], 0);
-        // SAFETY: the layout is this version's, and a running frame keeps its code and its strings alive.
+        // SAFETY: the layout is this version's, and a running frame keeps its code alive.
         unsafe {
-            let follow = |at: usize, offset: &usize| if at == 0 { 0 } else { read(at + offset) };
-            let mut frame = self.layout.to_frame.iter().fold((self.thread_state)(), follow);
-            while frame != 0 && depth < DEPTH {
+            let follow = |at: usize, offset: usize| if at == 0 { 0 } else { read(at + offset) };
+            let (first, second) = self.layout.to_frame;
+            let first = follow((self.thread_state)(), first);
+            let (mut frame, mut left) = (second.map_or(first, |second| follow(first, second)), DEPTH);
+            while frame != 0 && left > 0 {
                 // A frame that C code entered by has no code object.
-                if self.code(frame) != 0 && read::<usize>(self.code(frame) + TYPE) == self.code_type {
-                    frames[depth].write(frame);
-                    depth += 1;
+                let code = self.code(frame);
+                if code != 0 && read::<usize>(code + TYPE) == self.code_type && !visit(frame, code) {
+                    return;
                 }
-                frame = read(frame + self.layout.previous);
+                (frame, left) = (read(frame + self.layout.previous), left - 1);
             }
+        }
+    }
+
+    fn capture(&self, stacks: &Stacks, only_outside_import: bool) -> StackId {
+        let (mut frames, mut depth) = ([MaybeUninit::<usize>::uninit(); DEPTH], 0);
+        self.visit_frames(|frame, code| {
+            if depth > 0 || !only_outside_import || code == IMPORT_CODE.load(Relaxed) {
+                frames[depth].write(frame);
+                depth += 1;
+            }
+            true
+        });
+        // SAFETY: so many have been written, and are running.
+        unsafe {
             let frames = frames[..depth].assume_init_ref();
-            stacks.intern(
-                depth,
-                |index| self.key(frames[index]),
-                |index| self.describe(stacks, frames[index]),
-            )
+            let key = |index: usize| self.key(frames[index], self.code(frames[index]));
+            stacks.intern(depth, &key, &|index| self.describe(stacks, frames[index]))
         }
     }
 
     /// # Safety
-    /// This and the next three take a frame that is running.
+    /// This and the next four take a frame that is running, or its code.
     #[inline]
     unsafe fn code(&self, frame: usize) -> usize {
         // SAFETY: the caller's. Since 3.14 the low bits are a tag.
         unsafe { read::<usize>(frame + self.layout.code) & !3 }
     }
 
-    /// The address of the instruction, or the line where frames know it.
     #[inline]
-    unsafe fn place(&self, frame: usize) -> usize {
+    unsafe fn instruction(&self, frame: usize) -> usize {
+        let field = frame + self.layout.instruction;
         // SAFETY: the caller's.
-        self.layout
-            .instruction
-            .map_or_else(|| (self.frame_line)(frame) as usize, |offset| unsafe { read(frame + offset) })
+        unsafe { if self.layout.is_object { read::<u32>(field) as usize } else { read(field) } }
     }
 
-    /// Code is freed and its address used again all through start-up, so its names are part of the key.
+    /// Code is freed and its address used again all through start-up, so its names are part of its key.
     #[inline]
-    unsafe fn key(&self, frame: usize) -> u64 {
+    unsafe fn code_key(&self, code: usize) -> u64 {
         // SAFETY: the caller's.
-        unsafe {
-            let code = self.code(frame);
-            let parts = [read(code + self.name), read(code + self.file), self.place(frame)];
-            parts.into_iter().fold(code as u64, |key, part: usize| mix(key, part as u64))
-        }
+        let [name, file] = [self.name, self.file].map(|offset| unsafe { read::<u64>(code + offset) });
+        code as u64 ^ name.rotate_left(21) ^ file.rotate_left(42)
+    }
+
+    #[inline]
+    unsafe fn key(&self, frame: usize, code: usize) -> u64 {
+        // SAFETY: the caller's.
+        unsafe { (self.instruction(frame) as u64).rotate_left(11) ^ self.code_key(code) }
     }
 
     unsafe fn describe(&self, stacks: &Stacks, frame: usize) -> Option<Frame> {
-        // SAFETY: the caller's.
-        let (code, place) = unsafe { (self.code(frame), self.place(frame)) };
-        // SAFETY: a code object's names are strings.
-        let [name, file] =
-            [self.name, self.file].map(|offset| unsafe { self.characters(read(code + offset)) });
-        let line = match self.layout.instruction {
-            Some(_) => (self.code_line)(code, place.wrapping_sub(code + self.bytecode) as c_int),
-            None => place as c_int,
+        // SAFETY: the caller's, and a code object's names are strings.
+        let (code, key, instruction, [name, file]) = unsafe {
+            let code = self.code(frame);
+            let names = [self.name, self.file].map(|offset| self.characters(read(code + offset)));
+            (code, self.code_key(code), self.instruction(frame), names)
         };
+        let line = match self.layout.is_object {
+            true => (self.frame_line)(frame),
+            false => (self.code_line)(code, instruction.wrapping_sub(code + self.bytecode) as c_int),
+        };
+        if name.clone().eq(IMPORT[0].chars()) && file.clone().eq(IMPORT[1].chars()) {
+            IMPORT_CODE.store(code, Relaxed);
+        }
         let starts_with = |start: &str| file.clone().take(start.len()).eq(start.chars());
         let language = if starts_with("<") && !starts_with("<frozen") {
             Language::GeneratedPython
         } else {
             Language::Python
         };
-        let bytes = name.chain(['\0']).chain(file.clone()).flat_map(|character| {
-            let mut bytes = [0; 4];
-            let length = character.encode_utf8(&mut bytes).len();
-            bytes.into_iter().take(length)
-        });
-        stacks.frame(language, bytes, line.max(0) as u32)
+        let bytes = || {
+            name.chain(['\0']).chain(file).flat_map(|character| {
+                let mut bytes = [0; 4];
+                let length = character.encode_utf8(&mut bytes).len();
+                bytes.into_iter().take(length)
+            })
+        };
+        stacks.frame(language, stacks.add_text(key, bytes)?, line.max(0) as u32)
     }
 
     /// # Safety

@@ -1,8 +1,8 @@
 //! What the shim knows of CPython.
 
-pub mod collector;
 pub mod frames;
 pub mod objects;
+pub mod safe_point;
 
 use std::ffi::{CStr, c_char};
 
@@ -27,24 +27,14 @@ pub fn part_of_version(index: usize) -> Option<u32> {
     version()?.split(|character: char| !character.is_ascii_digit()).nth(index)?.parse().ok()
 }
 
-pub fn is_free_threaded() -> bool {
+fn is_free_threaded() -> bool {
     version().is_some_and(|version| version.contains("free-threading"))
-}
-
-/// The program must have no other thread yet.
-pub fn choose_allocator() {
-    if is_free_threaded() {
-        // Such a build has only its own allocator, and refuses to start if it is asked for another.
-        // SAFETY: as above.
-        unsafe { std::env::remove_var("PYTHONMALLOC") };
-    } else {
-        objects::use_malloc();
-    }
 }
 
 pub fn start() {
     if let Some(minor) = part_of_version(1).filter(|_| !is_free_threaded()) {
         frames::start(minor).into_iter().for_each(unwind::hide_interpreter);
-        collector::start();
+        objects::start();
+        safe_point::start();
     }
 }

@@ -1,123 +1,67 @@
 //! The live blocks. Each has a slot that never moves, and is found by a chained hash of its address.
 
+use std::io;
+use std::ops::Range;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
-use std::sync::atomic::{AtomicU32, AtomicU64, fence};
+use std::sync::atomic::{AtomicU8, AtomicU32, AtomicU64, fence};
 
-use super::StackId;
+use super::block::{Block, Packed};
 use crate::mix;
+use crate::storage::{Fixed, Growing, Parts, Zeroed};
 use crate::sys::SpinLock;
 
-/// A Python process with this many objects takes some 10 GB.
-const MAX_BLOCKS: usize = 1 << 27;
+/// Room for 134 million. A Python process with that many objects takes some 10 GB.
+type Slots = Growing<Slot, { 1 << 15 }, 13>;
 /// One for each 16 bytes of a 64 MiB heap.
 const BUCKETS: usize = 1 << 22;
-/// Threads mostly work in different pages, and so in different shards.
+/// Each has the buckets of 1 MiB of a heap. Threads have heaps of their own, and so seldom meet in one.
 const SHARDS: usize = 64;
-const BUCKETS_IN_A_PAGE: usize = 256;
-/// The slots that a shard takes at a time.
-const BATCH: u32 = 32;
-const BIRTH_BITS: u32 = 40;
-const KIND_SHIFT: u32 = 55;
+/// The slots that a shard takes at a time. They share a mark that says when any has changed.
+const BATCH: usize = 32;
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
-pub enum Kind {
-    Heap,
-    /// On the heap, and reallocated at least once.
-    Resized,
-    Mapping,
-    /// On the GPU of this number. CUDA gives it an address that nothing on the host has.
-    Gpu(u8),
-}
-
-impl Kind {
-    pub fn gpu(self) -> Option<u8> {
-        if let Self::Gpu(number) = self { Some(number) } else { None }
-    }
-
-    /// It is never 0.
-    #[inline]
-    fn code(self) -> u64 {
-        match self {
-            Self::Heap => 1,
-            Self::Resized => 2,
-            Self::Mapping => 3,
-            Self::Gpu(number) => 256 + u64::from(number),
-        }
-    }
-
-    #[inline]
-    fn from_code(code: u64) -> Option<Self> {
-        match code {
-            1 => Some(Self::Heap),
-            2 => Some(Self::Resized),
-            3 => Some(Self::Mapping),
-            256.. => Some(Self::Gpu(code as u8)),
-            _ => None,
-        }
-    }
-}
-
-/// Where a block was made. Under an interpreter, the native stack ends where the interpreted one begins.
-#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Hash)]
-pub struct Origin {
-    pub native: StackId,
-    pub interpreted: StackId,
-}
-
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub struct Block {
-    pub address: usize,
-    pub size: usize,
-    pub kind: Kind,
-    pub origin: Origin,
-    /// How many allocations came before it, modulo 2^40.
-    pub birth: u64,
-}
+/// A writer marks a batch only if it does not find it marked, so that threads do not fight over the marks. Its write may
+/// then be missed by a reader who has just removed the mark, so the reader looks once more at its next visit.
+const UNCHANGED: u8 = 0;
+const CHANGED: u8 = 1;
+const READ_ONCE: u8 = 2;
 
 #[repr(C)]
 struct Slot {
     /// 0 while it is free.
-    kind_and_size: AtomicU64,
-    address: AtomicU64,
-    interpreted_and_birth: AtomicU64,
-    native: AtomicU32,
+    head: AtomicU64,
+    stamp: AtomicU64,
+    size: AtomicU32,
     /// In its bucket, or in its shard's free list.
     next: AtomicU32,
 }
 
+// SAFETY: it holds only integers.
+unsafe impl Zeroed for Slot {}
+
 impl Slot {
     #[inline]
-    fn write(&self, block: Block) {
-        let Origin { native, interpreted } = block.origin;
-        self.address.store(block.address as u64, Relaxed);
-        self.interpreted_and_birth
-            .store((u64::from(interpreted.0) << BIRTH_BITS) | (block.birth % (1 << BIRTH_BITS)), Relaxed);
-        self.native.store(native.0, Relaxed);
-        self.kind_and_size.store(block.kind.code() << KIND_SHIFT | block.size as u64, Release);
+    fn write(&self, Packed { head, stamp, size }: Packed) {
+        self.stamp.store(stamp, Relaxed);
+        self.size.store(size, Relaxed);
+        self.head.store(head, Release);
     }
 
     /// A slot that changes while it is read counts as free: its block is too young to matter.
     #[inline]
     fn read(&self) -> Option<Block> {
-        let (stamp, head) = (self.interpreted_and_birth.load(Acquire), self.kind_and_size.load(Acquire));
-        let kind = Kind::from_code(head >> KIND_SHIFT)?;
-        let origin = Origin {
-            native: StackId(self.native.load(Relaxed)),
-            interpreted: StackId((stamp >> BIRTH_BITS) as u32),
-        };
-        let (address, size) = (self.address.load(Relaxed) as usize, (head % (1 << KIND_SHIFT)) as usize);
+        let (stamp, head) = (self.stamp.load(Acquire), self.head.load(Acquire));
+        let size = self.size.load(Relaxed);
         fence(Acquire);
-        (self.interpreted_and_birth.load(Relaxed) == stamp).then_some(Block {
-            address,
-            size,
-            kind,
-            origin,
-            birth: stamp % (1 << BIRTH_BITS),
-        })
+        Packed { head, stamp, size }.unpack().filter(|_| self.stamp.load(Relaxed) == stamp)
+    }
+
+    #[inline]
+    fn is_at(&self, address: usize) -> bool {
+        Packed::address(self.head.load(Relaxed)) == address
     }
 }
 
-#[repr(C, align(64))]
+#[repr(C, align(128))]
 struct Shard {
     /// The first of its free slots. The lock guards its buckets too.
     free: SpinLock<u32>,
@@ -137,119 +81,178 @@ impl Shard {
 }
 
 #[repr(C)]
-pub struct Blocks {
-    /// Slot 0 is never used, and ends a list.
-    last_slot: AtomicU32,
+struct Index {
+    /// Batch 0 is never used, since slot 0 ends a list.
+    last_batch: AtomicU32,
     shards: [Shard; SHARDS],
+    marks: [AtomicU8; Slots::CAPACITY / BATCH],
     buckets: [AtomicU32; BUCKETS],
-    slots: [Slot; MAX_BLOCKS],
+}
+
+// SAFETY: it holds only integers and locks.
+unsafe impl Zeroed for Index {}
+
+pub struct Blocks {
+    index: Fixed<Index>,
+    slots: Slots,
 }
 
 impl Blocks {
-    /// Every slot that has ever been used, in a fixed order.
-    pub fn slots(&self) -> impl ExactSizeIterator<Item = Option<Block>> {
-        self.slots[..=(self.last_slot.load(Acquire) as usize).min(MAX_BLOCKS - 1)].iter().map(Slot::read)
+    pub(super) fn open(parts: &mut Parts) -> io::Result<Self> {
+        Ok(Self { index: parts.fixed()?, slots: parts.growing()? })
+    }
+
+    pub(super) fn clear(&self) {
+        self.index.clear();
+        self.slots.clear();
+    }
+
+    pub(super) fn grown_bytes(&self) -> usize {
+        self.slots.mapped_bytes()
+    }
+
+    /// How many slots have ever been used.
+    pub fn slot_count(&self) -> usize {
+        ((self.index.last_batch.load(Acquire) as usize + 1) * BATCH).min(Slots::CAPACITY)
+    }
+
+    #[inline]
+    pub fn in_slot(&self, slot: usize) -> Option<Block> {
+        self.slots.get(slot)?.read()
+    }
+
+    pub fn live(&self) -> impl Iterator<Item = Block> {
+        let (mut slots, count) = (0.., self.slot_count());
+        let next = move || slots.next().filter(|slot| *slot < count).or_else(|| (self.unmap_pages(), None).1);
+        std::iter::from_fn(next).filter_map(|slot| self.in_slot(slot))
+    }
+
+    /// For a reader that has been through many slots, whose pages would otherwise count in its own memory too.
+    pub fn unmap_pages(&self) {
+        self.slots.unmap_pages();
+    }
+
+    /// The slots that may have changed since the last call. There can be only one such reader.
+    pub fn take_changes(&self) -> impl Iterator<Item = Range<usize>> {
+        let take = |(batch, mark): (usize, &AtomicU8)| {
+            match mark.load(Relaxed) {
+                UNCHANGED => return None,
+                CHANGED => _ = mark.swap(READ_ONCE, Acquire),
+                _ => _ = mark.compare_exchange(READ_ONCE, UNCHANGED, Acquire, Acquire),
+            }
+            Some(batch * BATCH..(batch + 1) * BATCH)
+        };
+        self.index.marks[..self.slot_count() / BATCH].iter().enumerate().filter_map(take)
     }
 
     pub fn heap_bytes(&self) -> u64 {
-        self.shards.iter().map(|shard| shard.heap_bytes.load(Relaxed)).fold(0, u64::wrapping_add)
+        self.index.shards.iter().map(|shard| shard.heap_bytes.load(Relaxed)).fold(0, u64::wrapping_add)
     }
 
     pub fn heap_blocks(&self) -> u64 {
-        self.shards.iter().map(|shard| shard.heap_blocks.load(Relaxed)).fold(0, u64::wrapping_add)
+        self.index.shards.iter().map(|shard| shard.heap_blocks.load(Relaxed)).fold(0, u64::wrapping_add)
+    }
+
+    /// The slot and the block that starts at `address`, unless that is a mapping. It takes no lock, so that another
+    /// process can ask, and may miss a block whose neighbours come and go meanwhile.
+    pub fn find(&self, address: usize) -> Option<(usize, Block)> {
+        const LONGEST_CHAIN: usize = 1 << 12;
+        let next = |index: &usize| Some(self.slots.get(*index)?.next.load(Relaxed) as usize);
+        let chain = std::iter::successors(Some(self.home(address).1.load(Relaxed) as usize), next);
+        let mut chain = chain.take(LONGEST_CHAIN).take_while(|index| *index != 0);
+        chain.find_map(|index| Some((index, self.in_slot(index).filter(|block| block.address == address)?)))
     }
 
     /// Neighbouring blocks get neighbouring buckets, so the table is as kind to the cache as the heap is.
     #[inline]
     fn home(&self, address: usize) -> (&Shard, &AtomicU32) {
         let unit = address / 16;
-        let offset = (mix(0, (unit / BUCKETS) as u64) >> 40) as usize;
+        let offset = (mix(0, (unit / BUCKETS) as u64) >> (u64::BITS - BUCKETS.ilog2())) as usize;
         let bucket = unit.wrapping_add(offset) % BUCKETS;
-        (&self.shards[bucket / BUCKETS_IN_A_PAGE % SHARDS], &self.buckets[bucket])
-    }
-
-    #[inline]
-    fn slot(&self, index: u32) -> &Slot {
-        &self.slots[index as usize % MAX_BLOCKS]
+        (&self.index.shards[bucket / (BUCKETS / SHARDS)], &self.index.buckets[bucket])
     }
 
     /// False if there is no room.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn insert(&self, block: Block) -> bool {
         let (shard, bucket) = self.home(block.address);
         let mut free = shard.free.lock();
         // The address is still listed if it was freed by a call that the hooks do not see.
         self.unlink(shard, bucket, &mut free, block.address);
-        let Some(index) = self.fill(&mut free, block) else { return false };
-        self.slot(index).next.store(bucket.load(Relaxed), Relaxed);
+        let Some((index, slot)) = self.fill(&mut free, block) else { return false };
+        slot.next.store(bucket.load(Relaxed), Relaxed);
         bucket.store(index, Relaxed);
-        shard.count(&block, 1);
+        block.pack().and_then(Packed::unpack).inspect(|block| shard.count(block, 1));
         true
     }
 
-    #[inline]
+    #[inline(always)]
     pub(crate) fn remove(&self, address: usize) -> Option<Block> {
         let (shard, bucket) = self.home(address);
         self.unlink(shard, bucket, &mut shard.free.lock(), address)
     }
 
-    pub fn contains(&self, address: usize) -> bool {
-        let (shard, bucket) = self.home(address);
-        let _free = shard.free.lock();
-        let chain = std::iter::successors(Some(bucket.load(Relaxed)), |index| {
-            Some(self.slot(*index).next.load(Relaxed))
-        });
-        chain
-            .take_while(|index| *index != 0)
-            .any(|index| self.slot(index).address.load(Relaxed) == address as u64)
-    }
-
     /// Gives a slot to a block that is not looked up by its address.
     pub(super) fn insert_unlisted(&self, block: Block) -> Option<u32> {
-        self.fill(&mut self.home(block.address).0.free.lock(), block)
+        self.fill(&mut self.home(block.address).0.free.lock(), block).map(|(index, _)| index)
     }
 
     pub(super) fn remove_unlisted(&self, index: u32, address: usize) -> Option<Block> {
-        self.vacate(&mut self.home(address).0.free.lock(), index)
+        self.vacate(&mut self.home(address).0.free.lock(), index, self.slots.get(index as usize)?)
     }
 
-    #[inline]
+    #[inline(always)]
     fn unlink(&self, shard: &Shard, bucket: &AtomicU32, free: &mut u32, address: usize) -> Option<Block> {
         let mut link = bucket;
         while let index @ 1.. = link.load(Relaxed) {
-            let slot = self.slot(index);
-            if slot.address.load(Relaxed) == address as u64 {
+            let slot = self.slots.get(index as usize)?;
+            if slot.is_at(address) {
                 link.store(slot.next.load(Relaxed), Relaxed);
-                return self.vacate(free, index).inspect(|block| shard.count(block, -1));
+                return self.vacate(free, index, slot).inspect(|block| shard.count(block, -1));
             }
             link = &slot.next;
         }
         None
     }
 
-    #[inline]
-    fn fill(&self, free: &mut u32, block: Block) -> Option<u32> {
-        let index = if *free == 0 { self.new_batch()? } else { *free };
-        *free = self.slot(index).next.load(Relaxed);
-        self.slot(index).write(block);
-        Some(index)
+    #[inline(always)]
+    fn fill(&self, free: &mut u32, block: Block) -> Option<(u32, &Slot)> {
+        let (packed, index) = (block.pack()?, if *free == 0 { self.new_batch()? } else { *free });
+        let slot = self.slots.get(index as usize)?;
+        *free = slot.next.load(Relaxed);
+        slot.write(packed);
+        self.mark(index);
+        Some((index, slot))
     }
 
-    #[inline]
-    fn vacate(&self, free: &mut u32, index: u32) -> Option<Block> {
-        let (slot, block) = (self.slot(index), self.slot(index).read());
-        slot.kind_and_size.store(0, Release);
+    #[inline(always)]
+    fn vacate(&self, free: &mut u32, index: u32, slot: &Slot) -> Option<Block> {
+        let (head, stamp, size) =
+            (slot.head.load(Relaxed), slot.stamp.load(Relaxed), slot.size.load(Relaxed));
+        let block = Packed { head, stamp, size }.unpack();
+        slot.head.store(0, Release);
         slot.next.store(std::mem::replace(free, index), Relaxed);
+        self.mark(index);
         block
+    }
+
+    #[inline(always)]
+    fn mark(&self, index: u32) {
+        let mark = &self.index.marks[index as usize % Slots::CAPACITY / BATCH];
+        if mark.load(Relaxed) != CHANGED {
+            mark.store(CHANGED, Release);
+        }
     }
 
     /// The first of a list of slots that have never been used.
     #[cold]
     fn new_batch(&self) -> Option<u32> {
-        let take = |last: u32| Some(last + BATCH).filter(|last| (*last as usize) < MAX_BLOCKS);
-        let first = self.last_slot.fetch_update(Release, Relaxed, take).ok()? + 1;
-        (first..first + BATCH - 1).for_each(|index| self.slot(index).next.store(index + 1, Relaxed));
-        Some(first)
+        let take = |last: u32| self.slots.get((last as usize + 1) * BATCH).map(|_| last + 1);
+        let first = (self.index.last_batch.fetch_update(Release, Relaxed, take).ok()? as usize + 1) * BATCH;
+        for index in first..first + BATCH - 1 {
+            self.slots.get(index)?.next.store(index as u32 + 1, Relaxed);
+        }
+        Some(first as u32)
     }
 }
 
@@ -259,21 +262,21 @@ mod tests {
 
     use super::*;
     use crate::Table;
-    use crate::sys::Mapped;
+    use crate::table::{Kind, Origin};
 
     #[test]
-    fn it_agrees_with_a_hash_map_on_several_threads() {
-        let table = Mapped::<Table>::zeroed().unwrap();
+    fn it_agrees_with_a_hash_map_on_several_threads_and_so_does_a_reader_of_its_changes() {
+        let table = Table::new().unwrap();
         let blocks = &table.blocks;
         let exercise = |thread: usize| {
             let (mut rng, mut model) = (fastrand::Rng::with_seed(thread as u64), HashMap::new());
             for birth in 0..100_000 {
                 // Threads share buckets, since blocks of 4 bytes do, but no address.
                 let address = (rng.usize(..4) << 26) + 16 * rng.usize(1..5000) + 4 * thread;
-                let origin =
-                    Origin { native: StackId(rng.u32(..)), interpreted: StackId(rng.u32(..1 << 24)) };
-                let kind = [Kind::Heap, Kind::Resized, Kind::Gpu(rng.u8(..))][rng.usize(..3)];
-                let block = Block { address, size: rng.usize(..1 << 40), kind, origin, birth };
+                let kind = [Kind::Heap, Kind::Pooled, Kind::Gpu(rng.u8(..))][rng.usize(..3)];
+                let size = if rng.bool() { rng.usize(..1 << 31) } else { rng.usize(..1 << 30) << 12 };
+                let (origin, is_resized) = (Origin(rng.u32(..1 << 24)), rng.bool());
+                let block = Block { address, size, kind, is_resized, origin, birth };
                 if rng.bool() {
                     assert!(blocks.insert(block));
                     model.insert(address, block);
@@ -283,14 +286,21 @@ mod tests {
             }
             model
         };
+        let mut followed = HashMap::new();
+        let mut follow =
+            || followed.extend(blocks.take_changes().flatten().map(|slot| (slot, blocks.in_slot(slot))));
         let expected: HashMap<usize, Block> = std::thread::scope(|scope| {
             let threads = [0, 1, 2, 3].map(|thread| scope.spawn(move || exercise(thread)));
+            while !threads.iter().all(|thread| thread.is_finished()) {
+                follow();
+            }
             threads.into_iter().flat_map(|thread| thread.join().unwrap()).collect()
         });
-        assert_eq!(
-            HashMap::from_iter(blocks.slots().flatten().map(|block| (block.address, block))),
-            expected
-        );
+        follow();
+        let by_address = |block: Block| (block.address, block);
+        assert_eq!(HashMap::from_iter(blocks.live().map(by_address)), expected);
+        assert_eq!(HashMap::from_iter(followed.into_values().flatten().map(by_address)), expected);
+        assert!(expected.values().all(|block| blocks.find(block.address).unwrap().1 == *block));
         let on_heap = || expected.values().filter(|block| block.kind.gpu().is_none());
         assert_eq!(blocks.heap_blocks(), on_heap().count() as u64);
         assert_eq!(blocks.heap_bytes(), on_heap().map(|block| block.size as u64).sum());

@@ -1,120 +1,148 @@
 //! Everything that is recorded of one process. The layout is fixed, and what a reader looks at is atomic
 //! and never moves, so the harness reads it without stopping the program.
-//!
-//! The limits are address space: only the pages in use take memory.
 
+mod block;
 mod blocks;
+mod mappings;
 mod stacks;
 
-use std::sync::atomic::AtomicU64;
+use std::io;
 use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicBool, AtomicU64};
 
-pub use blocks::{Block, Blocks, Kind, Origin};
-pub use stacks::{Frame, Language, StackId, Stacks, Text};
+pub use block::{Block, Kind};
+pub use blocks::Blocks;
+use mappings::Mappings;
+pub use stacks::{Frame, Language, Origin, StackId, Stacks, Text};
 
-use crate::ranges::{Range, Ranges};
-use crate::sys::{SpinLock, Zeroed};
+use crate::ranges::Range;
+use crate::spare_stacks::SpareStacks;
+use crate::storage::{self, Fixed, Parts, Zeroed};
+use crate::thread::BIRTHS;
 use crate::unwind::Rules;
 
-/// The kernel merges adjacent mappings, so a leak can make far more than its limit of 65,530.
-const MAX_MAPPINGS: usize = 1 << 22;
+/// Threads would fight over the count of allocations, so each takes several births from it at a time: one for every so
+/// many that there have been, up to the most.
+const BIRTHS_FOR_ONE_MORE: u64 = 1 << 14;
+const MOST_BIRTHS_AT_ONCE: u64 = 64;
 
-#[repr(C, align(65536))]
-pub struct Table {
+/// On a cache line of its own.
+#[repr(C, align(128))]
+struct Counter(AtomicU64);
+
+#[repr(C)]
+struct Header {
     /// Blocks and mappings made so far: the clock by which a block's birth is told.
-    allocations: AtomicU64,
+    allocations: Counter,
     /// Blocks that there was no room for.
-    dropped: AtomicU64,
-    pub blocks: Blocks,
-    pub stacks: Stacks,
-    pub(crate) rules: Rules,
-    /// Each is tagged with its slot in `blocks`.
-    mappings: SpinLock<Ranges<MAX_MAPPINGS>>,
+    dropped: Counter,
+    is_sampled: AtomicBool,
+    rules: Rules,
 }
 
-// SAFETY: it holds only integers and locks.
-unsafe impl Zeroed for Table {}
+// SAFETY: it holds only integers.
+unsafe impl Zeroed for Header {}
+
+pub struct Table {
+    header: Fixed<Header>,
+    pub blocks: Blocks,
+    pub stacks: Stacks,
+    mappings: Mappings,
+    pub(crate) spare_stacks: SpareStacks,
+}
+
+impl AsRef<Table> for Table {
+    fn as_ref(&self) -> &Table {
+        self
+    }
+}
 
 impl Table {
+    /// One that only this process reads.
+    pub fn new() -> io::Result<Self> {
+        Self::open(&mut Parts::of(&storage::new_file()?)?)
+    }
+
+    pub fn open(parts: &mut Parts) -> io::Result<Self> {
+        Ok(Self {
+            header: parts.fixed()?,
+            blocks: Blocks::open(parts)?,
+            stacks: Stacks::open(parts)?,
+            mappings: Mappings::open(parts)?,
+            spare_stacks: SpareStacks::open(parts)?,
+        })
+    }
+
+    #[inline]
+    pub(crate) fn rules(&self) -> &Rules {
+        &self.header.rules
+    }
+
     pub fn allocations(&self) -> u64 {
-        self.allocations.load(Relaxed)
+        self.header.allocations.0.load(Relaxed)
     }
 
     /// How often something was left out for lack of room.
     pub fn dropped(&self) -> u64 {
-        self.dropped.load(Relaxed) + self.stacks.dropped()
+        self.header.dropped.0.load(Relaxed) + self.stacks.dropped()
     }
 
-    /// Records a block that has just been made, and gives its birth.
+    /// The address space of the parts that grow.
+    pub fn grown_bytes(&self) -> u64 {
+        let parts = [self.blocks.grown_bytes(), self.stacks.grown_bytes(), self.mappings.bytes()];
+        (parts.iter().sum::<usize>() + self.spare_stacks.bytes()) as u64
+    }
+
+    /// Whether native stacks are [sampled](crate::origin), and births are in order only within each thread.
+    /// Every block is recorded either way. A new table is exact.
     #[inline]
-    pub(crate) fn add(&self, address: usize, size: usize, kind: Kind, origin: Origin) -> u64 {
-        let birth = self.allocations.fetch_add(1, Relaxed);
-        let block = Block { address, size, kind, origin, birth };
-        if !if kind == Kind::Mapping { self.add_mapping(block) } else { self.blocks.insert(block) } {
-            self.dropped.fetch_add(1, Relaxed);
-        }
+    pub fn is_sampled(&self) -> bool {
+        self.header.is_sampled.load(Relaxed)
+    }
+
+    pub fn set_sampled(&self, is_sampled: bool) {
+        self.header.is_sampled.store(is_sampled, Relaxed);
+    }
+
+    /// The calling thread's word has its next birth, and in the low byte how many more it has taken.
+    #[inline]
+    pub(crate) fn next_birth(&self) -> u64 {
+        let clock = &self.header.allocations.0;
+        let (birth, left) = match BIRTHS.get() as u64 {
+            _ if !self.is_sampled() => return clock.fetch_add(1, Relaxed),
+            word if word as u8 > 0 => (word >> 8, word % 256),
+            word => {
+                let count = ((word >> 8) / BIRTHS_FOR_ONE_MORE).clamp(1, MOST_BIRTHS_AT_ONCE);
+                (clock.fetch_add(count, Relaxed), count)
+            }
+        };
+        BIRTHS.set(((birth + 1) << 8 | (left - 1)) as usize);
         birth
     }
 
-    fn add_mapping(&self, block: Block) -> bool {
-        let (mut mappings, range) = (self.mappings.lock(), Range::pages(block.address, block.size));
-        // A fixed mapping replaces whatever was there.
-        self.cut(&mut mappings, range);
-        self.hold(block, range).is_some_and(|range| mappings.insert(range))
-    }
-
-    fn hold(&self, block: Block, range: Range) -> Option<Range> {
-        let tag = self.blocks.insert_unlisted(Block {
-            address: range.start,
-            size: range.end - range.start,
-            ..block
-        })?;
-        Some(Range { tag, ..range })
+    /// Records a block that has just been made.
+    #[inline(always)]
+    pub(crate) fn add(&self, block: Block) {
+        let has_room = match block.kind {
+            Kind::Mapping => self.mappings.add(&self.blocks, block),
+            _ => self.blocks.insert(block),
+        };
+        if !has_room {
+            self.header.dropped.0.fetch_add(1, Relaxed);
+        }
     }
 
     /// Runs `change`, and forgets these pages if it says that they are gone, before another thread can
     /// record them as its own.
     pub(crate) fn unmap<T>(&self, pages: Range, change: impl FnOnce() -> (T, bool)) -> T {
-        let mut mappings = self.mappings.lock();
-        let (result, are_gone) = change();
-        if are_gone {
-            self.cut(&mut mappings, pages);
-        }
-        result
-    }
-
-    fn cut(&self, mappings: &mut Ranges<MAX_MAPPINGS>, hole: Range) {
-        mappings.cut(hole, |range, sides| {
-            let block = self.blocks.remove_unlisted(range.tag, range.start);
-            sides.map(|side| self.hold(block?, side?))
-        });
+        self.mappings.remove(&self.blocks, pages, change)
     }
 
     /// Gives its memory back. It stays mapped, and reads as empty.
-    pub fn release(&self) {
-        let _mappings = self.mappings.lock();
-        // SAFETY: zeros are a table, and one that a thread still inside a hook can go on writing to.
-        unsafe { libc::madvise((&raw const *self).cast_mut().cast(), size_of::<Self>(), libc::MADV_REMOVE) };
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-    use crate::sys::{Mapped, page_size};
-
-    #[test]
-    fn a_hole_in_a_mapping_leaves_two_blocks_of_the_same_birth() {
-        let (table, page) = (Mapped::<Table>::zeroed().unwrap(), page_size());
-        table.add(16, 1, Kind::Heap, Origin::default());
-        table.add(10 * page, 5 * page - 1, Kind::Mapping, Origin::default());
-        table.unmap(Range::pages(11 * page, page), || ((), true));
-        table.unmap(Range::pages(10 * page, page), || ((), false));
-
-        let mappings = table.blocks.slots().flatten().filter(|block| block.kind == Kind::Mapping);
-        let mut found =
-            Vec::from_iter(mappings.map(|block| (block.address / page, block.size / page, block.birth)));
-        found.sort_unstable();
-        assert_eq!(found, [(10, 1, 1), (12, 3, 1)]);
+    pub fn clear(&self) {
+        self.mappings.clear();
+        self.blocks.clear();
+        self.stacks.clear();
+        self.header.clear();
     }
 }

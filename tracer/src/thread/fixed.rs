@@ -11,16 +11,16 @@ global_asm!(
     ".globl plateau_words",
     ".hidden plateau_words",
     ".type plateau_words,@tls_object",
-    "plateau_words: .zero 16",
+    "plateau_words: .zero 24",
     ".popsection",
 );
 
-/// One of two words for each thread, which start as 0.
+/// One of three words for each thread, which start as 0.
 pub(crate) struct Local(usize);
 
 impl Local {
     pub(super) const fn new(index: usize) -> Self {
-        assert!(index < 2);
+        assert!(index < 3);
         Self(index)
     }
 

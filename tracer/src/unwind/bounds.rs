@@ -4,6 +4,7 @@
 //! give the bounds, but it allocates under a lock, and knows nothing of a coroutine's stack. So each page
 //! is tried once, by asking the kernel to read it.
 
+use crate::sys::is_readable;
 use crate::thread::STACK_PAGES;
 
 /// The smallest that a page can be.
@@ -45,12 +46,4 @@ impl Bounds {
         STACK_PAGES.set(self.first << COUNT_BITS | (self.end - self.first).min((1 << COUNT_BITS) - 1));
         address <= self.end * PAGE
     }
-}
-
-/// The kernel reads the new mask before it finds that the request is invalid, so this changes nothing.
-fn is_readable(address: usize) -> bool {
-    const INVALID_REQUEST: libc::c_long = -1;
-    // SAFETY: the kernel checks the address, and nothing is written.
-    unsafe { libc::syscall(libc::SYS_rt_sigprocmask, INVALID_REQUEST, address, 0usize, size_of::<u64>()) };
-    std::io::Error::last_os_error().raw_os_error() == Some(libc::EINVAL)
 }

@@ -35,23 +35,49 @@ fn unpack(rule: u64) -> (Step, Role) {
     (step, Role::ALL[rule as usize % Role::ALL.len()])
 }
 
-/// Gives `visit` each return address, until it answers false.
-#[inline(always)]
-pub(super) fn walk(rules: &Rules, mut visit: impl FnMut(usize, Role) -> bool) {
-    let (mut ip, mut sp, mut bp): (usize, usize, usize);
-    // SAFETY: it only copies registers. `rbp` is read first, since it may be one of the outputs.
-    unsafe {
-        std::arch::asm!(
-            "mov {bp}, rbp", "mov {sp}, rsp", "lea {ip}, [rip]",
-            bp = out(reg) bp, sp = out(reg) sp, ip = out(reg) ip, options(nomem, nostack, preserves_flags),
-        );
+/// The registers that a walk starts from. They are good for as long as the function that took them has not returned.
+#[derive(Clone, Copy)]
+pub(crate) struct Here {
+    ip: usize,
+    sp: usize,
+    bp: usize,
+}
+
+impl Here {
+    #[inline(always)]
+    pub fn now() -> Self {
+        let (ip, sp, bp);
+        // SAFETY: it only copies registers. `rbp` is read first, since it may be one of the outputs.
+        unsafe {
+            std::arch::asm!(
+                "mov {bp}, rbp", "mov {sp}, rsp", "lea {ip}, [rip]",
+                bp = out(reg) bp, sp = out(reg) sp, ip = out(reg) ip, options(nomem, nostack, preserves_flags),
+            );
+        }
+        Self { ip, sp, bp }
     }
+
+    #[inline(always)]
+    pub fn depth(self) -> usize {
+        self.sp
+    }
+}
+
+/// Gives `visit` each return address, until it answers false. Learning the rule for a new one takes kilobytes of stack.
+/// Without `LEARNS` it stops there instead, and gives false.
+#[inline(always)]
+pub(super) fn walk<const LEARNS: bool>(
+    rules: &Rules,
+    Here { mut ip, mut sp, mut bp }: Here,
+    mut visit: impl FnMut(usize, Role) -> bool,
+) -> bool {
     let (mut bounds, generation) = (Bounds::from(sp), generation());
-    while let Some((step, role)) = rules.get_or(mix(generation, ip as u64), || look_up(ip)).map(unpack) {
+    let rule = |ip: usize| rules.get_or(mix(generation, ip as u64), || LEARNS.then(|| look_up(ip))?);
+    while let Some((step, role)) = rule(ip).map(unpack) {
         let frame = if step.is_from_rbp { bp } else { sp }.wrapping_add(step.offset as usize);
         let lowest_read = frame.saturating_sub(usize::from(step.saved_rbp).max(8));
         if !visit(ip, role) || step.offset == 0 || lowest_read < sp || !bounds.reach(frame) {
-            return;
+            return true;
         }
         // SAFETY: the word lies between the stack pointer and a bound that is readable.
         let read = |below: usize| unsafe { ((frame - below) as *const usize).read_unaligned() };
@@ -60,6 +86,7 @@ pub(super) fn walk(rules: &Rules, mut visit: impl FnMut(usize, Role) -> bool) {
         }
         (ip, sp) = (read(8), frame);
     }
+    false
 }
 
 /// A function saves at most the sixteen registers and the return address.
@@ -74,8 +101,11 @@ impl UnwindContextStorage<usize> for OnStack {
 #[cold]
 #[inline(never)]
 fn look_up(return_address: usize) -> Option<u64> {
-    let call = return_address.checked_sub(1)?;
-    let module = Module::containing(call)?;
+    let call = return_address.wrapping_sub(1);
+    let Some(module) = Module::search(|module| module.contains(call)).ok()? else {
+        // It is in generated code, or is no address at all.
+        return Some(pack(Step::default(), Role::Hidden));
+    };
     let (function, step) = decode(&module, call as u64).unwrap_or((usize::MAX, None));
     Some(pack(step.unwrap_or_default(), Role::of(&module, function)))
 }

@@ -15,9 +15,30 @@ unsafe extern "C" {
     fn _Unwind_GetRegionStart(context: *mut c_void) -> usize;
 }
 
+/// A place on the stack. A walk starts from its own caller, whatever this is.
+#[derive(Clone, Copy)]
+pub(crate) struct Here(usize);
+
+impl Here {
+    #[inline(always)]
+    pub fn now() -> Self {
+        let local = 0u8;
+        Self(std::hint::black_box(&raw const local).addr())
+    }
+
+    #[cfg_attr(target_arch = "x86_64", expect(dead_code, reason = "there it is only the tests' reference"))]
+    pub fn depth(self) -> usize {
+        self.0
+    }
+}
+
 /// Gives `visit` each return address, until it answers false.
 #[inline(never)]
-pub(super) fn walk(rules: &Rules, mut visit: impl FnMut(usize, Role) -> bool) {
+pub(super) fn walk<const LEARNS: bool>(
+    rules: &Rules,
+    _: Here,
+    mut visit: impl FnMut(usize, Role) -> bool,
+) -> bool {
     extern "C" fn each(context: *mut c_void, visit: *mut c_void) -> c_int {
         // SAFETY: libgcc passes a context that is valid during this call, and the pointer that it was given.
         let goes_on =
@@ -31,4 +52,5 @@ pub(super) fn walk(rules: &Rules, mut visit: impl FnMut(usize, Role) -> bool) {
     };
     // SAFETY: `each` has the signature that libgcc calls.
     unsafe { _Unwind_Backtrace(each, (&raw mut visit).cast()) };
+    true
 }

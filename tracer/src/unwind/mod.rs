@@ -12,7 +12,11 @@ mod role;
 use std::mem::MaybeUninit;
 
 #[cfg(target_arch = "x86_64")]
+pub(crate) use cfi::Here;
+#[cfg(target_arch = "x86_64")]
 use cfi::walk;
+#[cfg(not(target_arch = "x86_64"))]
+pub(crate) use libgcc::Here;
 #[cfg(not(target_arch = "x86_64"))]
 use libgcc::walk;
 use modules::Module;
@@ -26,29 +30,39 @@ use crate::{Table, mix};
 /// Frames beyond these are left out. PyTorch's dispatcher is some sixty deep.
 const DEPTH: usize = 128;
 
+/// Tells the stack from others by its innermost `frames` that are not the tracer's own, in a few words of room.
+/// `None` if it meets code that [`capture`] has not been through.
+#[inline(always)]
+pub(crate) fn hash(table: &Table, here: Here, frames: usize) -> Option<u64> {
+    let (mut hash, mut left) = (role::generation(), frames.min(DEPTH));
+    let is_known = left == 0
+        || walk::<false>(table.rules(), here, |address, role| {
+            (hash, left) = (mix(hash, address as u64), left - usize::from(role != Role::Hidden));
+            role != Role::Outermost && left > 0
+        });
+    is_known.then_some(hash)
+}
+
 /// With `is_interpreted`, the interpreter's own frames are left out: its lines say more.
-#[inline(never)]
-pub(crate) fn capture(table: &Table, is_interpreted: bool) -> StackId {
-    let (mut addresses, mut depth) = ([MaybeUninit::<usize>::uninit(); DEPTH], 0);
-    walk(&table.rules, |address, role| {
+pub(crate) fn capture(table: &Table, here: Here, is_interpreted: bool) -> StackId {
+    let (mut addresses, mut depth, mut left) = ([MaybeUninit::<usize>::uninit(); DEPTH], 0, DEPTH);
+    walk::<true>(table.rules(), here, |address, role| {
         if role == Role::Shown || role == Role::Interpreter && !is_interpreted {
             addresses[depth].write(address);
             depth += 1;
         }
-        role != Role::Outermost && depth < DEPTH
+        left -= usize::from(role != Role::Hidden);
+        role != Role::Outermost && left > 0
     });
     // SAFETY: the first `depth` have been written.
     let addresses = unsafe { addresses[..depth].assume_init_ref() };
-    let generation = role::generation();
-    table.stacks.intern(
-        depth,
-        |index| mix(generation, addresses[index] as u64),
-        |index| {
-            let module = Module::containing(addresses[index] - 1)?;
-            let position = (addresses[index] - module.bias) as u32;
-            module.with_path(|path| table.stacks.frame(Language::Native, path.iter().copied(), position))
-        },
-    )
+    let (stacks, generation) = (&table.stacks, role::generation());
+    stacks.intern(depth, &|index| mix(generation, addresses[index] as u64), &|index| {
+        let module = Module::containing(addresses[index] - 1)?;
+        let key = mix(generation, module.bias as u64);
+        let path = module.with_path(|path| stacks.add_text(key, || path.iter().copied()))?;
+        stacks.frame(Language::Native, path, (addresses[index] - module.bias) as u32)
+    })
 }
 
 #[cfg(all(test, target_arch = "x86_64"))]
@@ -57,16 +71,17 @@ mod tests {
     use std::hint::black_box;
 
     use super::*;
-    use crate::sys::Mapped;
 
     /// Compares the two walks from inside the C library, below frames of several shapes.
     #[test]
     fn the_cached_walk_agrees_with_libgcc() {
         extern "C" fn compare(_: *const c_void, _: *const c_void) -> c_int {
-            let table = Mapped::<Table>::zeroed().unwrap();
+            let table = Table::new().unwrap();
             let (mut cached, mut reference) = (Vec::new(), Vec::new());
-            cfi::walk(&table.rules, |address, _| (cached.push(address), true).1);
-            libgcc::walk(&table.rules, |address, _| (reference.push(address), true).1);
+            cfi::walk::<true>(table.rules(), Here::now(), |address, _| (cached.push(address), true).1);
+            libgcc::walk::<true>(table.rules(), libgcc::Here::now(), |address, _| {
+                (reference.push(address), true).1
+            });
             assert!(reference.len() > 10 && cached.ends_with(&reference[2..]), "{cached:x?}\n{reference:x?}");
             0
         }
@@ -102,8 +117,8 @@ mod tests {
     #[test]
     fn a_false_rule_ends_the_walk_at_the_top_of_the_stack() {
         extern "C" fn last_frame() -> usize {
-            let (table, mut last) = (Mapped::<Table>::zeroed().unwrap(), 0);
-            cfi::walk(&table.rules, |address, _| (last = address, true).1);
+            let (table, mut last) = (Table::new().unwrap(), 0);
+            cfi::walk::<true>(table.rules(), Here::now(), |address, _| (last = address, true).1);
             last
         }
         let start = call_with_false_rules as *const () as usize;

@@ -26,6 +26,8 @@ pub fn after_fork_in_child() {
     IN_LOADER.store(0, SeqCst);
 }
 
+pub(super) struct Forking;
+
 /// It is valid while its code has a frame on this stack, since it cannot be unloaded meanwhile.
 pub struct Module {
     /// What is added to the addresses in its file.
@@ -41,7 +43,12 @@ impl Module {
     }
 
     /// Asks `is_it` of each in turn, under the loader's lock.
-    pub fn find<F: FnMut(&Self) -> bool>(is_it: F) -> Option<Self> {
+    pub fn find(is_it: impl FnMut(&Self) -> bool) -> Option<Self> {
+        Self::search(is_it).ok()?
+    }
+
+    /// The same, but it tells when another thread's fork kept it from looking.
+    pub(super) fn search<F: FnMut(&Self) -> bool>(is_it: F) -> Result<Option<Self>, Forking> {
         unsafe extern "C" fn visit<F: FnMut(&Module) -> bool>(
             info: *mut libc::dl_phdr_info,
             _: usize,
@@ -61,11 +68,13 @@ impl Module {
             found.is_some().into()
         }
         let mut search = (is_it, None::<Self>);
-        IN_LOADER.fetch_update(SeqCst, SeqCst, |count| (count < FORKING).then_some(count + 1)).ok()?;
+        IN_LOADER
+            .fetch_update(SeqCst, SeqCst, |count| (count < FORKING).then_some(count + 1))
+            .or(Err(Forking))?;
         // SAFETY: `visit` is given what it expects.
         unsafe { libc::dl_iterate_phdr(Some(visit::<F>), (&raw mut search).cast()) };
         IN_LOADER.fetch_sub(1, SeqCst);
-        search.1
+        Ok(search.1)
     }
 
     /// The addresses of its segments of one kind.

@@ -33,6 +33,10 @@ impl Role {
             _ if function == OUTERMOST_FUNCTION.load(Relaxed) => Self::Outermost,
             _ if module.contains(HIDDEN_LIBRARY.load(Relaxed)) => Self::Hidden,
             _ if module.contains(INTERPRETER.load(Relaxed)) => Self::Interpreter,
+            // The extensions of CPython's standard library.
+            _ if module.name.to_bytes().split(|byte| *byte == b'/').any(|part| part == b"lib-dynload") => {
+                Self::Interpreter
+            }
             _ => Self::Shown,
         }
     }

@@ -36,12 +36,12 @@ impl Python<'_> {
         if self.minor >= 14 { word & !3 } else { word }
     }
 
-    fn shaped(&self, field: usize, shape: Shape) -> Option<Object> {
+    fn shaped(&self, field: usize, shape: Shape) -> Option<Object<'_>> {
         self.object_at(self.untagged(self.memory.word(field))).filter(|object| object.kind.shape == shape)
     }
 
     /// The code of the frame whose field for it is at `field`, if a frame is there.
-    pub fn code_of_frame(&self, field: usize) -> Option<Object> {
+    pub fn code_of_frame(&self, field: usize) -> Option<Object<'_>> {
         let Layout { code, globals, .. } = self.layout();
         self.shaped(field, Shape::Code).filter(|_| self.shaped(field - code + globals, Shape::Dict).is_some())
     }

@@ -1,13 +1,16 @@
 //! What points to what in a process, found as a conservative collector would: any word may be a pointer.
 
-use std::collections::BTreeMap;
-use std::ops::Range;
+use std::ops::{Deref, Range};
 use std::time::Instant;
 
+use foldhash::HashMap;
+use plateau_tracer::Table;
 use plateau_tracer::sys::page_size;
-use plateau_tracer::table::{Block, Kind};
+use plateau_tracer::table::{Kind, Origin};
 
-use super::python::{Object, Python, Shape};
+use super::gpu::Allocators;
+use super::nodes::{NodeId, Nodes, Role};
+use super::python::{Object, Python, Shape, Type};
 use crate::evidence::MappingKind;
 use crate::sensors::glibc;
 use crate::sensors::memory::{Memory, WORD};
@@ -18,99 +21,121 @@ const GUESSES: u8 = 2;
 /// A block of this size is first sampled, since it is likely to be a tensor.
 const SAMPLED_BYTES: usize = 256 << 10;
 const SAMPLES: usize = 16;
-
-pub(super) type NodeId = u32;
-
-#[derive(Clone)]
-pub(super) enum Role {
-    Native,
-    Object(Object),
-    /// The items of a dict or a list, which are read as part of that.
-    Items,
-    /// It holds frames of Python's.
-    Frames,
-    /// The memory at a pointer, after so many guesses.
-    Guess(u8),
-    /// A block on a GPU, which cannot be read.
-    OnGpu,
-}
-
-pub(super) struct Node {
-    pub addresses: Range<usize>,
-    pub role: Role,
-}
+/// Most pointers are to a few objects, such as types and names, so the last answers are kept.
+const RECENT_WORDS: usize = 1 << 12;
 
 pub(super) struct Graph<'a> {
     pub memory: &'a Memory<'a>,
-    pub python: Option<Python<'a>>,
-    /// By address. They are the first nodes.
-    pub blocks: &'a [Block],
-    /// Their addresses, which are quicker to search.
-    starts: Vec<usize>,
-    pub nodes: Vec<Node>,
-    /// The blocks from before the tracer started, which are found by the pointers to them.
-    found: BTreeMap<usize, NodeId>,
+    pub python: Option<&'a Python<'a>>,
+    table: &'a Table,
+    /// Otherwise every object is a traced block, and what only looks like one is a free part of a pool.
+    is_partly_traced: bool,
+    nodes: Nodes,
+    /// The traced mappings, by their starts.
+    pub mappings: HashMap<usize, Origin>,
+    gpu_allocators: Allocators<'a>,
+    recent: Vec<(usize, Option<NodeId>)>,
+    /// For each mapping that Python lays frames in, where those that run end.
+    ends_of_frames: HashMap<NodeId, usize>,
     /// The edges of each node that has been read, end to end.
     edges: Vec<NodeId>,
-    edge_ends: Vec<usize>,
+    edge_ends: Vec<u32>,
+    /// The count of references that each object had when it was read, up to the most that fits.
+    references: Vec<u16>,
+}
+
+impl Deref for Graph<'_> {
+    type Target = Nodes;
+
+    fn deref(&self) -> &Nodes {
+        &self.nodes
+    }
 }
 
 impl<'a> Graph<'a> {
-    pub fn new(memory: &'a Memory, python: Option<Python<'a>>, blocks: &'a [Block]) -> Self {
+    pub fn new(
+        memory: &'a Memory,
+        python: Option<&'a Python<'a>>,
+        table: &'a Table,
+        is_partly_traced: bool,
+    ) -> Self {
+        let mut mappings = HashMap::default();
+        let blocks = table.blocks.live();
+        let nodes = Nodes::new(blocks.inspect(|block| {
+            mappings.extend((block.kind == Kind::Mapping).then_some((block.address, block.origin)))
+        }));
         let mut graph = Self {
             memory,
             python,
-            blocks,
-            starts: blocks.iter().map(|block| block.address).collect(),
-            nodes: Vec::new(),
-            found: BTreeMap::new(),
+            table,
+            is_partly_traced,
+            nodes,
+            mappings,
+            gpu_allocators: Allocators::new(&table.stacks),
+            recent: vec![(0, None); RECENT_WORDS],
+            ends_of_frames: HashMap::default(),
             edges: Vec::new(),
             edge_ends: vec![0],
+            references: Vec::new(),
         };
-        for block in blocks {
-            let addresses = block.address..block.address + block.size.max(1);
-            let role = match block.kind {
-                Kind::Heap | Kind::Resized => graph.role_of(&addresses),
-                Kind::Mapping => Role::Native,
-                Kind::Gpu(_) => Role::OnGpu,
-            };
-            graph.nodes.push(Node { addresses, role });
+        for node in graph.all().filter(|_| python.is_some()) {
+            let addresses = graph.addresses(node);
+            if graph.role(node) == Role::Native && !graph.mappings.contains_key(&addresses.start) {
+                let role = graph.role_of(&addresses);
+                graph.nodes.set_role(node, role);
+                graph.claim_items(node);
+            }
         }
-        (0..blocks.len()).for_each(|node| graph.claim_items(node as NodeId));
         graph
     }
 
     fn role_of(&self, block: &Range<usize>) -> Role {
-        self.python.as_ref().and_then(|python| python.object_in(block)).map_or(Role::Native, Role::Object)
+        self.python
+            .and_then(|python| python.object_in(block))
+            .map_or(Role::Native, |object| Role::Object(object.kind.number))
     }
 
     fn claim_items(&mut self, node: NodeId) {
-        let arrays =
-            self.python.as_ref().zip(self.object(node)).map(|(python, object)| python.arrays(object));
+        let arrays = self.python.zip(self.object(node)).map(|(python, object)| python.arrays(&object));
         for array in arrays.into_iter().flatten().filter(|array| *array != 0) {
             if let Some(items) = self.containing(array).filter(|items| *items != node) {
-                self.nodes[items as usize].role = Role::Items;
+                self.nodes.set_role(items, Role::Items);
             }
         }
     }
 
-    pub fn node(&self, node: NodeId) -> &Node {
-        &self.nodes[node as usize]
+    /// The type of a node that is an object.
+    #[inline]
+    pub fn kind(&self, node: NodeId) -> Option<&'a Type> {
+        if let Role::Object(number) = self.role(node) { self.python?.numbered_type(number) } else { None }
     }
 
-    pub fn object(&self, node: NodeId) -> Option<&Object> {
-        if let Role::Object(object) = &self.node(node).role { Some(object) } else { None }
+    #[inline]
+    pub fn object(&self, node: NodeId) -> Option<Object<'a>> {
+        self.kind(node).map(|kind| Object { address: self.addresses(node).start + kind.header, kind })
     }
 
+    /// `None` if it is no object, or has too many to count.
+    pub fn references(&self, node: NodeId) -> Option<u16> {
+        Some(self.references[node as usize]).filter(|count| *count < u16::MAX && self.kind(node).is_some())
+    }
+
+    /// Where a traced block was made, if it is still there.
+    pub fn origin(&self, node: NodeId) -> Option<Origin> {
+        let start = self.addresses(node).start;
+        self.mappings.get(&start).copied().or_else(|| Some(self.table.blocks.find(start)?.1.origin))
+    }
+
+    pub fn is_pooled(&self, node: NodeId) -> bool {
+        self.table
+            .blocks
+            .find(self.addresses(node).start)
+            .is_some_and(|(_, block)| block.kind == Kind::Pooled)
+    }
+
+    #[inline]
     pub fn edges(&self, node: NodeId) -> &[NodeId] {
-        &self.edges[self.edge_ends[node as usize]..self.edge_ends[node as usize + 1]]
-    }
-
-    pub fn containing(&self, address: usize) -> Option<NodeId> {
-        let traced = self.starts.partition_point(|start| *start <= address).checked_sub(1);
-        let holds = |node: &NodeId| self.node(*node).addresses.contains(&address);
-        let found = || self.found.range(..=address).next_back().map(|(_, node)| *node).filter(holds);
-        traced.map(|node| node as NodeId).filter(holds).or_else(found)
+        &self.edges[self.edge_ends[node as usize] as usize..self.edge_ends[node as usize + 1] as usize]
     }
 
     /// The node that `word` keeps alive. Only a reference keeps a Python object, and that is to its very start.
@@ -118,131 +143,184 @@ impl<'a> Graph<'a> {
         self.containing(word).filter(|node| self.is_kept_by(*node, word))
     }
 
+    #[inline]
     fn is_kept_by(&self, node: NodeId, word: usize) -> bool {
         self.python
-            .as_ref()
             .zip(self.object(node))
             .is_none_or(|(python, object)| object.address == python.untagged(word))
     }
 
     /// As [`Self::target`], but makes a node of memory that has none yet. `guesses` led to the word.
+    #[inline]
     fn follow(&mut self, word: usize, guesses: u8) -> Option<NodeId> {
-        let is_guess = |node: NodeId| matches!(self.node(node).role, Role::Guess(_));
-        let known = self.containing(word);
-        if let Some(node) = known.filter(|node| !is_guess(*node)) {
-            return self.is_kept_by(node, word).then_some(node);
+        let place = word / (2 * WORD) % RECENT_WORDS;
+        if self.recent[place].0 == word {
+            return self.recent[place].1;
         }
-        let mapping = self.memory.mappings.containing(word).filter(|mapping| {
+        let known = self.containing(word);
+        let target = match known.filter(|node| !matches!(self.role(*node), Role::Guess(_))) {
+            Some(node) => self.is_kept_by(node, word).then_some(node),
+            None if self.may_be_untraced(word) => return self.find(word, known, guesses),
+            None => None,
+        };
+        self.recent[place] = (word, target);
+        target
+    }
+
+    fn may_be_untraced(&self, word: usize) -> bool {
+        let mapping = self.memory.mappings.containing(word);
+        mapping.is_some_and(|mapping| {
             mapping.path.is_none() && mapping.is_writable && mapping.kind != MappingKind::Stack
-        })?;
-        let next = self.starts.get(self.starts.partition_point(|start| *start <= word));
-        let limit = next.map_or(usize::MAX, |start| *start).min(mapping.addresses.end);
+        })
+    }
+
+    /// `guessed` is what has been guessed to be there.
+    fn find(&mut self, word: usize, guessed: Option<NodeId>, guesses: u8) -> Option<NodeId> {
+        let next = Some(self.traced_after(word))
+            .filter(|next| *next < self.traced)
+            .map(|next| self.addresses(next).start);
+        let limit = next.unwrap_or(usize::MAX).min(self.memory.mappings.containing(word)?.addresses.end);
         let object = self
             .python
-            .as_ref()
+            .filter(|_| self.is_partly_traced)
             .and_then(|python| python.object_at(word).map(|object| (python.extent(&object), object)));
-        let node = if let Some((addresses, object)) = object {
-            Node { addresses, role: Role::Object(object) }
+        let (addresses, role) = if let Some((addresses, object)) = object {
+            (addresses, Role::Object(object.kind.number))
         } else if let Some(addresses) = glibc::block_at(self.memory, word, limit) {
-            Node { role: self.role_of(&addresses), addresses }
-        } else if known.is_none() && guesses < GUESSES {
-            Node {
-                addresses: word..limit
-                    .min(word + GUESSED_BYTES)
-                    .min(self.found.range(word..).next().map_or(limit, |(start, _)| *start)),
-                role: Role::Guess(guesses + 1),
-            }
+            (addresses.clone(), self.role_of(&addresses))
+        } else if guessed.is_none() && guesses < GUESSES {
+            (
+                word..limit.min(word + GUESSED_BYTES).min(self.next_found(word).unwrap_or(limit)),
+                Role::Guess(guesses + 1),
+            )
         } else {
-            return known;
+            return guessed;
         };
-        let id = self.nodes.len() as NodeId;
-        // What was guessed to be there gives way. Anything else that overlaps shows one of the two to be no block.
-        let inside =
-            Vec::from_iter(self.found.range(node.addresses.clone()).map(|(start, node)| (*start, *node)));
-        if !node.addresses.contains(&word) || inside.iter().any(|(_, node)| !is_guess(*node)) {
-            return known;
-        }
-        inside.iter().for_each(|(start, _)| _ = self.found.remove(start));
-        self.found.insert(node.addresses.start, id);
-        self.nodes.push(node);
-        self.claim_items(id);
+        let Some(node) = addresses.contains(&word).then(|| self.nodes.add_found(addresses, role)).flatten()
+        else {
+            return guessed;
+        };
+        self.claim_items(node);
         self.target(word)
     }
 
-    /// Each pointer in the parts of `range` that are in no traced block: where it is, and its target.
-    pub fn pointers_around_blocks(&mut self, range: Range<usize>, may_find: bool) -> Vec<(usize, NodeId)> {
-        let (mut pointers, memory, mut start) = (Vec::new(), self.memory, range.start);
-        let first = self.blocks.partition_point(|block| block.address + block.size <= range.start);
-        let inside = self.blocks[first..].iter().take_while(|block| block.address < range.end);
-        for (end, next) in
-            inside.map(|block| (block.address, block.address + block.size)).chain([(range.end, 0)])
-        {
-            memory.scan(start..end, |address, word| {
-                pointers.extend(
-                    if may_find { self.follow(word, 0) } else { self.target(word) }
-                        .map(|node| (address, node)),
-                );
+    /// Gives `visit` each pointer in the parts of `range` that are in no traced block: where it is, and its target.
+    pub fn pointers_around_blocks(
+        &mut self,
+        range: Range<usize>,
+        may_find: bool,
+        mut visit: impl FnMut(usize, NodeId),
+    ) {
+        let (memory, mut start) = (self.memory, range.start);
+        for node in self.traced_after(range.start).saturating_sub(1)..=self.traced {
+            let block = if node < self.traced { self.addresses(node) } else { usize::MAX..usize::MAX };
+            memory.scan(start..block.start.min(range.end), |address, word| {
+                self.note_end_of_frames(address, word);
+                let target = || if may_find { self.follow(word, 0) } else { self.target(word) };
+                memory
+                    .mappings
+                    .may_contain(word)
+                    .then(target)
+                    .flatten()
+                    .inspect(|node| visit(address, *node));
             });
-            start = start.max(next);
+            start = start.max(block.end);
+            if start >= range.end {
+                return;
+            }
         }
-        pointers
     }
 
     /// Reads every node, and every one that that finds. `None` if that would pass the deadline.
     pub fn read(&mut self, deadline: Instant) -> Option<()> {
-        let mut words = Vec::new();
-        while let Some(Node { addresses, role }) = self.nodes.get(self.edge_ends.len() - 1) {
-            let (id, mut has_frames) = (self.edge_ends.len() - 1, false);
-            if id % 64 == 0 && Instant::now() > deadline {
+        self.edge_ends.reserve(self.all().len());
+        self.references.reserve(self.all().len());
+        while let Some(node) = self.all().nth(self.references.len()) {
+            if node % 64 == 0 && Instant::now() > deadline {
                 return None;
             }
-            let guesses = if let Role::Guess(guesses) = role { *guesses } else { 0 };
-            let is_native = matches!(role, Role::Native);
-            let mut note = |address: usize, word: usize| {
-                words.extend(self.memory.mappings.may_contain(word).then_some((address, word)))
-            };
-            match (role, &self.python) {
-                (Role::Items | Role::OnGpu, _) => {}
-                (Role::Object(object), Some(python)) => {
-                    let items = (object.kind.shape == Shape::List).then(|| python.items(object));
-                    for part in python.strong_parts(object, addresses.clone()).into_iter().chain(items) {
-                        self.memory.scan(part, &mut note);
-                    }
-                    // Attributes that are inline have been read with the rest, and an instance's keys are its class's.
-                    let is_dict = object.kind.shape == Shape::Dict;
-                    if is_dict || !addresses.contains(&python.arrays(object)[0]) {
-                        python.entries(object, |key, value| {
-                            [value].into_iter().chain(is_dict.then_some(key)).for_each(|word| note(0, word))
-                        });
-                    }
-                }
-                _ if self.is_data(addresses) => {}
-                _ => self.memory.scan(addresses.clone(), note),
+            let references =
+                self.python.zip(self.object(node)).map(|(python, object)| python.references(object.address));
+            self.references.push(references.unwrap_or(0).min(u16::MAX.into()) as u16);
+            // An object that has died meanwhile holds nothing.
+            if references != Some(0) {
+                self.read_until_still(node);
             }
-            for (address, word) in words.drain(..) {
-                let Some(target) = self.follow(word, guesses) else { continue };
-                let is_code =
-                    is_native && self.object(target).is_some_and(|object| object.kind.shape == Shape::Code);
-                has_frames |= is_code
-                    && self.python.as_ref().is_some_and(|python| python.code_of_frame(address).is_some());
-                self.edges.push(target);
-            }
-            if has_frames {
-                self.nodes[id].role = Role::Frames;
-            }
-            self.edge_ends.push(self.edges.len());
+            self.edge_ends.push(self.edges.len().try_into().ok()?);
         }
+        self.drop_returned_frames();
         Some(())
     }
 
-    /// Drops the edges to blocks on a GPU from each block for which `is_bookkeeping` holds, by turning them back on it.
-    pub fn ignore_gpu_pointers_in(&mut self, mut is_bookkeeping: impl FnMut(&Block) -> bool) {
-        for (node, block) in (0..).zip(self.blocks) {
-            for edge in &mut self.edges[self.edge_ends[node as usize]..self.edge_ends[node as usize + 1]] {
-                if matches!(self.nodes[*edge as usize].role, Role::OnGpu) && is_bookkeeping(block) {
-                    *edge = node;
-                }
+    /// Since 3.11 a thread's state has three words in a row: the start of its mapping for frames, the end of those that
+    /// run, and the end of the mapping.
+    #[inline]
+    fn note_end_of_frames(&mut self, address: usize, word: usize) {
+        if word.is_multiple_of(4096) && self.python.is_some() && self.mappings.contains_key(&word) {
+            let [top, end] = [1, 2].map(|words| self.memory.word(address + words * WORD));
+            let is_it = |node: &NodeId| self.addresses(*node) == (word..end) && (word..=end).contains(&top);
+            self.ends_of_frames.extend(self.containing(word).filter(is_it).map(|node| (node, top)));
+        }
+    }
+
+    /// Their variables point to whatever has since been put where their values were.
+    fn drop_returned_frames(&mut self) {
+        for (node, top) in std::mem::take(&mut self.ends_of_frames) {
+            self.nodes.shorten(node, top);
+            let mut running = Vec::new();
+            self.memory.scan(self.addresses(node), |_, word| running.extend(self.target(word)));
+            let edges = &mut self.edges
+                [self.edge_ends[node as usize] as usize..self.edge_ends[node as usize + 1] as usize];
+            edges.iter_mut().filter(|target| !running.contains(target)).for_each(|target| *target = node);
+        }
+    }
+
+    fn read_until_still(&mut self, node: NodeId) {
+        let (object, first_edge) = (self.python.zip(self.object(node)), self.edges.len());
+        let items = || object.and_then(|(python, object)| python.refresh_items(&object));
+        let before = items();
+        self.read_node(node);
+        if before.is_some() && items() != before {
+            self.edges.truncate(first_edge);
+            self.read_node(node);
+        }
+    }
+
+    fn read_node(&mut self, node: NodeId) {
+        let (memory, role, addresses) = (self.memory, self.role(node), self.addresses(node));
+        let (object, guesses) =
+            (self.python.zip(self.object(node)), if let Role::Guess(guesses) = role { guesses } else { 0 });
+        if matches!(role, Role::Items | Role::OnGpu) || object.is_none() && self.is_data(&addresses) {
+            return;
+        }
+        let mut note = |address: usize, word: usize| {
+            self.note_end_of_frames(address, word);
+            let Some(target) =
+                memory.mappings.may_contain(word).then(|| self.follow(word, guesses)).flatten()
+            else {
+                return;
+            };
+            let is_code =
+                role == Role::Native && self.kind(target).is_some_and(|kind| kind.shape == Shape::Code);
+            if is_code && self.python.is_some_and(|python| python.code_of_frame(address).is_some()) {
+                self.nodes.set_role(node, Role::Frames);
             }
+            let origin = (self.role(target) == Role::OnGpu).then(|| self.origin(node)).flatten();
+            if origin.is_none_or(|origin| !self.gpu_allocators.have_made(origin)) {
+                self.edges.push(target);
+            }
+        };
+        let Some((python, object)) = object else { return memory.scan(addresses, note) };
+        let items = (object.kind.shape == Shape::List).then(|| python.items(&object));
+        for part in python.strong_parts(&object, addresses.clone()).into_iter().chain(items) {
+            memory.scan(part, &mut note);
+        }
+        // Attributes that are inline have been read with the rest, and an instance's keys are its class's.
+        let is_dict = object.kind.shape == Shape::Dict;
+        if is_dict || !addresses.contains(&python.arrays(&object)[0]) {
+            python.entries(&object, |key, value| {
+                [value].into_iter().chain(is_dict.then_some(key)).for_each(|word| note(0, word))
+            });
         }
     }
 
@@ -252,7 +330,9 @@ impl<'a> Graph<'a> {
             let (start, mut counts) =
                 (block.start + (block.len() - page_size()) / (SAMPLES - 1) * index, [0; 2]);
             self.memory.scan(start..start + page_size(), |_, word| {
-                counts[usize::from(self.containing(word).is_some())] += WORD
+                counts[usize::from(
+                    self.memory.mappings.may_contain(word) && self.containing(word).is_some(),
+                )] += WORD
             });
             counts[0] > page_size() / 2 && counts[1] == 0
         };

@@ -2,14 +2,14 @@
 //!
 //! Only the names of types, and those that the program's code uses, are read. Any other key is the user's data.
 
-use std::collections::{HashMap, HashSet};
-
+use foldhash::{HashMap, HashMapExt, HashSet, HashSetExt};
 use plateau_tracer::table::Origin;
 
 use super::frames::Variable;
-use super::graph::{Graph, NodeId, Role};
+use super::graph::Graph;
+use super::nodes::{NodeId, Role};
 use super::python::{Object, Python, Shape};
-use super::search::Root;
+use super::roots::Root;
 use crate::sensors::symbols;
 
 /// Of a longer way, such as one down a linked list, the start says all.
@@ -53,13 +53,14 @@ fn type_name(python: &Python, object: &Object) -> String {
 impl<'a> Namer<'a> {
     pub fn new(graph: &'a Graph) -> Self {
         let mut names_in_code = HashSet::new();
-        let code = (0..graph.nodes.len() as NodeId)
-            .filter_map(|node| graph.object(node))
-            .filter(|object| object.kind.shape == Shape::Code);
+        let code = graph
+            .all()
+            .filter(|node| graph.kind(*node).is_some_and(|kind| kind.shape == Shape::Code))
+            .filter_map(|node| graph.object(node));
         if let Some(python) = &graph.python {
             let mut offset = None;
             for code in code {
-                offset = offset.or_else(|| Some(python.field(code, "co_names")? - code.address));
+                offset = offset.or_else(|| Some(python.field(&code, "co_names")? - code.address));
                 let names =
                     offset.and_then(|offset| python.object_at(python.memory.word(code.address + offset)));
                 names.inspect(|names| {
@@ -130,28 +131,26 @@ impl<'a> Namer<'a> {
 
     fn step(&mut self, before: &[NodeId], node: NodeId, is_last: bool) -> Vec<Step> {
         let graph = self.graph;
-        let Some((python, object)) = graph.python.as_ref().zip(graph.object(node)) else {
-            let is_holder = !is_last && matches!(graph.node(node).role, Role::Native);
-            return Vec::from_iter(
-                graph.blocks.get(node as usize).filter(|_| is_holder).map(|block| Step::Block(block.origin)),
-            );
+        let Some((python, object)) = graph.python.zip(graph.object(node)) else {
+            let is_holder = !is_last && graph.role(node) == Role::Native;
+            return Vec::from_iter(graph.origin(node).filter(|_| is_holder).map(Step::Block));
         };
         let back = |count: usize| graph.object(*before.iter().nth_back(count)?);
-        let is_namespace = |owner: Option<&Object>, dict: &Object| {
-            owner.is_some_and(|owner| python.namespace(owner) == dict.address)
+        let is_namespace = |owner: Option<Object>, dict: Object| {
+            owner.is_some_and(|owner| python.namespace(&owner) == dict.address)
         };
         let is_closure = object.kind.shape == Shape::Tuple
             && back(0)
-                .and_then(|function| python.field(function, "__closure__"))
+                .and_then(|function| python.field(&function, "__closure__"))
                 .is_some_and(|field| python.memory.word(field) == object.address);
         if !is_last && (is_namespace(back(0), object) || is_closure) {
             return Vec::new();
         }
-        let kind = type_name(python, object);
+        let kind = type_name(python, &object);
         let Some(&holder) = before.last() else { return vec![Step::Named(kind)] };
         let enclosed = back(1)
             .filter(|function| function.kind.shape == Shape::Function)
-            .and_then(|function| python.enclosed(function, object.address));
+            .and_then(|function| python.enclosed(&function, object.address));
         if let Some(variable) = enclosed
             .map(|variable| describe(variable, "in the closure of"))
             .or_else(|| self.local(holder, node))
@@ -171,7 +170,7 @@ impl<'a> Namer<'a> {
     /// The name by which a namespace or an instance holds a node.
     fn attribute(&mut self, holder: NodeId, node: NodeId) -> Option<String> {
         let (python, object, address) =
-            (self.graph.python.as_ref()?, self.graph.object(holder)?, self.graph.object(node)?.address);
+            (self.graph.python?, &self.graph.object(holder)?, self.graph.object(node)?.address);
         let find = || {
             let mut name = None;
             python.entries(object, |key, value| {
@@ -186,7 +185,7 @@ impl<'a> Namer<'a> {
             let is_it = |(_, offset): &(String, usize)| {
                 python.memory.word(object.address.wrapping_add(*offset)) == address
             };
-            name.or_else(|| python.members(&object.kind).find(is_it).map(|(name, _)| name))
+            name.or_else(|| python.members(object.kind).find(is_it).map(|(name, _)| name))
                 .filter(|name| is_identifier(name))
         };
         self.attributes.entry((holder, node)).or_insert_with(find).clone()
@@ -194,14 +193,14 @@ impl<'a> Namer<'a> {
 
     /// The variable by which a frame holds a node. Frames are in a thread's stack, a generator or a frame object.
     fn local(&self, holder: NodeId, node: NodeId) -> Option<String> {
-        let (graph, python) = (self.graph, self.graph.python.as_ref()?);
-        let has_frames = match &graph.node(holder).role {
-            Role::Object(object) => {
-                ["frame", "generator", "coroutine", "async_generator"].contains(&object.kind.name.as_str())
+        let (graph, python) = (self.graph, self.graph.python?);
+        let has_frames = match graph.kind(holder) {
+            Some(kind) => {
+                ["frame", "generator", "coroutine", "async_generator"].contains(&kind.name.as_str())
             }
-            role => matches!(role, Role::Frames),
+            None => graph.role(holder) == Role::Frames,
         };
-        let (addresses, mut variable) = (has_frames.then(|| graph.node(holder).addresses.clone())?, None);
+        let (addresses, mut variable) = (has_frames.then(|| graph.addresses(holder))?, None);
         graph.memory.scan(addresses.clone(), |slot, word| {
             if variable.is_none() && graph.target(word) == Some(node) {
                 variable = python.local(slot, addresses.start);

@@ -1,10 +1,11 @@
 //! CPython's objects, read from outside. Offsets are those of its 64-bit builds, 3.8 to 3.14.
 
-use std::cell::RefCell;
-use std::collections::HashMap;
+use std::cell::{Cell, OnceCell, RefCell};
 use std::ops::Range;
-use std::rc::Rc;
 
+use foldhash::HashMap;
+
+use super::nodes::Role;
 use crate::sensors::memory::{Memory, WORD};
 
 const TYPE: usize = 8;
@@ -39,6 +40,10 @@ const IS_METATYPE: usize = 1 << 31;
 const MAX_ITEMS: usize = 1 << 27;
 const LONGEST_TEXT: usize = 1024;
 
+pub(super) fn is_interpreter(file: &str) -> bool {
+    file.rsplit('/').next().is_some_and(|name| name.trim_start_matches("lib").starts_with("python"))
+}
+
 /// The built-in type that decides how an object is read.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub(super) enum Shape {
@@ -59,6 +64,9 @@ pub(super) enum Shape {
 
 pub(super) struct Type {
     address: usize,
+    pub number: u16,
+    /// The bytes of its objects' blocks that come before the object.
+    pub header: usize,
     pub name: String,
     pub shape: Shape,
     /// Whether it has fields of an extension's, among which may be padding and borrowed pointers.
@@ -68,21 +76,38 @@ pub(super) struct Type {
     item_size: usize,
 }
 
-#[derive(Clone)]
-pub(super) struct Object {
+impl Type {
+    /// Whether Python's collector looks into its objects.
+    pub fn is_collected(&self) -> bool {
+        self.flags & IS_COLLECTED != 0
+    }
+}
+
+#[derive(Clone, Copy)]
+pub(super) struct Object<'a> {
     pub address: usize,
-    pub kind: Rc<Type>,
+    pub kind: &'a Type,
 }
 
 pub(super) struct Python<'a> {
     pub memory: &'a Memory<'a>,
     pub minor: u32,
-    types: RefCell<HashMap<usize, Option<Rc<Type>>>>,
+    /// By their numbers, and the number of what is at each address that has been tried.
+    types: Vec<OnceCell<Box<Type>>>,
+    type_count: Cell<usize>,
+    numbers: RefCell<HashMap<usize, Option<u16>>>,
 }
 
 impl<'a> Python<'a> {
     pub fn new(memory: &'a Memory, minor: u32) -> Option<Self> {
-        (8..=14).contains(&minor).then(|| Self { memory, minor, types: RefCell::default() })
+        let types = || (0..Role::MOST_TYPES).map(|_| OnceCell::new()).collect();
+        (8..=14).contains(&minor).then(|| Self {
+            memory,
+            minor,
+            types: types(),
+            type_count: 0.into(),
+            numbers: RefCell::default(),
+        })
     }
 
     fn word(&self, address: usize) -> usize {
@@ -94,7 +119,7 @@ impl<'a> Python<'a> {
         self.word(address) as u32
     }
 
-    pub fn object_at(&self, address: usize) -> Option<Object> {
+    pub fn object_at(&self, address: usize) -> Option<Object<'_>> {
         let head = self.word(address);
         let is_count = (1..1 << 22).contains(&head) || head as u32 >= 999_999_999 && (head >> 32) as u16 == 0;
         let kind =
@@ -103,43 +128,53 @@ impl<'a> Python<'a> {
     }
 
     /// The object that a block of `malloc`'s is.
-    pub fn object_in(&self, block: &Range<usize>) -> Option<Object> {
+    pub fn object_in(&self, block: &Range<usize>) -> Option<Object<'_>> {
         [0, LINKS, 2 * LINKS].into_iter().filter(|offset| offset + SIZE <= block.len()).find_map(|offset| {
             // A compact string is smaller than its type says.
             let fits =
                 |kind: &Type| kind.shape == Shape::Text || offset + kind.basic_size <= block.len() + WORD;
             self.object_at(block.start + offset)
-                .filter(|object| self.header(&object.kind) == offset && fits(&object.kind))
+                .filter(|object| object.kind.header == offset && fits(object.kind))
         })
     }
 
     /// For an object whose block is not known.
     pub fn extent(&self, Object { address, kind }: &Object) -> Range<usize> {
         let items = if kind.shape == Shape::Tuple { self.length(*address) * kind.item_size } else { 0 };
-        address - self.header(kind)
+        address - kind.header
             ..address + if kind.shape == Shape::Text { 3 * WORD } else { kind.basic_size + items }
     }
 
-    fn header(&self, kind: &Type) -> usize {
+    fn header(&self, flags: usize) -> usize {
         let managed = match self.minor {
             ..=10 => 0,
             11 => HAS_MANAGED_DICT,
             _ => HAS_MANAGED_DICT | HAS_MANAGED_WEAKREFS,
         };
-        LINKS * (usize::from(kind.flags & IS_COLLECTED != 0) + usize::from(kind.flags & managed != 0))
+        LINKS * (usize::from(flags & IS_COLLECTED != 0) + usize::from(flags & managed != 0))
     }
 
     fn length(&self, address: usize) -> usize {
         Some(self.word(address + SIZE)).filter(|length| *length < MAX_ITEMS).unwrap_or(0)
     }
 
-    fn type_at(&self, address: usize) -> Option<Rc<Type>> {
-        if let Some(known) = self.types.borrow().get(&address) {
-            return known.clone();
+    #[inline]
+    pub fn numbered_type(&self, number: u16) -> Option<&Type> {
+        self.types[usize::from(number)].get().map(Box::as_ref)
+    }
+
+    fn type_at(&self, address: usize) -> Option<&Type> {
+        if let Some(known) = self.numbers.borrow().get(&address) {
+            return self.numbered_type((*known)?);
         }
-        self.memory.mappings.containing(address)?;
-        let kind = self.read_type(address).map(Rc::new);
-        self.types.borrow_mut().insert(address, kind.clone());
+        self.memory.mappings.containing(address).filter(|_| self.word(address + TP_FLAGS) & IS_READY != 0)?;
+        let kind = self.read_type(address).zip(self.types.get(self.type_count.get()));
+        let kind = kind.map(|(kind, place)| &**place.get_or_init(|| kind.into()));
+        self.type_count.set(self.type_count.get() + usize::from(kind.is_some()));
+        // What is no type may be any of millions of words.
+        if kind.is_some() || self.numbers.borrow().len() < 2 * Role::MOST_TYPES {
+            self.numbers.borrow_mut().insert(address, kind.map(|kind| kind.number));
+        }
         kind
     }
 
@@ -172,17 +207,18 @@ impl<'a> Python<'a> {
         // Only a built-in type, which derives from `object` alone, is known by its name.
         let is_built_in = |kind: &usize| self.word(kind + TP_FLAGS) & 1 << 9 == 0;
         let is_foreign = |kind: usize| {
-            let file = self
-                .memory
-                .mappings
-                .containing(self.word(kind + TP_DEALLOC))
-                .and_then(|code| code.path.as_deref()?.rsplit_once('/'));
-            file.is_some_and(|(folder, name)| {
-                !folder.ends_with("lib-dynload") && !name.trim_start_matches("lib").starts_with("python")
-            })
+            let code = self.memory.mappings.containing(self.word(kind + TP_DEALLOC));
+            code.and_then(|code| code.path.as_deref())
+                .is_some_and(|file| !is_interpreter(file) && !file.contains("/lib-dynload/"))
         };
-        is_type.then(|| Type {
+        let is_a_name = |name: String| {
+            !name.is_empty()
+                && !name.contains(|letter: char| letter.is_control() || letter == char::REPLACEMENT_CHARACTER)
+        };
+        (is_type && is_a_name(name(address))).then(|| Type {
             address,
+            number: self.type_count.get() as u16,
+            header: self.header(flags),
             is_foreign: self.bases(address).any(is_foreign),
             name: name(address),
             shape: self.bases(address).filter(is_built_in).find_map(shape).unwrap_or(Shape::Other),
@@ -229,6 +265,30 @@ impl<'a> Python<'a> {
         start..start.saturating_add(WORD * self.length(*address))
     }
 
+    /// Where a long list or dict has its items now. A process that runs on moves them as it adds more, and all that is kept
+    /// there would then seem lost. `None` for other objects, which seldom move much.
+    pub fn refresh_items(&self, object: &Object) -> Option<usize> {
+        const LONG: usize = 64;
+        let Object { address, kind } = *object;
+        ([Shape::List, Shape::Dict].contains(&kind.shape) && self.length(address) >= LONG).then_some(())?;
+        self.memory.refresh(address..address + 6 * WORD);
+        let [array, _] = self.arrays(object);
+        // A freed object's words could lead anywhere, even into a device's memory.
+        let is_plausible = self.object_at(address).is_some_and(|now| now.kind.number == kind.number)
+            && self.memory.mappings.containing(array).is_none_or(|mapping| mapping.path.is_none());
+        (is_plausible && self.memory.mappings.may_contain(array)).then_some(())?;
+        let items = match kind.shape {
+            Shape::List => self.items(object),
+            _ => {
+                self.memory.refresh(array..array + 5 * WORD);
+                let (count, first, size) = self.layout_of_keys(array);
+                first..first + count * size
+            }
+        };
+        self.memory.refresh(items);
+        Some(array)
+    }
+
     /// The words of `block` that may be references. The collector's links, which join every container to every
     /// other, are not, and neither is what a weak reference points to.
     pub fn strong_parts(&self, Object { address, kind }: &Object, block: Range<usize>) -> [Range<usize>; 3] {
@@ -252,6 +312,10 @@ impl<'a> Python<'a> {
         }
     }
 
+    pub fn referent(&self, weak_reference: &Object) -> usize {
+        self.word(weak_reference.address + SIZE)
+    }
+
     /// The blocks that hold an object's items, whose spare room has stale pointers.
     pub fn arrays(&self, object: &Object) -> [usize; 2] {
         match object.kind.shape {
@@ -265,11 +329,27 @@ impl<'a> Python<'a> {
     pub fn entries(&self, object: &Object, mut visit: impl FnMut(usize, usize)) {
         let (keys, values) = match (object.kind.shape, self.values(object)) {
             (Shape::Dict, _) => (self.word(object.address + 32), self.word(object.address + 40)),
-            (_, Some(values)) => (self.shared_keys(&object.kind).unwrap_or(0), values),
+            (_, Some(values)) => (self.shared_keys(object.kind).unwrap_or(0), values),
             _ => return,
         };
+        let (count, first, size) = self.layout_of_keys(keys);
+        // Since 3.13, split values start with a word of counts.
+        let split = Some(values)
+            .filter(|values| *values != 0)
+            .map(|values| values + WORD * usize::from(self.minor >= 13));
+        for index in 0..count {
+            let key = first + (index + 1) * size - 2 * WORD;
+            let value = self.word(split.map_or(key + WORD, |values| values + index * WORD));
+            if value != 0 {
+                visit(self.word(key), value);
+            }
+        }
+    }
+
+    /// The number of entries in a dict's keys, the address of the first, and the size of each.
+    fn layout_of_keys(&self, keys: usize) -> (usize, usize, usize) {
         let (count, first, size) = match self.minor {
-            _ if keys == 0 => return,
+            _ if keys == 0 => (0, 0, 0),
             ..=10 => {
                 let slots = self.word(keys + 8).min(MAX_ITEMS);
                 let index =
@@ -285,17 +365,7 @@ impl<'a> Python<'a> {
                 )
             }
         };
-        // Since 3.13, split values start with a word of counts.
-        let split = Some(values)
-            .filter(|values| *values != 0)
-            .map(|values| values + WORD * usize::from(self.minor >= 13));
-        for index in 0..if count < MAX_ITEMS { count } else { 0 } {
-            let key = first + (index + 1) * size - 2 * WORD;
-            let value = self.word(split.map_or(key + WORD, |values| values + index * WORD));
-            if value != 0 {
-                visit(self.word(key), value);
-            }
-        }
+        (if count < MAX_ITEMS { count } else { 0 }, first, size)
     }
 
     fn values(&self, Object { address, kind }: &Object) -> Option<usize> {
@@ -349,7 +419,7 @@ impl<'a> Python<'a> {
 
     /// The address of the field of this name.
     pub fn field(&self, object: &Object, name: &str) -> Option<usize> {
-        self.members(&object.kind)
+        self.members(object.kind)
             .find(|(member, _)| member == name)
             .map(|(_, offset)| object.address + offset)
     }

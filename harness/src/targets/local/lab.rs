@@ -1,15 +1,15 @@
 //! Traced experiments on a subject in this process.
 
 use std::path::PathBuf;
-use std::time::Instant;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
 
 use plateau_tracer::Table;
-use plateau_tracer::sys::Mapped;
 
 use super::driver::{self, Driver, Loader};
 use crate::evidence::{Boundary, Experiment, Quantity, Reading, Record, Stacks, Work};
 use crate::sensors::calls::Calls;
-use crate::sensors::holders::{Heap, Pace, Places};
+use crate::sensors::holders::{Heap, Moment, Places};
 use crate::sensors::mappings::Mappings;
 use crate::sensors::recorder::{Of, Recorder};
 use crate::sensors::symbols::{self, Resolved, Resolver, Symbols};
@@ -74,7 +74,8 @@ impl<'a, 'l> LocalLab<'a, 'l> {
             ..Reading::default()
         };
         recorder.begin(reading, Some(table), &Mappings::read(&self.probe.process));
-        let (status, mapped) = (self.probe.status(), install::mapped_bytes().iter().sum::<u64>());
+        let (status, mapped) =
+            (self.probe.status(), install::mapped_bytes().iter().sum::<u64>() + table.grown_bytes());
         recorder.count(&self.probe.process, &status);
         recorder.note_gpu(self.probe.gpu());
         recorder.set(Quantity::AddressSpace, Of::Process, (status.address_space_bytes - mapped) as i64);
@@ -84,9 +85,10 @@ impl<'a, 'l> LocalLab<'a, 'l> {
 impl Lab for LocalLab<'_, '_> {
     fn begin(&mut self, workload: &Workload, experiment: Experiment) -> Result<(), Halt> {
         self.running = None;
-        let table = Mapped::<Table>::zeroed()
-            .map_err(|cause| Halt::Failed(format!("cannot map the tracer's tables: {cause}")))?
-            .leak();
+        let table =
+            Table::new().map_err(|cause| Halt::Failed(format!("cannot map the tracer's tables: {cause}")))?;
+        // A thread may be inside a hook at any time, so it stays mapped.
+        let table = &*Box::leak(table.into());
         let mut driver = Driver::new(workload);
         driver.trace = Some((table, Calls::default()));
         let (label, start) = (format!("{workload}: {}", label(experiment)), Instant::now());
@@ -133,9 +135,17 @@ impl Lab for LocalLab<'_, '_> {
             is_partly_traced: false,
         };
         recorder.find_holders(
-            &Heap { process: &self.probe.process, table, python: None, places },
+            &Heap {
+                pid: self.probe.process.pid,
+                table: Arc::new(*table),
+                python: None,
+                is_collector_on: false,
+                older_blocks: 0,
+                age: Duration::ZERO,
+                places,
+            },
             0,
-            Pace::Now,
+            Moment::AtRest,
         );
         let resolver = Resolver { symbols: &mut self.symbols, resolved, table, program: &self.program };
         let (_, calls) = driver.trace.as_ref().expect("the driver traces");

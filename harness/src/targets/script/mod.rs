@@ -1,31 +1,34 @@
 //! Watches a program that drives itself, or a process that is already running. Neither allows a control.
 
 mod observer;
+mod pulse;
 mod schedule;
 
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, bail};
 use observer::Observer;
+use pulse::Pulse;
 
 use super::hunt::{Halt, Hunt};
-use super::progress::Ticker;
 use super::watched::{End, Program, Target};
-use crate::evidence::{Evidence, Experiment, Trial};
+use crate::evidence::{Evidence, Experiment, Gap, Trial};
 use crate::report::{Provenance, Report};
-use crate::units::size;
 
 /// How often the program is looked at, between marks too.
 const TICK: Duration = Duration::from_millis(20);
+/// Where blocks are traced, the troughs of RSS matter little, and a long run is looked at less often.
+const TICKS_IN_A_RUN: u32 = 64;
+const LONGEST_TICK: Duration = Duration::from_millis(100);
 /// Looking takes no more than one part in this many of the time, however many processes there are.
-const TIME_SHARE: u32 = 10;
+const TIME_SHARE: u32 = 20;
 /// How long a running process is watched, unless told otherwise.
 const DEFAULT_PID_TIME: Duration = Duration::from_secs(60);
 const DEFAULT_ATTACH_TIME: Duration = Duration::from_secs(40);
 
 pub(crate) fn watch(program: &Program, hunt: &Hunt) -> Result<Report> {
     let (mut target, is_pid) = (Target::open(program, true)?, !matches!(program, Program::Command(..)));
-    let (guard, mut ticker) = (hunt.guard(target.tree().totals().status.rss_bytes), Ticker::new(is_pid));
+    let (guard, mut pulse) = (hunt.guard(target.tree().totals().status.rss_bytes), Pulse::new(is_pid));
     let duration = hunt.duration.or(match program {
         Program::Command(..) => None,
         Program::Pid(_) => Some(DEFAULT_PID_TIME),
@@ -48,28 +51,35 @@ pub(crate) fn watch(program: &Program, hunt: &Hunt) -> Result<Report> {
             continue;
         }
         let totals = target.tree().totals();
-        next_tick = Instant::now() + TICK.max(began.elapsed() * TIME_SHARE);
+        let tick = if totals.is_all_traced {
+            (start.elapsed() / TICKS_IN_A_RUN).clamp(TICK, LONGEST_TICK)
+        } else {
+            TICK
+        };
+        next_tick = Instant::now() + tick.max(began.elapsed() * TIME_SHARE);
         match (guard.check(totals.status.rss_bytes), target.end()) {
             (Err(halt), _) => break Some(halt),
             // Its own words have been passed on already.
             (_, Some(End::NotStarted(_))) => bail!("the command was not found, or could not be started"),
             (_, Some(End::Failure(how))) => break Some(Halt::Failed(how)),
-            (_, Some(End::Success)) => break None,
+            (_, Some(End::Success | End::Unseen)) => break None,
             _ if duration.is_some_and(|duration| start.elapsed() >= duration) => break None,
             _ => observer.tick(totals.sample(), &mut target.tree()),
         }
-        ticker.show(format_args!(
-            "watching for {:.0} s, RSS {}",
-            start.elapsed().as_secs_f64(),
-            size(totals.status.rss_bytes)
-        ));
+        pulse.show(&target.tree(), totals.status.rss_bytes);
     };
-    let seconds = start.elapsed().as_secs_f64();
+    let (seconds, end) = (start.elapsed().as_secs_f64(), target.end());
+    drop(pulse);
+    // No process is to wait for an answer during the last search.
+    target.messages = None;
     target.tree().find_holders();
     target.stop();
 
     let (mut tree, mut report) = (target.tree(), Report::new(Provenance::here()));
     (report.ledger, report.notes) = (observer.ledger.take(), tree.notes());
+    if is_pid && matches!(end, Some(End::Success)) {
+        report.notes.push(format!("The process exited with status 0 after {seconds:.0} s of watching."));
+    }
     report.tracer_bytes = tree.peak_table_bytes;
     let run = observer.into_run(seconds);
     let trial = Trial {
@@ -82,6 +92,7 @@ pub(crate) fn watch(program: &Program, hunt: &Hunt) -> Result<Report> {
     let evidence = Evidence {
         trials: vec![trial],
         stacks: std::mem::take(&mut tree.symbols.stacks),
+        gaps: Vec::from_iter(matches!(end, Some(End::Unseen)).then_some(Gap::EndedUnseen)),
         ..Evidence::default()
     };
     report.runs.push(run);

@@ -13,6 +13,7 @@ use crate::targets::driven::next_reading;
 use crate::targets::watched::{MAX_SAMPLES, Tree, Waiting};
 
 const MAX_ROUND_ENDS: usize = 1024;
+const FEW_PROCESSES: u64 = 8;
 
 struct Mark {
     boundary: Boundary,
@@ -26,7 +27,7 @@ struct Follower {
     schedule: Schedule,
     /// Its marks of calls and of rounds: how many it has made, and at which the next reading is due.
     marks: [(u64, u64); 2],
-    /// The mark for which it is collecting its garbage.
+    /// The mark for which it is getting ready.
     preparing: Option<Mark>,
 }
 
@@ -50,7 +51,9 @@ fn progress(tree: &mut Tree, pid: u32) -> Progress {
     let [allocations, live_blocks, known_frames] = table.map_or([0; 3], |table| {
         [table.allocations(), table.blocks.heap_blocks(), table.stacks.known_frames()]
     });
-    Progress { seconds, allocations, live_blocks, known_frames }
+    // A fork takes as long to read as its parent.
+    let older_blocks = tree.member(pid).map_or(0, |member| member.older_blocks());
+    Progress { seconds, allocations, live_blocks: live_blocks + older_blocks, known_frames }
 }
 
 fn pause_at(tree: &mut Tree, pid: u32, allocation: u64) {
@@ -80,7 +83,9 @@ impl Observer {
         // A process can turn out not to be traced, and its counts then go back to 0.
         let serial = 2 * serial + u64::from(is_traced);
         if self.followers.get(&pid).is_none_or(|follower| follower.serial != serial) {
-            let schedule = Schedule::new(progress(tree, pid)).gentle(self.is_visit);
+            let schedule = Schedule::new(progress(tree, pid))
+                .gentle(self.is_visit)
+                .after_a_moment(serial / 2 > FEW_PROCESSES);
             let (marks, preparing) = self
                 .followers
                 .remove(&pid)

@@ -3,7 +3,7 @@
 //! Its clock is its allocations, so that a busy machine gives the same readings as an idle one. Time comes
 //! into it only for a process that allocates little, or is not traced.
 
-use crate::thresholds::{LEAST_UNMARKED_READINGS, LOADING, READING_STEP, novelty};
+use crate::thresholds::{IDLE_ALLOCATIONS, LEAST_UNMARKED_READINGS, LOADING, READING_STEP, novelty};
 
 /// In seconds.
 const SHORTEST_WAIT: f64 = 0.02;
@@ -51,6 +51,8 @@ pub(super) struct Schedule {
     is_loading_code: bool,
     /// It is read by the clock alone, never in a burst, and is not stopped for a search.
     is_gentle: bool,
+    /// It is read only by the clock until it has made this many allocations.
+    first_pause: u64,
 }
 
 impl Schedule {
@@ -63,11 +65,17 @@ impl Schedule {
             state: State::Running,
             is_loading_code: false,
             is_gentle: false,
+            first_pause: 0,
         }
     }
 
     pub fn gentle(self, is_gentle: bool) -> Self {
         Self { is_gentle, ..self }
+    }
+
+    /// For one of many processes, most of which are over in a moment.
+    pub fn after_a_moment(self, is_one_of_many: bool) -> Self {
+        Self { first_pause: if is_one_of_many { IDLE_ALLOCATIONS } else { 0 }, ..self }
     }
 
     /// Start-up is not judged, so it is not read either. A loop that builds something is start-up too, and
@@ -79,7 +87,12 @@ impl Schedule {
             && kept > LOADING * (self.last.allocations - since.allocations) as f64;
         let is_starting = new_frames > novelty(now.known_frames) || new_frames > 0 && was_loading;
         if is_starting {
-            *self = Self { cost: self.cost, is_gentle: self.is_gentle, ..Self::new(now) };
+            *self = Self {
+                cost: self.cost,
+                is_gentle: self.is_gentle,
+                first_pause: self.first_pause,
+                ..Self::new(now)
+            };
         }
         is_starting
     }
@@ -90,6 +103,7 @@ impl Schedule {
         let is_steady = !self.skips(now);
         self.is_loading_code = is_loading_code;
         let is_wanted = is_steady
+            && (now.allocations >= self.first_pause || matches!(self.state, State::AskedToPause(_)))
             && (!is_loading_code || now.allocations - self.steady_since.allocations > 4 * now.live_blocks);
         self.last = if is_wanted { self.last } else { now };
         if is_wanted && !matches!(self.state, State::Preparing(_)) {
@@ -149,7 +163,8 @@ impl Schedule {
         if self.is_gentle {
             u64::MAX
         } else {
-            self.last.allocations + ((work as f64 * READING_STEP) as u64).max(FEWEST_ALLOCATIONS)
+            (self.last.allocations + ((work as f64 * READING_STEP) as u64).max(FEWEST_ALLOCATIONS))
+                .max(self.first_pause)
         }
     }
 }

@@ -13,6 +13,7 @@ use crate::sensors::image::Image;
 use crate::sensors::mappings::Mappings;
 use crate::sensors::memory::Memory;
 use crate::sensors::process::Process;
+use crate::verbose::verbose;
 
 /// For each step.
 const PATIENCE: Duration = Duration::from_secs(10);
@@ -105,5 +106,6 @@ pub(super) fn attach(process: &Process, shim: &[u8], socket: &str) -> Result<()>
             image.name().contains(&name) && memory.byte(image.exported("PLATEAU_IS_LOADED")?) != 0;
         has_started.then(|| image.exported("plateau_attach"))?
     };
+    verbose!("attaching to process {}", process.pid);
     call(wait_for("it did not load the tracer", || find(process, is_ready))?, socket, 0)
 }

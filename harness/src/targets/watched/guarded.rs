@@ -2,24 +2,18 @@
 
 use std::collections::VecDeque;
 use std::ffi::{OsStr, OsString};
-use std::io::{self, Read, Write};
+use std::io::{self, IsTerminal, Read, Write};
 use std::process::{Child, Command, Stdio};
 use std::sync::{Arc, Mutex};
 use std::thread::{self, JoinHandle};
 
+use super::ending::End;
 use super::guardian::NOT_STARTED;
 
 /// How much of the output is kept for a report of a failure.
 const TAIL_BYTES: usize = 2000;
 
 type Tail = Mutex<VecDeque<u8>>;
-
-/// How a program ended.
-pub(crate) enum End {
-    Success,
-    NotStarted(String),
-    Failure(String),
-}
 
 /// Dropping it ends the command, and all that it started.
 pub(crate) struct Guarded {
@@ -47,8 +41,18 @@ impl Guarded {
         Self::command("", ["sh".as_ref(), "-c".as_ref(), line])
     }
 
-    /// With `echo`, its output goes to standard error too.
+    /// With `echo`, its output goes to standard error too. If that is a terminal it writes there itself, so that it
+    /// has its colours, its width and its progress bars.
     pub fn start(mut command: Command, echo: bool) -> io::Result<Self> {
+        if echo && io::stderr().is_terminal() {
+            return Ok(Self {
+                guardian: command.stdout(io::stderr()).spawn()?,
+                tail: Arc::default(),
+                reader: None,
+            });
+        }
+        // Python would hold back what it writes to a pipe.
+        command.env("PYTHONUNBUFFERED", "1");
         let ((output, writer), tail) = (io::pipe()?, Arc::<Tail>::default());
         let (guardian, kept) = (command.stdout(writer.try_clone()?).stderr(writer).spawn()?, tail.clone());
         Ok(Self { guardian, tail, reader: Some(thread::spawn(move || keep_tail(output, &kept, echo))) })
@@ -74,16 +78,11 @@ impl Guarded {
     pub fn end(&mut self) -> Option<End> {
         let code = self.guardian.try_wait().ok()??.code().unwrap_or(128 + libc::SIGKILL);
         self.reader.take().map(JoinHandle::join);
-        let how = match signal_hook::low_level::signal_name(code - 128) {
-            _ if code == 0 => return Some(End::Success),
-            _ if code == i32::from(NOT_STARTED) => return Some(End::NotStarted(self.last_lines())),
-            Some("SIGKILL") => {
-                "it was killed by SIGKILL, which is what the kernel sends when memory runs out".into()
-            }
-            Some(signal) => format!("it was killed by {signal}"),
-            None => format!("it exited with status {code}"),
-        };
-        Some(End::Failure(format!("{how}\n{}", self.last_lines()).trim_end().into()))
+        Some(match End::of_status(code) {
+            _ if code == i32::from(NOT_STARTED) => End::NotStarted(self.last_lines()),
+            End::Failure(how) => End::Failure(format!("{how}\n{}", self.last_lines()).trim_end().into()),
+            end => end,
+        })
     }
 }
 

@@ -9,9 +9,10 @@ use std::sync::mpsc::Receiver;
 use std::sync::{Arc, Mutex, MutexGuard};
 
 use anyhow::{Context, Result};
-use plateau_tracer::protocol::SOCKET_VARIABLE;
+use plateau_tracer::protocol::{PYTHONMALLOC_MARK, SOCKET_VARIABLE};
 
-use super::guarded::{End, Guarded};
+use super::ending::{End, Stranger};
+use super::guarded::Guarded;
 use super::listener::{Listener, Waiting};
 use super::tree::Tree;
 use crate::named::named_enum;
@@ -51,7 +52,8 @@ pub(crate) struct Target {
     pub messages: Option<Receiver<Waiting>>,
     started: Option<Started>,
     listener: Option<Listener>,
-    pid: u32,
+    /// A process that was already running.
+    stranger: Option<Stranger>,
 }
 
 impl Target {
@@ -70,31 +72,30 @@ impl Target {
 
         let (listener, mut command) = (Listener::bind()?, Guarded::command(&ours, command));
         command.env(SOCKET_VARIABLE.to_str()?, format!("{} {ours}", listener.name));
-        // The shim does the same by itself, but cannot for an interpreter that is loaded later.
-        command.env("PYTHONMALLOC", "malloc").env("PYTHONUNBUFFERED", "1");
+        // The shim sees the objects of an interpreter that is loaded late only if they come from `malloc`.
+        if std::env::var_os("PYTHONMALLOC").is_none() {
+            command.env("PYTHONMALLOC", "malloc").env(PYTHONMALLOC_MARK.to_str()?, "1");
+        }
         let java = std::env::var_os("JAVA_TOOL_OPTIONS").unwrap_or_default();
         command.env("JAVA_TOOL_OPTIONS", [jvm::OPTIONS.as_ref(), java.as_os_str()].join(" ".as_ref()));
         if drives_itself {
             command.stdin(Stdio::inherit());
         }
         let command = Guarded::start(command, drives_itself)?;
-        let (pid, tree) = (command.pid(), Arc::new(Mutex::new(Tree::new(command.pid(), true))));
+        let tree = Arc::new(Mutex::new(Tree::new(command.pid(), true)));
         let messages = listener.serve(tree.clone(), drives_itself)?;
         let started = Some(Started { command, _libraries: libraries });
-        Ok(Self { tree, messages, started, listener: Some(listener), pid })
+        Ok(Self { tree, messages, started, listener: Some(listener), stranger: None })
     }
 
     fn running(pid: u32) -> Result<Self> {
-        Process::open(pid)
-            .ok()
-            .and_then(|process| process.status())
-            .with_context(|| format!("there is no running process {pid}"))?;
+        let stranger = Stranger::open(pid).with_context(|| format!("there is no running process {pid}"))?;
         Ok(Self {
             tree: Arc::new(Mutex::new(Tree::new(pid, false))),
             messages: None,
             started: None,
             listener: None,
-            pid,
+            stranger: Some(stranger),
         })
     }
 
@@ -102,20 +103,31 @@ impl Target {
     #[cfg(target_arch = "x86_64")]
     fn visit(mut self, drives_itself: bool) -> Result<Self> {
         use super::attach::{attach, wait_for};
+        use super::member::{Obstacle, no_table};
         let listener = Listener::bind()?;
         self.messages = listener.serve(self.tree.clone(), drives_itself)?;
         let visit = |pid: u32| {
             attach(&Process::open(pid)?, SHIM, &listener.name)?;
-            let has_begun = || self.tree().member(pid).is_some_and(|member| member.shared().is_some());
-            wait_for("another harness may be attached: the tracer did not start", || {
-                Ok(has_begun().then_some(()))
-            })
+            let has_begun = || match self
+                .tree()
+                .member(pid)
+                .map(|member| (member.shared().is_some(), &member.obstacle))
+            {
+                Some((_, Some(Obstacle::NoTable(cause)))) => anyhow::bail!("it {}", no_table(cause)),
+                member => Ok(member.and_then(|(has_table, _)| has_table.then_some(()))),
+            };
+            wait_for("another harness may be attached: the tracer did not start", has_begun)
         };
         let pids = self.tree().traceable_pids();
         let refused = Vec::from_iter(pids.iter().filter_map(|pid| Some((*pid, visit(*pid).err()?))));
         if let Some((pid, cause)) = refused.first().filter(|_| refused.len() == pids.len()) {
-            anyhow::bail!("cannot attach to process {pid}: {cause:#}");
+            anyhow::bail!(
+                "cannot attach to process {pid}: {cause:#}. Without --attach it can still be watched from /proc"
+            );
         }
+        refused
+            .into_iter()
+            .for_each(|(pid, cause)| self.tree().note_obstacle(pid, Obstacle::Refused(format!("{cause:#}"))));
         self.listener = Some(listener);
         Ok(self)
     }
@@ -133,11 +145,7 @@ impl Target {
     pub fn end(&mut self) -> Option<End> {
         match &mut self.started {
             Some(Started { command, .. }) => command.end(),
-            None => Process::open(self.pid)
-                .ok()
-                .and_then(|process| process.status())
-                .is_none()
-                .then_some(End::Success),
+            None => self.stranger.as_ref()?.end(),
         }
     }
 
@@ -147,6 +155,7 @@ impl Target {
         match self.end() {
             None => Ok(()),
             Some(End::Success) => Err(Halt::Failed("the server exited".into())),
+            Some(End::Unseen) => Err(Halt::Failed("the server ended".into())),
             Some(End::NotStarted(how) | End::Failure(how)) => Err(Halt::Failed(how)),
         }
     }

@@ -10,7 +10,9 @@ use std::time::Duration;
 
 use plateau_tracer::protocol::{Message, PREPARE, Topic};
 
+use super::member::Obstacle;
 use super::tree::Tree;
+use crate::sensors::process::Process;
 
 /// A message from a process, which waits until this is dropped.
 pub(crate) struct Waiting {
@@ -20,7 +22,7 @@ pub(crate) struct Waiting {
 }
 
 impl Waiting {
-    /// Has the process collect its garbage, and say when it has.
+    /// Has the process get ready for a reading, and say when it is.
     pub fn ask_to_prepare(self) {
         // SAFETY: the byte is there. A process that has gone needs no reply.
         unsafe { libc::send(self.stream.as_raw_fd(), [PREPARE].as_ptr().cast(), 1, libc::MSG_NOSIGNAL) };
@@ -41,11 +43,12 @@ impl Listener {
     /// Deals with messages on a thread of its own. With `passes_on`, marks and pauses are the caller's to deal with.
     pub fn serve(&self, tree: Arc<Mutex<Tree>>, passes_on: bool) -> io::Result<Option<Receiver<Waiting>>> {
         let (socket, (sender, messages)) = (self.socket.try_clone()?, passes_on.then(mpsc::channel).unzip());
+        let root = tree.lock().expect("a reading does not panic").root();
         std::thread::spawn(move || {
             socket
                 .incoming()
                 .map_while(Result::ok)
-                .for_each(|stream| _ = hear(stream, &tree, sender.as_ref()))
+                .for_each(|stream| _ = hear(stream, root, &tree, sender.as_ref()))
         });
         Ok(messages)
     }
@@ -74,10 +77,17 @@ fn peer(stream: &UnixStream) -> u32 {
 }
 
 /// Anyone on the machine can connect, so only the watched processes are listened to.
-fn hear(mut stream: UnixStream, tree: &Mutex<Tree>, caller: Option<&Sender<Waiting>>) -> io::Result<()> {
+fn hear(
+    mut stream: UnixStream,
+    root: u32,
+    tree: &Mutex<Tree>,
+    caller: Option<&Sender<Waiting>>,
+) -> io::Result<()> {
     let (pid, mut bytes) = (peer(&stream), [0; size_of::<Message>()]);
     let tree = || tree.lock().expect("a reading does not panic");
-    if !tree().is_watched(pid) {
+    if !std::iter::successors(Some(pid), |pid| Process::open(*pid).ok()?.parent())
+        .any(|ancestor| ancestor == root)
+    {
         return Ok(());
     }
     stream.set_read_timeout(Some(Duration::from_secs(5)))?;
@@ -85,6 +95,10 @@ fn hear(mut stream: UnixStream, tree: &Mutex<Tree>, caller: Option<&Sender<Waiti
     let waiting = Waiting { pid, message: Message::from_bytes(bytes), stream };
     match (waiting.message.topic(), caller) {
         (Some(Topic::Started), _) => tree().attach(pid, waiting.message.number)?,
+        (Some(Topic::NotStarted), _) => tree().note_obstacle(
+            pid,
+            Obstacle::NoTable(io::Error::from_raw_os_error(waiting.message.number as i32)),
+        ),
         (Some(Topic::Lifeline), _) => tree().lifelines.push(waiting.stream),
         (Some(Topic::Closing), _) => tree().note_closing(pid, &waiting.message),
         // If the caller has stopped listening, this drops the stream and the process goes on.

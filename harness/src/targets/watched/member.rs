@@ -3,21 +3,20 @@
 use std::collections::BTreeSet;
 use std::fs::File;
 use std::io;
-use std::os::fd::AsRawFd;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use plateau_tracer::protocol::{Flag, Message, Shared};
-use plateau_tracer::sys::Mapped;
 
-use super::garbage::Garbage;
+use super::garbage_note::Garbage;
 use super::program::{Collector, Contents};
 use crate::evidence::{Boundary, Ledger, MappingKind, Quantity, Reading, Record, Retention, Runtime};
 use crate::sensors::calls::Calls;
 use crate::sensors::gpu::Use;
-use crate::sensors::holders::{Heap, Pace, Places};
+use crate::sensors::holders::{Heap, Moment, Places};
 use crate::sensors::jvm::Jvm;
 use crate::sensors::mappings::Mappings;
 use crate::sensors::memory::Memory;
@@ -26,11 +25,11 @@ use crate::sensors::recorder::{Of, Recorder};
 use crate::sensors::shared_files::{Held, SharedFiles, StrayFiles};
 use crate::sensors::symbols::{Resolved, Resolver, Symbols};
 use crate::sensors::{glibc, ledger};
-use crate::thresholds::{BLOCK_TOLERANCE, NOTABLE};
+use crate::thresholds::{BLOCK_TOLERANCE, NOTABLE, PAGE_TOLERANCE};
 
 /// The memory that a shim shares.
 pub(super) struct Attached {
-    shared: Mapped<Shared>,
+    shared: Arc<Shared>,
     file: File,
 }
 
@@ -38,11 +37,18 @@ impl Attached {
     /// Maps the table that a waiting process has open as `fd`.
     pub fn open(process: &Process, fd: u64) -> io::Result<Self> {
         let file = File::options().read(true).write(true).open(process.path(format!("fd/{fd}")))?;
-        if file.metadata()?.len() < size_of::<Shared>() as u64 {
-            return Err(io::ErrorKind::InvalidData.into());
-        }
-        Ok(Self { shared: Mapped::from_file(file.as_raw_fd())?, file })
+        Ok(Self { shared: Shared::open(&file)?.into(), file })
     }
+}
+
+/// What keeps a process from being traced.
+pub(super) enum Obstacle {
+    /// It is a fork of a traced one, and gets a table once it allocates.
+    IdleFork,
+    /// Its table could not be made, or mapped here.
+    NoTable(io::Error),
+    #[cfg_attr(not(target_arch = "x86_64"), expect(dead_code, reason = "attaching is for x86-64"))]
+    Refused(String),
 }
 
 pub(crate) struct Member {
@@ -53,6 +59,10 @@ pub(crate) struct Member {
     name: String,
     contents: Contents,
     attached: Option<Attached>,
+    /// Why it has no table, if that is known.
+    pub(super) obstacle: Option<Obstacle>,
+    /// Its anonymous memory when it was first seen.
+    first_bytes: u64,
     /// When it was first and last seen.
     pub(super) seconds: [f64; 2],
     /// How long it has stood still for readings, which is no part of its own time.
@@ -74,6 +84,8 @@ pub(crate) struct Member {
     retained_bytes: [u64; 2],
     mappings: Vec<(MappingKind, u64)>,
     heap: Option<[u64; 2]>,
+    /// With its status when they were read.
+    last_mappings: Option<(Mappings, Status)>,
     jvm: Jvm,
     package_folders: BTreeSet<String>,
     /// glibc's share of its memory, and the seconds spent on counting that.
@@ -95,6 +107,8 @@ impl Member {
             program,
             serial,
             name: process.name().unwrap_or_default(),
+            obstacle: None,
+            first_bytes: process.status().map_or(0, |status| status.anonymous_bytes),
             process,
             contents: Contents { allocator: contents.allocator.filter(|_| !is_python), ..contents },
             attached,
@@ -114,6 +128,7 @@ impl Member {
             retained_bytes: [0; _],
             mappings: Vec::new(),
             heap: None,
+            last_mappings: None,
             jvm: Jvm::default(),
             package_folders: BTreeSet::new(),
             free_chunks: (None, 0.0),
@@ -151,6 +166,14 @@ impl Member {
 
     pub(super) fn why_untraced(&self, was_started_here: bool) -> Option<String> {
         let Self { name, process: Process { pid, .. }, .. } = self;
+        match &self.obstacle {
+            Some(Obstacle::IdleFork) => return None,
+            Some(Obstacle::NoTable(cause)) => return Some(format!("{name} {}", no_table(cause))),
+            Some(Obstacle::Refused(cause)) => {
+                return Some(format!("{name} (process {pid}) was not attached to: {cause}"));
+            }
+            None => {}
+        }
         Some(match self.own_allocator() {
             _ if self.traced().is_some() || self.contents.is_shell && was_started_here => return None,
             Some(allocator) if was_started_here || self.attached.is_some() => {
@@ -159,6 +182,47 @@ impl Member {
             _ if !was_started_here => format!("{name} (process {pid}) was running without the tracer"),
             _ => format!("{name} did not load the shim, as a static, set-uid or musl program does not"),
         })
+    }
+
+    /// What is seen of it, for `--verbose`.
+    pub(super) fn describe(&self, was_started_here: bool) -> String {
+        let Self { name, process: Process { pid, .. }, .. } = self;
+        let Some(shared) = self.traced() else {
+            let reason = self.why_untraced(was_started_here).unwrap_or_else(|| {
+                let is_fork = matches!(self.obstacle, Some(Obstacle::IdleFork));
+                format!(
+                    "{name} {}",
+                    if is_fork { "is a fork that has allocated little so far" } else { "is a shell" }
+                )
+            });
+            return format!("process {pid} is read from /proc alone: {reason}");
+        };
+        let others =
+            (!shared.has(Flag::Visited)).then_some(", C++'s new, CUDA's allocations and files in memory");
+        let python = shared
+            .has(Flag::Python)
+            .then(|| format!(", and the objects and lines of CPython 3.{}", shared.python[0].load(Relaxed)));
+        format!(
+            "process {pid} ({name}) is traced: the malloc and mmap families{}{}",
+            others.unwrap_or_default(),
+            python.unwrap_or_default()
+        )
+    }
+
+    /// About how many blocks it has from before its table, as a fork does.
+    pub fn older_blocks(&self) -> u64 {
+        const BYTES_PER_BLOCK: u64 = 256;
+        self.traced()
+            .filter(|shared| shared.has(Flag::Late))
+            .map_or(0, |_| self.first_bytes / BYTES_PER_BLOCK)
+    }
+
+    pub(super) fn is_shell(&self) -> bool {
+        self.contents.is_shell
+    }
+
+    pub(super) fn has_shim(&self) -> bool {
+        self.attached.is_some() || matches!(self.obstacle, Some(Obstacle::IdleFork))
     }
 
     pub fn readings(&self) -> &[Reading] {
@@ -191,8 +255,8 @@ impl Member {
     }
 
     pub(super) fn read(&mut self, reading: Reading, gpu: impl FnOnce(&Process, &Mappings) -> Use) {
-        let mut mappings = Mappings::read(&self.process);
         let Some(status) = self.status() else { return };
+        let (mut mappings, status_then) = self.current_mappings(status);
         self.mappings = mappings.all.iter().map(|mapping| (mapping.kind, mapping.rss_bytes)).collect();
         let folders = BTreeSet::from_iter(
             mappings
@@ -216,7 +280,7 @@ impl Member {
         let recorder = &mut self.recorder;
         let reading =
             Reading { older_freed: shared.map_or(0, |shared| shared.older_freed.load(Relaxed)), ..reading };
-        let used = recorder.begin(reading, shared.map(|shared| &shared.table), &mappings);
+        let count = recorder.begin(reading, shared.map(|shared| &shared.table), &mappings);
         self.counts = recorder.count(&self.process, &status);
         recorder.note_files(&mappings);
 
@@ -239,9 +303,15 @@ impl Member {
             recorder.set(Quantity::Peaks, Of::Process, highest as i64).object =
                 Some("the peaks of anonymous and shared memory".into());
         }
-        self.heap = shared.map(|shared| [shared.table.blocks.heap_bytes(), shared.statistics().free_bytes]);
-        if let Some([_, free]) = self.heap {
-            let unexplained = resident as i64 - used as i64 - free as i64;
+        self.heap = None;
+        if let Some(shared) = shared {
+            let (pools, free) = (shared.pool_bytes.load(Relaxed), shared.statistics().free_bytes);
+            let unexplained = resident as i64 - count.used_bytes as i64 - free as i64 - pools;
+            let (used, free) = (
+                count.used_bytes + count.pooled_bytes,
+                free + (pools - count.pooled_bytes as i64).max(0) as u64,
+            );
+            self.heap = Some([shared.table.blocks.heap_bytes(), free]);
             recorder.set(Quantity::Unexplained, Of::Process, unexplained).object =
                 Some("memory that came from neither malloc nor mmap".into());
             self.retained_bytes = [self.retained_bytes[1], free.min(resident.saturating_sub(used))];
@@ -262,7 +332,21 @@ impl Member {
         if !is_traced && self.contents.collector.is_none() {
             self.read_free_chunks(&mappings, resident);
         }
+        self.last_mappings = jvm.is_none().then_some((mappings, status_then));
         self.name = self.process.name().unwrap_or(std::mem::take(&mut self.name));
+    }
+
+    /// The kernel walks every page for them, which is most of a reading's time. So the last ones stand while a program
+    /// without marks has mapped nothing and touched next to nothing.
+    fn current_mappings(&mut self, now: Status) -> (Mappings, Status) {
+        let is_as_then = |(_, then): &(Mappings, Status)| {
+            let sizes = |status: &Status| [status.anonymous_bytes, status.file_bytes, status.shared_bytes];
+            let change: u64 =
+                sizes(then).into_iter().zip(sizes(&now)).map(|(then, now)| then.abs_diff(now)).sum();
+            then.address_space_bytes == now.address_space_bytes && change <= PAGE_TOLERANCE / 8
+        };
+        let last = self.last_mappings.take().filter(|_| !self.makes_marks).filter(is_as_then);
+        last.unwrap_or_else(|| (Mappings::read(&self.process), now))
     }
 
     /// Walking a large heap is slow, so its share of free chunks stands until there is time for another walk.
@@ -281,7 +365,7 @@ impl Member {
     }
 
     /// A collected heap is not made of blocks, so pointers in it cannot be followed.
-    pub fn find_holders(&mut self, pace: Pace) {
+    pub fn find_holders(&mut self, moment: Moment) {
         let is_searchable = self.traced().is_some() && self.contents.collector.is_none();
         let Some(Attached { shared, .. }) = self.attached.as_ref().filter(|_| is_searchable) else { return };
         let places = Places {
@@ -290,28 +374,35 @@ impl Member {
             ..Places::default()
         };
         let python = Some(shared.python[0].load(Relaxed)).filter(|minor| *minor > 0);
-        let heap = Heap { process: &self.process, table: &shared.table, python, places };
+        let heap = Heap {
+            pid: self.process.pid,
+            table: shared.clone(),
+            python,
+            is_collector_on: !shared.has(Flag::CollectorOff),
+            older_blocks: self.older_blocks(),
+            age: Duration::from_secs_f64(self.seconds[1] - self.seconds[0]),
+            places,
+        };
         let least_bytes = if self.makes_marks { 0 } else { BLOCK_TOLERANCE / NOTABLE };
         if !shared.has(Flag::Finalizing) {
-            self.recorder.find_holders(&heap, least_bytes, pace);
+            self.recorder.find_holders(&heap, least_bytes, moment);
         }
     }
 
-    fn resolver<'a>(&'a mut self, symbols: &'a mut Symbols) -> Option<(&'a Shared, Resolver<'a>)> {
+    fn resolver<'a>(&'a mut self, symbols: &'a mut Symbols) -> Option<Resolver<'a>> {
         let shared = &*self.attached.as_ref()?.shared;
-        Some((
-            shared,
-            Resolver { symbols, resolved: &mut self.resolved, table: &shared.table, program: &self.program },
-        ))
+        Some(Resolver { symbols, resolved: &mut self.resolved, table: &shared.table, program: &self.program })
     }
 
     pub(super) fn note_closing(&mut self, message: &Message, symbols: &mut Symbols) {
-        let stack = self.resolver(symbols).map(|(_, mut resolver)| resolver.stack(message.origin()).0);
+        let stack = self.resolver(symbols).map(|mut resolver| resolver.stack(message.origin()).0);
         self.files.closing(&self.process.path(format!("fd/{}", message.number)), stack);
     }
 
     pub(super) fn add_garbage_to(&mut self, garbage: &mut Garbage, symbols: &mut Symbols) {
-        self.resolver(symbols).into_iter().for_each(|(shared, resolver)| garbage.add(shared, resolver));
+        let collected = self.shared().into_iter().flat_map(|shared| shared.collected.by_origin());
+        let found = Vec::from_iter(self.recorder.garbage().chain(collected));
+        self.resolver(symbols).into_iter().for_each(|resolver| garbage.add(found.iter().copied(), resolver));
     }
 
     pub(super) fn add_to(&self, ledger: &mut Ledger) {
@@ -321,6 +412,7 @@ impl Member {
     }
 
     pub(super) fn record(&mut self, symbols: &mut Symbols, was_started_here: bool) -> Record {
+        self.recorder.finish_search();
         let sees_heap = self.traced().is_some();
         let shared = self.attached.as_ref().filter(|_| sees_heap).map(|attached| &*attached.shared);
         let resolver = shared.map(|shared| Resolver {
@@ -353,6 +445,11 @@ impl Member {
             process: Some(format!("{} (process {})", self.name, self.process.pid)),
             sees_heap,
             is_launcher: self.contents.is_shell,
+            no_table: if let Some(Obstacle::NoTable(cause)) = &self.obstacle {
+                Some(format!("{} {}", self.name, no_table(cause)))
+            } else {
+                None
+            },
             is_paused: self.makes_marks,
             runtime,
             seconds: self.seconds[1] - self.seconds[0],
@@ -366,4 +463,13 @@ impl Member {
             ..record
         }
     }
+}
+
+pub(super) fn no_table(cause: &io::Error) -> String {
+    let hint = match cause.raw_os_error() {
+        Some(libc::ENOMEM) => "; they start at 32 MiB of address space, which `ulimit -v` limits",
+        Some(libc::EFBIG) => "; they are in a sparse file of 4 GiB, which `ulimit -f` must allow",
+        _ => "",
+    };
+    format!("could not be given the tracer's tables: {cause}{hint}")
 }

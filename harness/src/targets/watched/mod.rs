@@ -4,7 +4,8 @@
 mod attach;
 #[cfg(target_arch = "x86_64")]
 mod borrow;
-mod garbage;
+mod ending;
+mod garbage_note;
 mod guarded;
 pub(crate) mod guardian;
 mod launch;
@@ -16,7 +17,8 @@ mod rest;
 mod safety;
 mod tree;
 
-pub(crate) use guarded::{End, Guarded};
+pub(crate) use ending::End;
+pub(crate) use guarded::Guarded;
 pub(super) use launch::Target;
 pub(crate) use launch::{Allocator, Program};
 pub(super) use listener::Waiting;

@@ -13,7 +13,7 @@ pub(crate) const SETTLING: Duration = Duration::from_secs(3);
 pub(crate) const START_UP: Duration = Duration::from_secs(900);
 
 impl Target {
-    /// Has each process collect its garbage and publish its allocator's figures first. It takes an allocation to
+    /// Has each process empty its interpreter's small caches and publish its allocator's figures first. It takes an allocation to
     /// set that off, and `poke` gives the server a reason for one. A worker that misses it does so at its next.
     pub fn read_at_rest(&self, work: Work, poke: impl FnOnce()) -> RoundEnd {
         self.settle();

@@ -9,17 +9,18 @@ use std::time::Instant;
 
 use plateau_tracer::protocol::Message;
 
-use super::garbage::Garbage;
-use super::member::{Attached, Member};
+use super::garbage_note::Garbage;
+use super::member::{Attached, Member, Obstacle};
 use super::program::Contents;
 use crate::evidence::{HeapStats, Ledger, Reading, Record, RoundEnd, Sample, Work};
 use crate::sensors::gpu::{Devices, Use};
-use crate::sensors::holders::Pace;
+use crate::sensors::holders::Moment;
 use crate::sensors::mappings::Mappings;
 use crate::sensors::process::{Process, Status};
 use crate::sensors::sockets;
 use crate::sensors::symbols::Symbols;
 use crate::thresholds::{BRIEF_PROCESS, LEAST_MARKED_READINGS, SHUTDOWN};
+use crate::verbose::verbose;
 
 /// Sums over the processes at one moment.
 #[derive(Debug, Clone, Default)]
@@ -29,6 +30,7 @@ pub(crate) struct Totals {
     /// `None` if no process is traced.
     pub heap_bytes: Option<u64>,
     pub jemalloc: Option<HeapStats>,
+    pub is_all_traced: bool,
 }
 
 impl Totals {
@@ -90,9 +92,8 @@ impl Tree {
         self.start.elapsed().as_secs_f64()
     }
 
-    pub(super) fn is_watched(&self, pid: u32) -> bool {
-        std::iter::successors(Some(pid), |pid| Process::open(*pid).ok()?.parent())
-            .any(|ancestor| ancestor == self.root)
+    pub(super) fn root(&self) -> u32 {
+        self.root
     }
 
     pub fn pids(&self) -> Vec<u32> {
@@ -113,12 +114,24 @@ impl Tree {
     /// Begins to read the table that a waiting process has open as `fd`.
     pub(super) fn attach(&mut self, pid: u32, fd: u64) -> io::Result<()> {
         let process = Process::open(pid)?;
-        let attached = Attached::open(&process, fd)?;
-        self.admit(process, Some(attached));
+        // What was read of a fork before it had a table is no part of its record.
+        if self.members.get(&pid).is_some_and(|member| matches!(member.obstacle, Some(Obstacle::IdleFork))) {
+            self.members.remove(&pid);
+        }
+        match Attached::open(&process, fd) {
+            Ok(attached) => self.admit(process, Some(attached), None),
+            Err(cause) => self.admit(process, None, Some(Obstacle::NoTable(cause))),
+        }
         Ok(())
     }
 
-    fn admit(&mut self, process: Process, attached: Option<Attached>) {
+    pub(super) fn note_obstacle(&mut self, pid: u32, obstacle: Obstacle) {
+        if let Ok(process) = Process::open(pid) {
+            self.admit(process, None, Some(obstacle));
+        }
+    }
+
+    fn admit(&mut self, process: Process, attached: Option<Attached>, obstacle: Option<Obstacle>) {
         self.retire(process.pid);
         let program = process.program();
         let contents = self.programs.get(&program).copied().unwrap_or_else(|| Contents::of(&process));
@@ -127,10 +140,13 @@ impl Tree {
             self.programs.insert(program.clone(), contents);
         }
         self.serial += 1;
-        self.members.insert(
-            process.pid,
-            Member::new(process, program, attached, contents, self.serial, self.seconds()),
-        );
+        let mut member = Member::new(process, program, attached, contents, self.serial, self.seconds());
+        member.obstacle = obstacle;
+        // One that has just started may yet say that it has a table.
+        if !member.is_shell() && (member.has_shim() || member.obstacle.is_some()) {
+            verbose!("{}", member.describe(self.has_guardian));
+        }
+        self.members.insert(member.process.pid, member);
     }
 
     /// Keeps what is known of a process that has ended, or has become another program.
@@ -141,6 +157,7 @@ impl Tree {
             || member.makes_marks
             || end - start >= BRIEF_PROCESS * now
         {
+            verbose!("process {pid} has ended or become another program");
             self.ended.push((member.record(&mut self.symbols, self.has_guardian), end));
             note_untraced(&mut self.untraced, &member, self.has_guardian);
         }
@@ -166,7 +183,10 @@ impl Tree {
                     .get(&pid)
                     .is_none_or(|member| program.is_some_and(|program| !member.runs(&program)))
                 {
-                    self.admit(process, None);
+                    let parent = process.parent().and_then(|parent| self.members.get(&parent));
+                    let is_fork = self.has_guardian
+                        && parent.is_some_and(|parent| parent.has_shim() && parent.runs(&process.program()));
+                    self.admit(process, None, is_fork.then_some(Obstacle::IdleFork));
                 }
             }
         }
@@ -182,7 +202,9 @@ impl Tree {
         self.refresh();
         let tables = Some(self.members.values().map(Member::table_bytes).sum()).filter(|bytes| *bytes > 0);
         self.peak_table_bytes = self.peak_table_bytes.max(tables);
-        let (mut totals, now) = (Totals::default(), self.seconds());
+        let is_all_traced =
+            self.members.values().all(|member| member.traced().is_some() || member.is_shell());
+        let (mut totals, now) = (Totals { is_all_traced, ..Totals::default() }, self.seconds());
         for member in self.members.values_mut() {
             let Some(status) = member.status() else { continue };
             member.seconds[1] = now;
@@ -230,14 +252,19 @@ impl Tree {
     pub fn find_holders_in(&mut self, pid: u32) {
         if let Some(member) = self.members.get_mut(&pid) {
             let began = Instant::now();
-            member.find_holders(Pace::AsTimeAllows);
+            member.find_holders(if member.makes_marks { Moment::AtMark } else { Moment::Running });
             member.stopped_seconds += began.elapsed().as_secs_f64();
         }
     }
 
     /// For when the work is over, and the processes are still there.
     pub fn find_holders(&mut self) {
-        self.members.values_mut().for_each(|member| member.find_holders(Pace::Now));
+        // One that paused now would wait for all the searches.
+        self.members
+            .values()
+            .filter_map(Member::traced)
+            .for_each(|shared| shared.pause_at.store(u64::MAX, Relaxed));
+        self.members.values_mut().for_each(|member| member.find_holders(Moment::AtRest));
     }
 
     /// With the counts of the last reading.
@@ -345,6 +372,9 @@ impl Tree {
 
     pub fn notes(&mut self) -> Vec<String> {
         let mut untraced = self.untraced.clone();
+        for member in self.members.values().filter(|member| !member.has_shim() && member.obstacle.is_none()) {
+            verbose!("{}", member.describe(self.has_guardian));
+        }
         self.members.values().for_each(|member| note_untraced(&mut untraced, member, self.has_guardian));
         let lasting =
             untraced.into_iter().filter(|(_, seconds)| *seconds >= BRIEF_PROCESS * self.longest_life());

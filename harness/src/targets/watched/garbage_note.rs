@@ -1,8 +1,7 @@
-//! What Python's collector freed for the readings, which would otherwise have waited in cycles.
+//! Tells of the garbage that waited for Python's collector, which is no part of any finding.
 
 use std::collections::HashMap;
 
-use plateau_tracer::protocol::Shared;
 use plateau_tracer::table::Origin;
 
 use crate::sensors::symbols::Resolver;
@@ -15,10 +14,9 @@ const NOTABLE: u64 = 16 << 20;
 pub(super) struct Garbage(HashMap<Option<String>, u64>);
 
 impl Garbage {
-    pub fn add(&mut self, shared: &Shared, mut resolver: Resolver) {
-        for (interpreted, bytes) in shared.garbage.by_stack() {
-            let (stack, _) = resolver.stack(Origin { interpreted, ..Origin::default() });
-            let stacks = &resolver.symbols.stacks;
+    pub fn add(&mut self, found: impl Iterator<Item = (Origin, u64)>, mut resolver: Resolver) {
+        for (origin, bytes) in found {
+            let (stack, stacks) = (resolver.stack(origin).0, &resolver.symbols.stacks);
             *self
                 .0
                 .entry(stacks.path(stack).first().map(|line| stacks.frame(*line).to_string()))
@@ -30,8 +28,8 @@ impl Garbage {
         let total = Some(self.0.values().sum()).filter(|total| *total >= NOTABLE)?;
         let most = self.0.iter().filter_map(|(line, bytes)| Some((bytes, line.as_ref()?))).max();
         Some(format!(
-            "Python's collector was run for the readings, and freed {}{}. Left alone, garbage in reference cycles \
-             stays much longer: break the cycles, or call gc.collect().",
+            "At least {} of garbage in reference cycles was left for Python's collector{}. It is no leak, but it raises \
+             the peak: break the cycles, or call gc.collect().",
             size(total),
             most.map_or(String::new(), |(bytes, line)| format!(", {} of it from {line}", size(*bytes))),
         ))

@@ -1,0 +1,72 @@
+//! What a site's garbage says of its blocks that no search has been able to tell about.
+//!
+//! Garbage that waits for Python's collector ages exactly as a leak does. A search finds what there is at one moment,
+//! and the site goes on making more.
+
+use crate::evidence::Cohort;
+use crate::thresholds::{GARBAGE_REACH, LEAST_SURVIVING_COHORTS};
+
+#[derive(Default)]
+pub(super) struct Garbage {
+    /// All that has been found.
+    pub bytes: u64,
+    /// The reading that first saw the youngest of it. Blocks as young as that may have been still in use.
+    youngest: u32,
+}
+
+impl Garbage {
+    pub fn add(&mut self, bytes: u64, youngest: u32) {
+        (self.bytes, self.youngest) = (self.bytes + bytes, self.youngest.max(youngest));
+    }
+
+    /// Of the blocks that were too young to tell or have been freed, as many count as survived among the older ones.
+    pub fn leave_out(&self, cohorts: &mut Vec<Cohort>) {
+        if self.bytes == 0 {
+            return;
+        }
+        let is_told = |cohort: &Cohort| cohort.died.is_none() && cohort.born < self.youngest;
+        let survivors = || cohorts.iter().filter(|cohort| is_told(cohort) && cohort.born > 0);
+        let kept: u64 = survivors().map(|cohort| cohort.bytes).sum();
+        let share = if survivors().count() < LEAST_SURVIVING_COHORTS {
+            0.0
+        } else {
+            kept as f64 / (kept + self.bytes) as f64
+        };
+        // A little garbage says little of much that follows it.
+        let untold: u64 = cohorts
+            .iter()
+            .filter(|cohort| cohort.died.is_none() && !is_told(cohort))
+            .map(|cohort| cohort.bytes)
+            .sum();
+        let share = f64::max(share, 1.0 - (GARBAGE_REACH * self.bytes) as f64 / untold as f64);
+        for cohort in cohorts.iter_mut().filter(|cohort| !is_told(cohort)) {
+            [cohort.bytes, cohort.blocks] =
+                [cohort.bytes, cohort.blocks].map(|all| (all as f64 * share).ceil() as u64);
+        }
+        cohorts.retain(|cohort| cohort.blocks > 0);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn left(survivors: std::ops::Range<u32>, garbage: u64) -> Vec<u64> {
+        let cohort = |born, bytes| Cohort { born, died: None, bytes, blocks: 1 };
+        let mut cohorts =
+            Vec::from_iter(survivors.map(|born| cohort(born, 10)).chain([cohort(5, 100), cohort(6, 100)]));
+        Garbage { bytes: garbage, youngest: 5 }.leave_out(&mut cohorts);
+        cohorts.iter().map(|cohort| cohort.bytes).collect()
+    }
+
+    #[test]
+    fn a_leak_among_garbage_goes_on_at_its_pace_and_one_stray_survivor_does_not() {
+        assert_eq!(left(1..5, 120), [10, 10, 10, 10, 25, 25]);
+        assert_eq!(left(1..2, 120), [10]);
+    }
+
+    #[test]
+    fn a_little_garbage_excuses_little() {
+        assert_eq!(left(1..1, 10), [75, 75]);
+    }
+}

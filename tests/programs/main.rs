@@ -6,6 +6,7 @@ mod bisect;
 mod convert;
 mod downloads;
 mod gpu;
+mod harm;
 mod holders;
 mod hunts;
 mod plan;

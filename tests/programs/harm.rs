@@ -91,6 +91,22 @@ assert not runs
 }
 
 #[test]
+fn native_memory_that_only_garbage_points_to_is_still_a_leak() {
+    let script = "import ctypes, gc, time
+gc.set_threshold(10**9)
+malloc = ctypes.CDLL(None).malloc
+malloc.restype = ctypes.POINTER(ctypes.c_char)
+for _ in range(1500):
+    cycle = [malloc(4000)]
+    cycle.append(cycle)
+    time.sleep(0.002)
+";
+    let folder = Folder::new();
+    let report = harness("watch --json - -- python3").arg(folder.write("wrappers.py", script)).json(1);
+    assert!(finding(&report, "leak")["bytes"].as_u64() > Some(4 << 20));
+}
+
+#[test]
 fn a_leak_that_becomes_garbage_as_the_program_ends_is_still_one() {
     let script = "import time
 class Trainer:

@@ -6,6 +6,8 @@ use super::python::{Shape, is_interpreter};
 use super::roots::Root;
 use super::search::{Reach, Search};
 
+const LARGE_BUFFER: usize = 64 << 10;
+
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
 pub(super) enum Fate {
     Held,
@@ -115,6 +117,16 @@ fn garbage(graph: &Graph, search: &Search) -> impl Iterator<Item = NodeId> {
     let mut fates = Fates { graph, fates: graph.all().map(fate).collect() };
     fates.spread(fates.with_outside_references(Fate::Cycle, |_| true), Fate::Cycle, Fate::Held);
 
+    // ctypes frees nothing that it points to, so that may be a leak whatever becomes of the pointer.
+    let of_ctypes = graph
+        .all()
+        .filter(|node| graph.kind(*node).is_some_and(|kind| kind.is_of_ctypes))
+        .flat_map(|node| graph.edges(node));
+    let unowned = Vec::from_iter(
+        of_ctypes.copied().filter(|node| graph.role(*node) == Role::Native && !graph.is_pooled(*node)),
+    );
+    unowned.iter().for_each(|node| fates.fates[*node as usize] = Fate::Lost);
+
     // It sees no reference from an object that it does not look into, such as a NumPy array, so a cycle through one stays.
     // What hangs from a cycle that goes, goes with it.
     let mut seen = Fates { graph, fates: fates.fates.clone() };
@@ -124,6 +136,21 @@ fn garbage(graph: &Graph, search: &Search) -> impl Iterator<Item = NodeId> {
         Fate::Held,
     );
     fates.spread(seen.objects(Fate::Cycle, |is_collected| is_collected), Fate::Cycle, Fate::Garbage);
+
+    // Some stale pointer or other points into many a large buffer. One that no other object has is the garbage's own.
+    let is_stray = |node: &&NodeId| {
+        graph.role(**node) == Role::Native
+            && graph.addresses(**node).len() >= LARGE_BUFFER
+            && search.way_back(**node).nth(1).is_none_or(|holder| graph.kind(holder).is_none())
+    };
+    for &buffer in
+        fates.objects(Fate::Garbage, |_| true).into_iter().flat_map(|node| graph.edges(node)).filter(is_stray)
+    {
+        Some(&mut fates.fates[buffer as usize])
+            .filter(|fate| **fate == Fate::Held)
+            .into_iter()
+            .for_each(|fate| *fate = Fate::Garbage);
+    }
 
     // A weak reference is usually dropped with what it refers to.
     let referent = |node: NodeId| {

@@ -71,6 +71,7 @@ pub(super) struct Type {
     pub shape: Shape,
     /// Whether it has fields of an extension's, among which may be padding and borrowed pointers.
     pub is_foreign: bool,
+    pub is_of_ctypes: bool,
     flags: usize,
     basic_size: usize,
     item_size: usize,
@@ -220,6 +221,7 @@ impl<'a> Python<'a> {
             number: self.type_count.get() as u16,
             header: self.header(flags),
             is_foreign: self.bases(address).any(is_foreign),
+            is_of_ctypes: self.bases(address).any(|base| name(base) == "_ctypes._CData"),
             name: name(address),
             shape: self.bases(address).filter(is_built_in).find_map(shape).unwrap_or(Shape::Other),
             flags,

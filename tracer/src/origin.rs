@@ -62,12 +62,15 @@ pub(crate) fn of_block<H: Host>(table: &Table, size: usize, kind: Kind, birth: u
         (_, Kind::Pooled) => 0,
         _ => FRAMES_UNDER_AN_INTERPRETER,
     };
-    let Some(innermost) = unwind::hash(table, here, frames) else {
+    let Some(innermost) = unwind::hash(table, here, frames, interpreted != 0) else {
         return unwound::<H>(table, here, interpreted);
     };
     let size_class = if size < 1024 { size / 16 } else { 64 + size.ilog2() as usize };
-    let key = mix(mix(mix(GUESS, interpreted), innermost), (here.depth() << 8 | size_class) as u64);
-    let is_checked = (mix(0, birth) >> 32) % CHECK_BYTES < CHECK_BYTES / CHECK_ONE_IN + size as u64;
+    // An import recurses to every depth, and its libraries' constructors have a million stacks. So there one sample stands.
+    let place = if import == 0 { here.depth() << 8 | size_class } else { 0 };
+    let key = mix(mix(mix(GUESS, interpreted), innermost), place as u64);
+    let is_checked = (import == 0 || size >= LARGE)
+        && (mix(0, birth) >> 32) % CHECK_BYTES < CHECK_BYTES / CHECK_ONE_IN + size as u64;
     match table.stacks.cache().get(key) {
         Some(guess) if guess != AMBIGUOUS && !is_checked => Origin(guess as u32),
         guess => checked::<H>(table, here, interpreted, key, guess),
@@ -111,7 +114,7 @@ fn checked<H: Host>(table: &Table, here: Here, interpreted: u64, key: u64, guess
 fn unwound<H: Host>(table: &Table, here: Here, interpreted: u64) -> Origin {
     let cache = table.stacks.cache();
     let key = |native: u64| mix(mix(WHOLE, interpreted), native);
-    let native = unwind::hash(table, here, usize::MAX);
+    let native = unwind::hash(table, here, usize::MAX, interpreted != 0);
     if let Some(origin) = native.and_then(|native| cache.get(key(native))) {
         return Origin(origin as u32);
     }

@@ -33,21 +33,21 @@ const DEPTH: usize = 128;
 /// Tells the stack from others by its innermost `frames` that are not the tracer's own, in a few words of room.
 /// `None` if it meets code that [`capture`] has not been through.
 #[inline(always)]
-pub(crate) fn hash(table: &Table, here: Here, frames: usize) -> Option<u64> {
+pub(crate) fn hash(table: &Table, here: Here, frames: usize, is_interpreted: bool) -> Option<u64> {
     let (mut hash, mut left) = (role::generation(), frames.min(DEPTH));
     let is_known = left == 0
         || walk::<false>(table.rules(), here, |address, role| {
-            (hash, left) = (mix(hash, address as u64), left - usize::from(role != Role::Hidden));
+            hash = if role.is_shown(is_interpreted) { mix(hash, address as u64) } else { hash };
+            left -= usize::from(role != Role::Hidden);
             role != Role::Outermost && left > 0
         });
     is_known.then_some(hash)
 }
 
-/// With `is_interpreted`, the interpreter's own frames are left out: its lines say more.
 pub(crate) fn capture(table: &Table, here: Here, is_interpreted: bool) -> StackId {
     let (mut addresses, mut depth, mut left) = ([MaybeUninit::<usize>::uninit(); DEPTH], 0, DEPTH);
     walk::<true>(table.rules(), here, |address, role| {
-        if role == Role::Shown || role == Role::Interpreter && !is_interpreted {
+        if role.is_shown(is_interpreted) {
             addresses[depth].write(address);
             depth += 1;
         }

@@ -28,6 +28,12 @@ pub(super) enum Role {
 impl Role {
     pub const ALL: [Self; 4] = [Self::Shown, Self::Hidden, Self::Interpreter, Self::Outermost];
 
+    /// Under an interpreted stack, the interpreter's own frames are left out: its lines say more.
+    #[inline(always)]
+    pub fn is_shown(self, is_interpreted: bool) -> bool {
+        self == Self::Shown || self == Self::Interpreter && !is_interpreted
+    }
+
     pub fn of(module: &Module, function: usize) -> Self {
         match () {
             _ if function == OUTERMOST_FUNCTION.load(Relaxed) => Self::Outermost,

@@ -5,6 +5,7 @@ pub(crate) mod census;
 mod code;
 mod garbage;
 pub(crate) mod glibc;
+#[cfg(feature = "cli")]
 pub(crate) mod gpu;
 pub(crate) mod holders;
 pub(crate) mod image;

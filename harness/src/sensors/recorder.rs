@@ -8,7 +8,6 @@ use plateau_tracer::table::Origin;
 
 use super::calls::Calls;
 use super::census::{Census, Count, Key};
-use super::gpu::Use;
 use super::holders::{Heap, Holders, Moment};
 use super::mappings::Mappings;
 use super::process::{Process, Status};
@@ -32,7 +31,6 @@ pub(crate) struct Recorder {
     gauges: HashMap<(Quantity, Of), Gauge>,
     census: Census,
     holders: Holders,
-    unread_gpu: Option<String>,
 }
 
 impl Recorder {
@@ -95,14 +93,6 @@ impl Recorder {
         })
     }
 
-    pub fn note_gpu(&mut self, gpu: Use) {
-        if let Some((bytes, object)) = gpu.figure() {
-            self.set(Quantity::Device, Of::Process, bytes as i64).object = Some(object.into());
-        } else if let Use::Unread(reason) = gpu {
-            self.unread_gpu = Some(reason);
-        }
-    }
-
     pub fn note_files(&mut self, mappings: &Mappings) {
         for (file, bytes) in mappings.files() {
             self.set(Quantity::MappedFile, Of::Named(file.into()), bytes as i64);
@@ -152,12 +142,6 @@ impl Recorder {
             self.census.cohorts().into_iter().map(site).collect()
         });
         sites.sort_by_key(|site| site.stack);
-        Record {
-            readings: self.readings.clone(),
-            sites,
-            gauges,
-            unread_gpu: self.unread_gpu.clone(),
-            ..Record::default()
-        }
+        Record { readings: self.readings.clone(), sites, gauges, ..Record::default() }
     }
 }

@@ -86,6 +86,7 @@ pub(crate) struct Member {
     heap: Option<[u64; 2]>,
     /// With its status when they were read.
     last_mappings: Option<(Mappings, Status)>,
+    unread_gpu: Option<String>,
     jvm: Jvm,
     package_folders: BTreeSet<String>,
     /// glibc's share of its memory, and the seconds spent on counting that.
@@ -129,6 +130,7 @@ impl Member {
             mappings: Vec::new(),
             heap: None,
             last_mappings: None,
+            unread_gpu: None,
             jvm: Jvm::default(),
             package_folders: BTreeSet::new(),
             free_chunks: (None, 0.0),
@@ -328,7 +330,7 @@ impl Member {
             recorder.set(quantity, of, bytes as i64).object = Some(object);
         }
 
-        recorder.note_gpu(gpu(&self.process, &mappings));
+        self.read_gpu(gpu(&self.process, &mappings));
         if !is_traced && self.contents.collector.is_none() {
             self.read_free_chunks(&mappings, resident);
         }
@@ -347,6 +349,16 @@ impl Member {
         };
         let last = self.last_mappings.take().filter(|_| !self.makes_marks).filter(is_as_then);
         last.unwrap_or_else(|| (Mappings::read(&self.process), now))
+    }
+
+    fn read_gpu(&mut self, gpu: Use) {
+        let (bytes, object) = match gpu {
+            Use::None => return,
+            Use::Unread(reason) => return self.unread_gpu = Some(reason),
+            Use::Own(bytes) => (bytes, "GPU memory"),
+            Use::Shared(bytes) => (bytes, "GPU memory of all processes"),
+        };
+        self.recorder.set(Quantity::Device, Of::Process, bytes as i64).object = Some(object.into());
     }
 
     /// Walking a large heap is slow, so its share of free chunks stands until there is time for another walk.
@@ -441,6 +453,7 @@ impl Member {
                 format!("CPython 3.{}.{}", shared.python[0].load(Relaxed), shared.python[1].load(Relaxed))
             }),
             package_folders: self.package_folders.iter().cloned().collect(),
+            unread_gpu: self.unread_gpu.clone(),
             heap_tools: self.contents.collector.map(|collector| collector.tools(&pid)),
             process: Some(format!("{} (process {})", self.name, self.process.pid)),
             sees_heap,

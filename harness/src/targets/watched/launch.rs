@@ -103,7 +103,7 @@ impl Target {
     #[cfg(target_arch = "x86_64")]
     fn visit(mut self, drives_itself: bool) -> Result<Self> {
         use super::attach::{attach, wait_for};
-        use super::member::{Obstacle, no_table};
+        use super::obstacle::{Obstacle, no_table};
         let listener = Listener::bind()?;
         self.messages = listener.serve(self.tree.clone(), drives_itself)?;
         let visit = |pid: u32| {

@@ -10,7 +10,7 @@ use std::time::Duration;
 
 use plateau_tracer::protocol::{Message, PREPARE, Topic};
 
-use super::member::Obstacle;
+use super::obstacle::Obstacle;
 use super::tree::Tree;
 use crate::sensors::process::Process;
 

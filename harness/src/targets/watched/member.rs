@@ -12,6 +12,7 @@ use std::time::{Duration, Instant};
 use plateau_tracer::protocol::{Flag, Message, Shared};
 
 use super::garbage_note::Garbage;
+use super::obstacle::{Obstacle, no_table};
 use super::program::{Collector, Contents};
 use crate::evidence::{Boundary, Ledger, MappingKind, Quantity, Reading, Record, Retention, Runtime};
 use crate::sensors::calls::Calls;
@@ -29,7 +30,7 @@ use crate::thresholds::{BLOCK_TOLERANCE, NOTABLE, PAGE_TOLERANCE};
 
 /// The memory that a shim shares.
 pub(super) struct Attached {
-    shared: Arc<Shared>,
+    pub shared: Arc<Shared>,
     file: File,
 }
 
@@ -41,28 +42,18 @@ impl Attached {
     }
 }
 
-/// What keeps a process from being traced.
-pub(super) enum Obstacle {
-    /// It is a fork of a traced one, and gets a table once it allocates.
-    IdleFork,
-    /// Its table could not be made, or mapped here.
-    NoTable(io::Error),
-    #[cfg_attr(not(target_arch = "x86_64"), expect(dead_code, reason = "attaching is for x86-64"))]
-    Refused(String),
-}
-
 pub(crate) struct Member {
     pub(super) process: Process,
     program: PathBuf,
     /// Tells it from an earlier process with the same id.
     pub serial: u64,
-    name: String,
-    contents: Contents,
-    attached: Option<Attached>,
+    pub(super) name: String,
+    pub(super) contents: Contents,
+    pub(super) attached: Option<Attached>,
     /// Why it has no table, if that is known.
     pub(super) obstacle: Option<Obstacle>,
     /// Its anonymous memory when it was first seen.
-    first_bytes: u64,
+    pub(super) first_bytes: u64,
     /// When it was first and last seen.
     pub(super) seconds: [f64; 2],
     /// How long it has stood still for readings, which is no part of its own time.
@@ -140,91 +131,6 @@ impl Member {
     /// The kernel adds a word to the name of a program whose file has been replaced.
     pub(super) fn runs(&self, program: &Path) -> bool {
         program == self.program || program.as_os_str().as_encoded_bytes().ends_with(b" (deleted)")
-    }
-
-    pub(super) fn shared(&self) -> Option<&Shared> {
-        self.attached.as_ref().map(|attached| &*attached.shared)
-    }
-
-    /// The allocator that takes its blocks round the tracer.
-    fn own_allocator(&self) -> Option<&'static str> {
-        let has = |flag| self.shared().is_some_and(|shared| shared.has(flag));
-        (self.contents.allocator)
-            .or(has(Flag::OwnMalloc).then_some("a malloc of its own"))
-            .or(has(Flag::OwnPythonAllocator).then_some("Python's, for small objects"))
-    }
-
-    /// CPython contains mimalloc, and does not use it.
-    #[cfg(target_arch = "x86_64")]
-    pub(super) fn is_traceable(&self) -> bool {
-        let Contents { allocator, is_shell, collector, is_python } = self.contents;
-        (allocator.is_none() || is_python) && !is_shell && collector.is_none()
-    }
-
-    /// Its shim's memory, if that shows its heap.
-    pub fn traced(&self) -> Option<&Shared> {
-        self.shared().filter(|_| self.own_allocator().is_none() && !self.contents.is_shell)
-    }
-
-    pub(super) fn why_untraced(&self, was_started_here: bool) -> Option<String> {
-        let Self { name, process: Process { pid, .. }, .. } = self;
-        match &self.obstacle {
-            Some(Obstacle::IdleFork) => return None,
-            Some(Obstacle::NoTable(cause)) => return Some(format!("{name} {}", no_table(cause))),
-            Some(Obstacle::Refused(cause)) => {
-                return Some(format!("{name} (process {pid}) was not attached to: {cause}"));
-            }
-            None => {}
-        }
-        Some(match self.own_allocator() {
-            _ if self.traced().is_some() || self.contents.is_shell && was_started_here => return None,
-            Some(allocator) if was_started_here || self.attached.is_some() => {
-                format!("{name} has its own allocator ({allocator})")
-            }
-            _ if !was_started_here => format!("{name} (process {pid}) was running without the tracer"),
-            _ => format!("{name} did not load the shim, as a static, set-uid or musl program does not"),
-        })
-    }
-
-    /// What is seen of it, for `--verbose`.
-    pub(super) fn describe(&self, was_started_here: bool) -> String {
-        let Self { name, process: Process { pid, .. }, .. } = self;
-        let Some(shared) = self.traced() else {
-            let reason = self.why_untraced(was_started_here).unwrap_or_else(|| {
-                let is_fork = matches!(self.obstacle, Some(Obstacle::IdleFork));
-                format!(
-                    "{name} {}",
-                    if is_fork { "is a fork that has allocated little so far" } else { "is a shell" }
-                )
-            });
-            return format!("process {pid} is read from /proc alone: {reason}");
-        };
-        let others =
-            (!shared.has(Flag::Visited)).then_some(", C++'s new, CUDA's allocations and files in memory");
-        let python = shared
-            .has(Flag::Python)
-            .then(|| format!(", and the objects and lines of CPython 3.{}", shared.python[0].load(Relaxed)));
-        format!(
-            "process {pid} ({name}) is traced: the malloc and mmap families{}{}",
-            others.unwrap_or_default(),
-            python.unwrap_or_default()
-        )
-    }
-
-    /// About how many blocks it has from before its table, as a fork does.
-    pub fn older_blocks(&self) -> u64 {
-        const BYTES_PER_BLOCK: u64 = 256;
-        self.traced()
-            .filter(|shared| shared.has(Flag::Late))
-            .map_or(0, |_| self.first_bytes / BYTES_PER_BLOCK)
-    }
-
-    pub(super) fn is_shell(&self) -> bool {
-        self.contents.is_shell
-    }
-
-    pub(super) fn has_shim(&self) -> bool {
-        self.attached.is_some() || matches!(self.obstacle, Some(Obstacle::IdleFork))
     }
 
     pub fn readings(&self) -> &[Reading] {
@@ -476,13 +382,4 @@ impl Member {
             ..record
         }
     }
-}
-
-pub(super) fn no_table(cause: &io::Error) -> String {
-    let hint = match cause.raw_os_error() {
-        Some(libc::ENOMEM) => "; they start at 32 MiB of address space, which `ulimit -v` limits",
-        Some(libc::EFBIG) => "; they are in a sparse file of 4 GiB, which `ulimit -f` must allow",
-        _ => "",
-    };
-    format!("could not be given the tracer's tables: {cause}{hint}")
 }

@@ -4,6 +4,7 @@
 mod attach;
 #[cfg(target_arch = "x86_64")]
 mod borrow;
+mod coverage;
 mod ending;
 mod garbage_note;
 mod guarded;
@@ -11,6 +12,7 @@ pub(crate) mod guardian;
 mod launch;
 mod listener;
 mod member;
+mod obstacle;
 mod program;
 mod rest;
 #[cfg(target_arch = "x86_64")]

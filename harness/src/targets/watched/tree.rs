@@ -10,7 +10,8 @@ use std::time::Instant;
 use plateau_tracer::protocol::Message;
 
 use super::garbage_note::Garbage;
-use super::member::{Attached, Member, Obstacle};
+use super::member::{Attached, Member};
+use super::obstacle::Obstacle;
 use super::program::Contents;
 use crate::evidence::{HeapStats, Ledger, Reading, Record, RoundEnd, Sample, Work};
 use crate::sensors::gpu::{Devices, Use};

@@ -91,6 +91,22 @@ assert not runs
 }
 
 #[test]
+fn a_line_that_made_garbage_and_then_leaks_is_not_clean() {
+    let script = "import gc, time
+gc.set_threshold(10**9)
+kept = []
+for number in range(2000):
+    cycle = [bytearray(30_000)]
+    cycle.append(cycle)
+    kept.extend([cycle] * (number > 700))
+    time.sleep(0.002)
+";
+    let folder = Folder::new();
+    let ran = harness("watch -- python3").arg(folder.write("turning.py", script)).run();
+    assert!([1, 3].contains(&ran.code) && ran.out.contains("turning.py:5"), "{}", ran.out);
+}
+
+#[test]
 fn native_memory_that_only_garbage_points_to_is_still_a_leak() {
     let script = "import ctypes, gc, time
 gc.set_threshold(10**9)

@@ -3,7 +3,7 @@
 //! It reads only the slots that have changed, and keeps 12 bytes for each. All else is kept by group: the blocks of one
 //! site that the same reading first saw.
 
-use foldhash::{HashMap, HashMapExt};
+use foldhash::{HashMap, HashMapExt, HashSet};
 use plateau_tracer::Table;
 use plateau_tracer::sys::page_size;
 use plateau_tracer::table::{Block, Kind, Origin};
@@ -307,7 +307,7 @@ impl Census {
     /// found them to be garbage. Only those of sites that have made blocks since reading `active_since` go, and the slots
     /// of the others are left in `slots`.
     pub(super) fn discard(&mut self, slots: &mut Vec<u32>, examined: u32, active_since: u32) {
-        let mut found = HashMap::new();
+        let (mut found, mut waiting) = (HashMap::new(), HashSet::default());
         slots.retain(|slot| {
             let number = self.slots.get(*slot as usize).map_or(FREE, |seen| seen.group);
             let group = self
@@ -320,6 +320,7 @@ impl Census {
                 return false;
             };
             if site.last_born < active_since {
+                waiting.insert(group.key);
                 return true;
             }
             let (bytes, youngest) = found.entry(group.key).or_insert((0, 0));
@@ -329,7 +330,12 @@ impl Census {
             false
         });
         for (key, (bytes, youngest)) in found {
-            self.sites.entry(key).or_default().garbage.add(bytes, youngest);
+            self.sites.entry(key).or_default().garbage.add(bytes, youngest, examined);
+        }
+        for (_, site) in
+            self.sites.iter_mut().filter(|(key, site)| site.garbage.bytes > 0 && !waiting.contains(*key))
+        {
+            site.garbage.note_search(examined);
         }
     }
 

@@ -10,13 +10,27 @@ use crate::thresholds::{GARBAGE_REACH, LEAST_SURVIVING_COHORTS};
 pub(super) struct Garbage {
     /// All that has been found.
     pub bytes: u64,
-    /// The reading that first saw the youngest of it. Blocks as young as that may have been still in use.
-    youngest: u32,
+    /// Blocks from this reading on may be garbage that no search has seen, or that was still in use when one did.
+    first_untold: u32,
+    /// The last reading before the last search that found any.
+    last_found: u32,
 }
 
 impl Garbage {
-    pub fn add(&mut self, bytes: u64, youngest: u32) {
-        (self.bytes, self.youngest) = (self.bytes + bytes, self.youngest.max(youngest));
+    /// `youngest` is the reading that first saw the youngest of it.
+    pub fn add(&mut self, bytes: u64, youngest: u32, examined: u32) {
+        *self = Self {
+            bytes: self.bytes + bytes,
+            first_untold: self.first_untold.max(youngest),
+            last_found: examined,
+        };
+    }
+
+    /// If that search found none here, all that it saw is in use.
+    pub fn note_search(&mut self, examined: u32) {
+        if self.last_found < examined {
+            self.first_untold = self.first_untold.max(examined);
+        }
     }
 
     /// Of the blocks that were too young to tell or have been freed, as many count as survived among the older ones.
@@ -24,7 +38,7 @@ impl Garbage {
         if self.bytes == 0 {
             return;
         }
-        let is_told = |cohort: &Cohort| cohort.died.is_none() && cohort.born < self.youngest;
+        let is_told = |cohort: &Cohort| cohort.died.is_none() && cohort.born < self.first_untold;
         let survivors = || cohorts.iter().filter(|cohort| is_told(cohort) && cohort.born > 0);
         let kept: u64 = survivors().map(|cohort| cohort.bytes).sum();
         let share = if survivors().count() < LEAST_SURVIVING_COHORTS {
@@ -55,7 +69,7 @@ mod tests {
         let cohort = |born, bytes| Cohort { born, died: None, bytes, blocks: 1 };
         let mut cohorts =
             Vec::from_iter(survivors.map(|born| cohort(born, 10)).chain([cohort(5, 100), cohort(6, 100)]));
-        Garbage { bytes: garbage, youngest: 5 }.leave_out(&mut cohorts);
+        Garbage { bytes: garbage, first_untold: 5, last_found: 5 }.leave_out(&mut cohorts);
         cohorts.iter().map(|cohort| cohort.bytes).collect()
     }
 

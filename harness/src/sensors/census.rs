@@ -296,6 +296,11 @@ impl Census {
             .filter(|(_, group)| ![FREE, DISCARDED].contains(group))
     }
 
+    pub(super) fn is_of_a_site_that_frees(&self, slot: u32) -> bool {
+        let group = self.slots.get(slot as usize).and_then(|seen| self.groups.get(seen.group as usize));
+        group.and_then(|group| self.sites.get(&group.key)).is_some_and(|site| !site.dead.is_empty())
+    }
+
     /// Whether any of these slots has a block that was made during the work, after this reading.
     pub(super) fn has_any_born_after(&self, slots: &[u32], reading: u32) -> bool {
         let mut groups =

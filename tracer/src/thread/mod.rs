@@ -28,7 +28,7 @@ impl Inside {
     #[inline]
     pub fn enter() -> Option<Self> {
         #[cfg(not(target_arch = "x86_64"))]
-        [&STACK_PAGES, &BIRTHS].map(Local::key);
+        let _keys = [&STACK_PAGES, &BIRTHS].map(Local::key);
         (INSIDE.get() == 0).then(|| {
             INSIDE.set(1);
             Self(())

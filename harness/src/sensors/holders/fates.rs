@@ -19,6 +19,8 @@ pub(super) enum Fate {
     Cycle,
     /// It will be freed when the collector next goes through the whole heap.
     Garbage,
+    /// Only garbage points to it, and it goes with that only if a finalizer frees it.
+    Unowned,
 }
 
 pub(super) fn of_all(graph: &Graph, search: &Search, is_collector_on: bool) -> Vec<Fate> {
@@ -35,7 +37,9 @@ pub(super) fn of_all(graph: &Graph, search: &Search, is_collector_on: bool) -> V
         fates.spread(fates.objects(Fate::Lost, |_| true), Fate::Lost, Fate::Cycle);
         if is_collector_on {
             let spare = graph.all().filter(|node| is_spare(graph, search, *node));
-            garbage(graph, search).chain(spare).for_each(|node| fates.fates[node as usize] = Fate::Garbage);
+            garbage(graph, search)
+                .chain(spare.map(|node| (node, Fate::Garbage)))
+                .for_each(|(node, fate)| fates.fates[node as usize] = fate);
         }
         // Bindings keep a GPU's addresses in Python's integers, which do not look like pointers.
         fates.spread(
@@ -112,20 +116,10 @@ fn is_spare(graph: &Graph, search: &Search, node: NodeId) -> bool {
 
 /// Does on the graph what the collector would, among the nodes that nothing holds firmly. Counts of references show which
 /// of those are really in use, whatever stale pointers there are.
-fn garbage(graph: &Graph, search: &Search) -> impl Iterator<Item = NodeId> {
+fn garbage(graph: &Graph, search: &Search) -> impl Iterator<Item = (NodeId, Fate)> {
     let fate = |node| if search.reach_of(node) == Reach::Firm { Fate::Held } else { Fate::Cycle };
     let mut fates = Fates { graph, fates: graph.all().map(fate).collect() };
     fates.spread(fates.with_outside_references(Fate::Cycle, |_| true), Fate::Cycle, Fate::Held);
-
-    // ctypes frees nothing that it points to, so that may be a leak whatever becomes of the pointer.
-    let of_ctypes = graph
-        .all()
-        .filter(|node| graph.kind(*node).is_some_and(|kind| kind.is_of_ctypes))
-        .flat_map(|node| graph.edges(node));
-    let unowned = Vec::from_iter(
-        of_ctypes.copied().filter(|node| graph.role(*node) == Role::Native && !graph.is_pooled(*node)),
-    );
-    unowned.iter().for_each(|node| fates.fates[*node as usize] = Fate::Lost);
 
     // It sees no reference from an object that it does not look into, such as a NumPy array, so a cycle through one stays.
     // What hangs from a cycle that goes, goes with it.
@@ -152,15 +146,24 @@ fn garbage(graph: &Graph, search: &Search) -> impl Iterator<Item = NodeId> {
             .for_each(|fate| *fate = Fate::Garbage);
     }
 
+    // ctypes frees nothing that it points to, so that may be a leak whatever becomes of the pointer.
+    let of_ctypes = graph.all().filter(|node| graph.kind(*node).is_some_and(|kind| kind.is_of_ctypes));
+    let is_native = |node: &NodeId| graph.role(*node) == Role::Native && !graph.is_pooled(*node);
+    let mut pending = Vec::from_iter(of_ctypes.flat_map(|node| graph.edges(node)).copied());
+    while let Some(node) = pending.pop() {
+        if fates.fates[node as usize] == Fate::Garbage && is_native(&node) {
+            fates.fates[node as usize] = Fate::Unowned;
+            pending.extend(graph.edges(node));
+        }
+    }
+
     // A weak reference is usually dropped with what it refers to.
     let referent = |node: NodeId| {
         graph.kind(node).filter(|kind| kind.shape == Shape::Weak)?;
         graph.target(graph.python?.referent(&graph.object(node)?))
     };
-    graph.all().filter(move |node| {
-        [Some(*node), referent(*node)]
-            .iter()
-            .flatten()
-            .any(|node| fates.fates[*node as usize] == Fate::Garbage)
-    })
+    let is_garbage = |node: NodeId| fates.fates[node as usize] == Fate::Garbage;
+    let weak = Vec::from_iter(graph.all().filter(|node| referent(*node).is_some_and(is_garbage)));
+    weak.into_iter().for_each(|node| fates.fates[node as usize] = Fate::Garbage);
+    graph.all().zip(fates.fates).filter(|(_, fate)| matches!(fate, Fate::Garbage | Fate::Unowned))
 }

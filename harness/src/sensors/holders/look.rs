@@ -50,8 +50,9 @@ pub(super) struct Answer {
 pub(super) struct Found {
     /// For each site that was asked about, unless most of its blocks have been freed meanwhile.
     pub answers: Vec<Option<Answer>>,
-    /// The slots of the table.
+    /// The slots of the table that have blocks of these two fates.
     pub garbage: Vec<u32>,
+    pub unowned: Vec<u32>,
 }
 
 /// `sites` has some blocks of each. The process may run on meanwhile.
@@ -90,11 +91,12 @@ pub(super) fn look(heap: &Heap, sites: &[Vec<Block>]) -> Option<Found> {
         Some(Answer { fate, steps: common_start(ways), is_chain })
     };
     let answers = sites.iter().map(answer).collect();
-    let garbage = (0..graph.traced).filter(|node| fates[*node as usize] == Fate::Garbage);
-    let garbage =
-        garbage.filter_map(|node| Some(table.blocks.find(graph.addresses(node).start)?.0 as u32)).collect();
+    let [garbage, unowned] = [Fate::Garbage, Fate::Unowned].map(|fate| {
+        let nodes = (0..graph.traced).filter(|node| fates[*node as usize] == fate);
+        nodes.filter_map(|node| Some(table.blocks.find(graph.addresses(node).start)?.0 as u32)).collect()
+    });
     // Everything in a process that has ended reads as zeros, and would seem lost.
-    (process.status().is_some() && !mappings.all.is_empty()).then_some(Found { answers, garbage })
+    (process.status().is_some() && !mappings.all.is_empty()).then_some(Found { answers, garbage, unowned })
 }
 
 fn common_fate(fates: &[Fate]) -> Fate {

@@ -36,15 +36,18 @@ const QUICK: Duration = Duration::from_millis(100);
 /// Searches of a program that runs on take no more than this, and one part in so many of its time.
 const FREE_TIME: Duration = Duration::from_millis(500);
 const TIME_SHARE: u32 = 5;
+/// Garbage that has not been found is taken for a leak, so a small heap that has some gets more.
+const FREE_TIME_FOR_GARBAGE: Duration = Duration::from_secs(3);
 /// The first look sees few blocks and may settle nothing, so a second is due however slow the machine is.
 const FREE_LOOKS: u32 = 2;
 /// For growth of no more than this, even those must fit in that share. A block from before the tracer takes several times as
 /// long as one in its table.
 const LITTLE_BYTES: u64 = 256 << 10;
+const LEAST_COST: Duration = Duration::from_millis(30);
 const COST_OF_A_BLOCK: Duration = Duration::from_micros(1);
 const COST_OF_AN_OLDER_BLOCK: u64 = 3;
 /// The program waits for a search for this long, and for so much more for each million blocks, up to the most. Then it
-/// runs on beside it.
+/// runs on beside it until its next reading.
 const LEAST_WAIT: Duration = Duration::from_millis(100);
 const WAIT_FOR_A_MILLION: Duration = Duration::from_millis(55);
 const LONGEST_WAIT: Duration = Duration::from_millis(650);
@@ -65,6 +68,18 @@ pub(crate) enum Moment {
     AtRest,
 }
 
+impl Moment {
+    /// How long a program with so many blocks waits for a search at a time.
+    fn patience(self, blocks: u64) -> Duration {
+        match self {
+            Self::Running => (LEAST_WAIT + WAIT_FOR_A_MILLION.mul_f64(blocks as f64 / 1e6)).min(LONGEST_WAIT),
+            // A mark is a wait that the program has asked for, and its next may be its last.
+            Self::AtMark => LONGEST_WAIT,
+            Self::AtRest => Duration::MAX,
+        }
+    }
+}
+
 /// A search, with the sites that it asks about and what each had kept.
 struct Request {
     pid: u32,
@@ -75,6 +90,7 @@ struct Request {
     /// Whether the program has run on beside it.
     is_concurrent: bool,
     began: Instant,
+    expected_cost: Duration,
 }
 
 /// What a search found, and when it ended.
@@ -98,12 +114,18 @@ pub(crate) struct Holders {
 impl Holders {
     /// Looks, if sites that are not known at their present size have kept more than `least_bytes`.
     pub fn update(&mut self, heap: &Heap, census: &mut Census, least_bytes: u64, moment: Moment) {
-        self.wait(census, if moment == Moment::AtRest { Duration::MAX } else { Duration::ZERO });
-        let blocks = (*heap.table).as_ref().blocks.heap_blocks();
+        let (blocks, was_running) = ((*heap.table).as_ref().blocks.heap_blocks(), self.running.is_some());
+        // A program could end before its search does, so it waits again at each reading.
+        self.wait(census, moment.patience(blocks));
+        let expected_cost =
+            LEAST_COST + COST_OF_A_BLOCK * (blocks + COST_OF_AN_OLDER_BLOCK * heap.older_blocks) as u32;
+        let is_for_garbage = self.makes_garbage && expected_cost < FREE_TIME;
+        let allowed = if is_for_garbage { FREE_TIME_FOR_GARBAGE } else { FREE_TIME } + heap.age / TIME_SHARE;
         // Time that was saved up is not spent all at once.
-        let has_time = (self.looks < FREE_LOOKS || self.spent < FREE_TIME + heap.age / TIME_SHARE)
+        let has_time = !was_running
+            && (self.looks < FREE_LOOKS || self.spent < allowed)
             && self.last.is_none_or(|(end, cost)| cost < FREE_TIME + 2 * end.elapsed());
-        if blocks > MAX_BLOCKS || self.running.is_some() || moment != Moment::AtRest && !has_time {
+        if blocks > MAX_BLOCKS || moment != Moment::AtRest && !has_time {
             return;
         }
         let (began, kept) = (Instant::now(), census.kept(moment == Moment::AtRest, self.unconfirmed.1));
@@ -120,10 +142,8 @@ impl Holders {
         let is_much = new as f64
             >= (GROWTH_IF_QUICK - 1.0) * census.garbage().map(|(_, bytes)| bytes).sum::<u64>() as f64;
         let news = news.max(if self.makes_garbage && is_much { new } else { 0 });
-        let expected_cost = COST_OF_A_BLOCK * (blocks + COST_OF_AN_OLDER_BLOCK * heap.older_blocks) as u32;
-        let is_worth_it = news > LITTLE_BYTES
-            || moment != Moment::Running
-            || self.spent + expected_cost < FREE_TIME + heap.age / TIME_SHARE;
+        let is_worth_it =
+            news > LITTLE_BYTES || moment != Moment::Running || self.spent + expected_cost < allowed;
         if news <= least_bytes || !is_worth_it {
             return;
         }
@@ -140,6 +160,7 @@ impl Holders {
             moment,
             is_concurrent: false,
             began,
+            expected_cost,
         };
         if moment == Moment::AtRest {
             return self.learn(request, (look::look(heap, &samples), Instant::now()), census);
@@ -150,10 +171,7 @@ impl Holders {
             .is_ok()
         {
             self.running = Some((request, receiver));
-            let patience = (LEAST_WAIT + WAIT_FOR_A_MILLION.mul_f64(blocks as f64 / 1e6)).min(LONGEST_WAIT);
-            // A mark is a wait that the program has asked for, and its next may be its last.
-            let patience = if moment == Moment::AtMark { LONGEST_WAIT } else { patience };
-            self.wait(census, patience.saturating_sub(began.elapsed()));
+            self.wait(census, moment.patience(blocks).saturating_sub(began.elapsed()));
         }
     }
 
@@ -175,8 +193,9 @@ impl Holders {
     }
 
     fn learn(&mut self, request: Request, (found, end): Outcome, census: &mut Census) {
-        let cost = end - request.began;
-        (self.looks, self.spent, self.last) = (self.looks + 1, self.spent + cost, Some((end, cost)));
+        // A busy machine gets as many searches as an idle one.
+        let (cost, counted) = (end - request.began, (end - request.began).min(request.expected_cost));
+        (self.looks, self.spent, self.last) = (self.looks + 1, self.spent + counted, Some((end, counted)));
         let outcome = found
             .as_ref()
             .map_or("it was given up".into(), |found| format!("{} blocks are garbage", found.garbage.len()));
@@ -185,7 +204,9 @@ impl Holders {
             request.pid,
             cost.as_secs_f64()
         );
-        let Some(Found { answers, mut garbage }) = found else { return };
+        let Some(Found { answers, mut garbage, unowned }) = found else { return };
+        // A site that has freed blocks before has a finalizer for them.
+        garbage.extend(unowned.into_iter().filter(|slot| census.is_of_a_site_that_frees(*slot)));
         self.makes_garbage = census.has_any_born_after(&garbage, self.unconfirmed.1);
         let mut answers = answers.into_iter();
         for (key, bytes) in request.sites {
@@ -215,7 +236,7 @@ impl Holders {
             Fate::Lost => Some(Holding::Lost),
             Fate::LostReference => Some(Holding::LostReference),
             Fate::Cycle => Some(Holding::Cycle),
-            Fate::Unknown | Fate::Garbage => None,
+            Fate::Unknown | Fate::Garbage | Fate::Unowned => None,
         }
     }
 }

@@ -118,6 +118,9 @@ impl Observer {
                     || self.followers.get(&pid).is_some_and(|follower| follower.schedule.is_at_work())
                 {
                     tree.find_holders_in(pid);
+                    self.followers
+                        .entry(pid)
+                        .and_modify(|follower| follower.schedule.on_resuming(tree.seconds()));
                 }
             }
             _ => {}

@@ -152,6 +152,11 @@ impl Schedule {
         paused_since.map_or(0.0, |_| self.cost)
     }
 
+    /// It has stood still until now, so it is not idle.
+    pub fn on_resuming(&mut self, seconds: f64) {
+        self.last.seconds = seconds;
+    }
+
     /// Whether it has been doing the same for long enough to be judged.
     pub fn is_at_work(&self) -> bool {
         self.readings > LEAST_UNMARKED_READINGS && !self.is_loading_code && !self.is_gentle

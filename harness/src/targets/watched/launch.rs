@@ -17,7 +17,6 @@ use super::listener::{Listener, Waiting};
 use super::tree::Tree;
 use crate::named::named_enum;
 use crate::sensors::jvm;
-use crate::sensors::process::Process;
 use crate::targets::hunt::{Guard, Halt};
 
 const SHIM: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/shim.so"));
@@ -104,6 +103,7 @@ impl Target {
     fn visit(mut self, drives_itself: bool) -> Result<Self> {
         use super::attach::{attach, wait_for};
         use super::obstacle::{Obstacle, no_table};
+        use crate::sensors::process::Process;
         let listener = Listener::bind()?;
         self.messages = listener.serve(self.tree.clone(), drives_itself)?;
         let visit = |pid: u32| {

@@ -159,6 +159,25 @@ fn a_busy_loop_before_the_main_work_is_start_up_only_if_it_is_brief() {
 }
 
 #[test]
+fn a_load_whose_last_blocks_fall_after_a_reading_is_start_up() {
+    let verdict = |later: &[f64], bytes: f64| {
+        let mut program = Program::new(100);
+        (0..350).for_each(|tenth| program.keep(1, f64::from(tenth) / 10.0, None, 10_000.0));
+        later.iter().for_each(|time| program.keep(1, *time, None, bytes));
+        let mut evidence = closely_read(&program, Mode::NoMarks);
+        for reading in &mut record(&mut evidence).readings {
+            reading.live_blocks = (reading.seconds.min(35.0) * 5000.0) as u64;
+            reading.known_frames = if reading.seconds > 35.0 { 1001 } else { 1000 };
+        }
+        judge(&evidence, Settings::default()).verdict
+    };
+    assert_eq!(verdict(&[], 0.0), Verdict::Clean);
+    assert_eq!(verdict(&[36.5], 10_000.0), Verdict::Clean);
+    // The same line goes on keeping, at a pace too slow to add up to much of the load.
+    assert_ne!(verdict(&Vec::from_iter((36..100).map(f64::from)), 1000.0), Verdict::Clean);
+}
+
+#[test]
 fn a_leak_that_is_freed_at_the_end_is_still_a_leak() {
     let mut program = Program::new(100);
     (0..80).for_each(|request| program.keep(1, f64::from(request), Some(80.0), 1e6));

@@ -4,8 +4,8 @@ use std::ops::Range;
 
 use crate::evidence::{Boundary, Cohort, Reading, Record, Site, Unit};
 use crate::thresholds::{
-    FINEST_STEP, LEAST_MARKED_READINGS, LEAST_UNMARKED_READINGS, LOADING, NEW_PHASE, READINGS_IN_FLIGHT,
-    SHUTDOWN, SMALLEST_PHASE, novelty,
+    FINEST_STEP, LEAST_MARKED_READINGS, LEAST_UNMARKED_READINGS, LOADING, NEGLIGIBLE, NEW_PHASE,
+    READINGS_IN_FLIGHT, SHUTDOWN, SMALLEST_PHASE, novelty,
 };
 
 /// Some readings of a record, along one measure of progress.
@@ -164,7 +164,7 @@ fn is_loading(record: &Record, stretch: &Range<usize>) -> bool {
     keeps_much && is_outlasted && has_stopped(record, stretch)
 }
 
-/// Whether most of what a stretch kept came from sites that keep nothing later. A leak goes on.
+/// Whether most of what a stretch kept came from sites that keep next to nothing later. A leak goes on.
 fn has_stopped(record: &Record, stretch: &Range<usize>) -> bool {
     let kept = |site: &Site, readings: Range<usize>| -> u64 {
         let is_kept = |cohort: &&Cohort| {
@@ -175,8 +175,10 @@ fn has_stopped(record: &Record, stretch: &Range<usize>) -> bool {
     };
     let (own, later) =
         (stretch.start + 1..stretch.end, stretch.end + 1..record.readings.len() - READINGS_IN_FLIGHT);
-    let (stopped, going): (Vec<&Site>, _) =
-        record.sites.iter().partition(|site| kept(site, later.clone()) == 0);
+    // A load does not end on a reading, so its last few blocks may fall after the stretch.
+    let has_ended =
+        |site: &&Site| kept(site, later.clone()) as f64 <= NEGLIGIBLE * kept(site, own.clone()) as f64;
+    let (stopped, going): (Vec<&Site>, _) = record.sites.iter().partition(has_ended);
     let total = |sites: Vec<&Site>| sites.into_iter().map(|site| kept(site, own.clone())).sum::<u64>();
     total(stopped) >= total(going)
 }

@@ -22,14 +22,8 @@ impl Drop for Running {
 
 impl Running {
     fn busy(folder: &Folder, flags: &[&str], arguments: &[&str]) -> Self {
-        let (source, program) = (folder.write("busy.c", include_str!("busy.c")), folder.path("busy"));
-        Command::new("cc")
-            .args(["-O2", "-march=native", "-pthread"])
-            .args(flags)
-            .arg(source)
-            .args(["-ldl", "-o"])
-            .arg(&program)
-            .exits(0);
+        let flags = [&["-O2", "-march=native", "-pthread", "-ldl"], flags].concat();
+        let program = folder.compile(folder.write("busy.c", include_str!("busy.c")), &flags, "busy");
         Self(
             Command::new(program)
                 .args(arguments)

@@ -1,7 +1,5 @@
 //! Device memory, against stand-ins for NVIDIA's libraries.
 
-use std::process::Command;
-
 use serde_json::Value;
 
 use crate::support::{Folder, Run, causes, finding, harness, line_of};
@@ -21,7 +19,7 @@ fn watch(libraries: &[&str], arguments: &str, code: i32) -> Value {
     let folder = Folder::new();
     let source = folder.write("nvml.c", include_str!("stand_in_nvml.c"));
     for name in libraries {
-        Command::new("cc").args(["-shared", "-fPIC"]).arg(&source).arg("-o").arg(folder.path(name)).exits(0);
+        folder.compile(source.clone(), &["-shared", "-fPIC"], name);
     }
     // An empty file hides a real library.
     if libraries.len() == 1 {
@@ -58,13 +56,7 @@ const CLIENT: &str = include_str!("gpu_client.c");
 fn watch_client(way: &str, fate: &str, code: i32) -> Value {
     let folder = Folder::new();
     let compile = |flags: &str, name: &str, source: &str, output: &str| {
-        let mut cc = Command::new("cc");
-        cc.args(flags.split(' '))
-            .arg(folder.write(name, source))
-            .arg("-ldl")
-            .arg("-o")
-            .arg(folder.path(output));
-        cc.exits(0)
+        folder.compile(folder.write(name, source), &Vec::from_iter(flags.split(' ').chain(["-ldl"])), output)
     };
     compile("-shared -fPIC", "cuda.c", include_str!("stand_in_cuda.c"), "libcuda.so.1");
     compile("-shared -fPIC", "nvml.c", include_str!("stand_in_nvml.c"), "libnvidia-ml.so.1");

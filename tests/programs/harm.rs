@@ -13,16 +13,8 @@ const HARNESS: &str = env!("CARGO_BIN_EXE_harness");
 
 /// It is bound at once, since the loader's own lazy binding would overflow its small stacks.
 fn fragile(folder: &Folder, flags: &[&str]) -> PathBuf {
-    let (source, program) =
-        (folder.write("fragile.c", SOURCE), folder.path(&format!("fragile{}", flags.concat())));
-    Command::new("cc")
-        .args(["-O1", "-g", "-fPIE", "-pie", "-Wl,-z,now"])
-        .args(flags)
-        .arg(source)
-        .arg("-o")
-        .arg(&program)
-        .exits(0);
-    program
+    let all = [&["-O1", "-g", "-fPIE", "-pie", "-Wl,-z,now"], flags].concat();
+    folder.compile(folder.write("fragile.c", SOURCE), &all, &format!("fragile{}", flags.concat()))
 }
 
 #[track_caller]
@@ -183,13 +175,8 @@ int main(void) {
 }
 ";
     let folder = Folder::new();
-    Command::new("cc")
-        .arg("-g")
-        .arg(folder.write("deep.c", source))
-        .arg("-o")
-        .arg(folder.path("deep"))
-        .exits(0);
-    let report = harness("watch --json - --").arg(folder.path("deep")).json(1);
+    let program = folder.compile(folder.write("deep.c", source), &["-g"], "deep");
+    let report = harness("watch --json - --").arg(program).json(1);
     let stack = finding(&report, "leak")["stack"].to_string();
     assert!(stack.contains("deep.c:8") && !stack.contains("deep.c:7"), "{stack}");
 }

@@ -12,15 +12,11 @@ const SOURCE: &str = include_str!("subject.c");
 
 /// Optimised, so without frame pointers.
 pub fn compile(folder: &Folder, flags: &[&str]) -> PathBuf {
-    let (source, program) = (folder.write("subject.c", SOURCE), folder.path("subject"));
-    Command::new("cc")
-        .args(["-O2", "-g", "-pthread"])
-        .args(flags)
-        .arg(source)
-        .arg("-o")
-        .arg(&program)
-        .exits(0);
-    program
+    folder.compile(
+        folder.write("subject.c", SOURCE),
+        &[&["-O2", "-g", "-pthread"], flags].concat(),
+        "subject",
+    )
 }
 
 fn watch(options: &str, program: &PathBuf, arguments: &str, code: i32) -> Value {

@@ -165,6 +165,13 @@ impl Folder {
         fs::read_to_string(self.path(name)).unwrap()
     }
 
+    /// Builds a C program or library, and gives its path.
+    #[track_caller]
+    pub fn compile(&self, source: PathBuf, flags: &[&str], output: &str) -> PathBuf {
+        Command::new("cc").arg(source).args(flags).arg("-o").arg(self.path(output)).exits(0);
+        self.path(output)
+    }
+
     pub fn model(&self, blueprint: &Blueprint) -> PathBuf {
         self.write("model.gguf", model_bytes(blueprint))
     }

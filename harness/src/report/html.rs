@@ -26,7 +26,6 @@ impl Report {
         let page = context! {
             verdict => self.verdict.name(),
             headline => self.headline(),
-            failure => self.failure.as_deref().filter(|failure| failure.contains('\n')),
             accounts => Serde(self.accounts(false)),
             facts => Serde(self.facts(false)),
             notes => Serde(&self.notes),

@@ -36,7 +36,6 @@ fn list(items: impl Iterator<Item = String>) -> String {
 impl Report {
     pub fn to_markdown(&self) -> String {
         let mut blocks = vec![format!("## {}: {}", self.verdict, escape(&self.headline()))];
-        blocks.extend(self.failure.as_deref().filter(|failure| failure.contains('\n')).map(fenced));
         for account in self.accounts(false) {
             blocks.push(format!("**{}**: {}", account.name, escape(account.summary)));
             blocks.extend(

@@ -43,6 +43,20 @@ fn answers_fit_a_schema() {
 }
 
 #[test]
+fn dates_and_times_are_ones_that_exist() {
+    let server = serve("");
+    for (format, pattern, only) in [
+        ("date", "^(0000|1900|2000|2023)-02-29", "2000-02-29"),
+        ("date", "^000[01]-03-03", "0001-03-03"),
+        ("time", "^23:59:(59|60)Z", "23:59:59Z"),
+        ("date-time", "^202[34]-02-29T12:00:(00|60)Z", "2024-02-29T12:00:00Z"),
+    ] {
+        let schema = json!({"type": "string", "format": format, "pattern": pattern});
+        assert_eq!(server.samples(json!({"json_schema": schema})), vec![json!(only).to_string(); 8]);
+    }
+}
+
+#[test]
 fn answers_fit_a_gbnf_grammar() {
     let server = serve("");
     let is_nested =

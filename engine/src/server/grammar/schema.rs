@@ -11,6 +11,13 @@ const BYTES_PER_PATTERN_BYTE: usize = 2500;
 /// Unbounded white space lets a model that would rather not go on fill its whole answer with it.
 const WHITESPACE: &str = r"\x20|\n[\x20\t]{0,24}";
 const COMBINERS: [&str; 3] = ["$ref", "anyOf", "oneOf"];
+/// llguidance's formats allow the year 0, 29 February in any year, and a 60th second in any minute, all of which
+/// Python's parsers refuse. These patterns say only what is needed to rule those out.
+const REAL_DAY: &str = concat!(
+    "(([1-9]...|0[1-9]..|00[1-9].|000[1-9])-(0[^2]-..|1.-..|02-[01].|02-2[0-8])",
+    "|(..(0[48]|[2468][048]|[13579][26])|(0[48]|[2468][048]|[13579][26])00)-02-29)",
+);
+const REAL_SECOND: &str = "..:..:[0-5]";
 
 /// What decides the cost of compiling schemas, which llguidance's own limits do not bound.
 #[derive(Default)]
@@ -70,6 +77,7 @@ pub(super) fn expression(schema: Value, weight: &mut Weight) -> Result<String, S
     if !is_combined {
         for_each_schema(&mut schema, &mut close);
     }
+    for_each_schema(&mut schema, &mut narrow_format);
     schema["x-guidance"] = json!({"whitespace_pattern": WHITESPACE});
     Ok(format!("%json {schema}"))
 }
@@ -82,6 +90,18 @@ fn close(schema: &mut Map<String, Value>) {
     let are_listed = required.all(|name| name.as_str().is_some_and(|name| properties.contains_key(name)));
     if are_listed && !schema.contains_key("minProperties") {
         schema.entry("additionalProperties").or_insert(false.into());
+    }
+}
+
+fn narrow_format(schema: &mut Map<String, Value>) {
+    let pattern = match schema.get("format").and_then(Value::as_str) {
+        Some("date") => format!("^{REAL_DAY}"),
+        Some("time") => format!("^{REAL_SECOND}"),
+        Some("date-time") => format!("^{REAL_DAY}.{REAL_SECOND}"),
+        _ => return,
+    };
+    if let Value::Array(all) = schema.entry("allOf").or_insert(json!([])) {
+        all.push(json!({"pattern": pattern}));
     }
 }
 

@@ -136,9 +136,11 @@ fn drafts_grow_when_they_are_right_and_vanish_when_they_are_refused_or_the_batch
     assert_eq!(tally(engine(None), &constant, 12), [600, 0, 0]);
 
     // The draft model is sure of a token that a high temperature hardly ever takes.
+    // How long its drafts would be depends on how the kernels round, so each is one token and `tried` counts steps.
+    let engine = Engine::with_draft(&model, Some(&model), &Options { draft_max: 1, ..options }).unwrap();
     let [steps, tried, _] =
-        tally(engine(Some(&model)), &sampled(Sampling { temperature: 100.0, ..Sampling::default() }), 1);
-    assert!(steps > 590 && (1..150).contains(&tried), "{steps} {tried}");
+        tally(engine, &sampled(Sampling { temperature: 100.0, ..Sampling::default() }), 1);
+    assert!(steps > 590 && (1..100).contains(&tried), "{steps} {tried}");
 }
 
 #[test]

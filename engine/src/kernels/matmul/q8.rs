@@ -21,19 +21,26 @@ pub(super) struct Q8Weights {
     quants: [u8; BLOCK * BLOCK],
 }
 
+/// The bits that are flipped in the file's bytes, for each half of a block's columns.
+type Flips = [u8; 2];
+const BIASED: Flips = [BYTE_BIAS; 2];
+const NEGATED_HALF: Flips = [BYTE_BIAS, !BYTE_BIAS];
+
 impl Q8Weights {
-    fn pack(source: &[u8], row: usize, strip: &mut [Self]) {
+    fn pack(source: &[u8], row: usize, strip: &mut [Self], flips: Flips) {
         for (block, [low, high, quants @ ..]) in strip.iter_mut().zip(source.as_chunks::<{ 2 + BLOCK }>().0) {
             block.scales.as_flattened_mut()[row] = f16::from_le_bytes([*low, *high]);
             for (group, columns) in quants.as_chunks::<4>().0.iter().enumerate() {
-                block.quants.as_chunks_mut().0[group * BLOCK + row] = columns.map(|quant| quant ^ BYTE_BIAS);
+                let flip = flips[4 * group / LANES];
+                block.quants.as_chunks_mut().0[group * BLOCK + row] = columns.map(|quant| quant ^ flip);
             }
         }
     }
 
-    fn unpack(&self, row: usize) -> [f32; BLOCK] {
+    fn unpack(&self, row: usize, flips: Flips) -> [f32; BLOCK] {
         let scale = self.scales.as_flattened()[row].to_f32();
-        let quant = |column: usize| self.quants[(column / 4 * BLOCK + row) * 4 + column % 4] ^ BYTE_BIAS;
+        let quant =
+            |column: usize| self.quants[(column / 4 * BLOCK + row) * 4 + column % 4] ^ flips[column / LANES];
         std::array::from_fn(|column| scale * f32::from(quant(column) as i8))
     }
 }
@@ -76,11 +83,11 @@ impl Format for Q8Quads {
     type Input = ByteBlock;
 
     fn pack(_: DType, source: &[u8], row: usize, strip: &mut [Q8Weights]) {
-        Q8Weights::pack(source, row, strip);
+        Q8Weights::pack(source, row, strip, BIASED);
     }
 
     fn unpack(block: &Q8Weights, row: usize, _: usize) -> [f32; BLOCK] {
-        block.unpack(row)
+        block.unpack(row, BIASED)
     }
 
     #[inline(always)]
@@ -123,6 +130,9 @@ impl Format for Q8Quads {
 /// Activations go in groups of four, scaled so that neither a group's positive bytes nor its negative ones add up to
 /// more than 128. Their sum with any weights then fits. A group's scale is a whole multiple of the row's, and is
 /// applied by the instruction that has to widen the sum anyway.
+///
+/// Four activations of one sign would get a coarse scale. So the second half of each block is negated on both sides: its
+/// weights are stored as 127 minus their value, and an offset that all activations share cancels within each group.
 pub(super) struct Q8Narrow;
 
 /// Group `n` is columns `2n` and `2n + 1` of each half.
@@ -139,13 +149,20 @@ pub(super) struct GroupedBlock {
 
 /// Rounding adds up to a half for each of four.
 const GROUP_LIMIT: f32 = 126.0;
-/// Eight groups × 256 × 128 × 8,191 is just below 2³¹.
-const MULTIPLE_LIMIT: f32 = 8190.0;
+/// Eight groups × 256 × 128 × 8,191 is just below 2³¹, and fitting a multiple to its bytes adds less than 2% to it.
+const MULTIPLE_LIMIT: f32 = 8000.0;
 
 /// The sum of each lane's group, of those values that are positive.
 #[inline(always)]
 fn positive_sums<S: Simd>(s: S, [low, high]: [S::F; 2]) -> S::F {
     let sums = s.add(s.max(low, s.splat(0.0)), s.max(high, s.splat(0.0)));
+    s.add(sums, s.swap_pairs(sums))
+}
+
+/// The dot product of each lane's group.
+#[inline(always)]
+fn group_dots<S: Simd>(s: S, a: [S::F; 2], b: [S::F; 2]) -> S::F {
+    let sums = s.mul_add(a[0], b[0], s.mul(a[1], b[1]));
     s.add(sums, s.swap_pairs(sums))
 }
 
@@ -157,19 +174,22 @@ impl Encoding for GroupedBlock {
         let row_scale = step(largest_magnitude(s, row), GROUP_LIMIT * MULTIPLE_LIMIT / 4.0);
         let (inverse, zero) = (s.splat(row_scale.recip()), s.splat(0.0));
         for ([low, high], block) in row.as_chunks().0.iter().zip(tile) {
-            let [low, high] = [s.mul(s.load(low), inverse), s.mul(s.load(high), inverse)];
+            let [low, high] = [s.mul(s.load(low), inverse), s.mul(s.load(high), s.sub(zero, inverse))];
             let larger =
                 s.max(positive_sums(s, [low, high]), positive_sums(s, [s.sub(zero, low), s.sub(zero, high)]));
             let ceiling = round(s, s.mul_add(larger, s.splat(GROUP_LIMIT.recip()), s.splat(0.5)));
-            let multiples = s.max(ceiling, s.splat(1.0));
-            let shrink = s.div(s.splat(1.0), multiples);
-            let [low, high] = [round(s, s.mul(low, shrink)), round(s, s.mul(high, shrink))];
-            let total = s.sum_lanes(s.mul(s.add(low, high), multiples));
+            let shrink = s.div(s.splat(1.0), s.max(ceiling, s.splat(1.0)));
+            let bytes = [round(s, s.mul(low, shrink)), round(s, s.mul(high, shrink))];
+            // The multiple that fits the rounded bytes best, by least squares, takes a quarter off their squared error.
+            let squares = s.max(group_dots(s, bytes, bytes), s.splat(1.0));
+            let multiples = round(s, s.div(group_dots(s, [low, high], bytes), squares));
+            let low_total = s.sum_lanes(s.mul(bytes[0], multiples)) as i32;
+            let high_total = s.sum_lanes(s.mul(bytes[1], multiples)) as i32;
             let [multiples, _]: [_; 2] = bytemuck::cast(s.round_i16(s.unzip(multiples, multiples)[0]));
             block[token] = Self {
-                quads: bytemuck::cast([s.round_i8(low), s.round_i8(high)]),
+                quads: bytemuck::cast([s.round_i8(bytes[0]), s.round_i8(bytes[1])]),
                 multiples,
-                start: (total * -f32::from(BYTE_BIAS)) as i32,
+                start: -128 * low_total - 127 * high_total,
                 row_scale,
             };
         }
@@ -186,11 +206,11 @@ impl Format for Q8Narrow {
     type Input = GroupedBlock;
 
     fn pack(_: DType, source: &[u8], row: usize, strip: &mut [Q8Weights]) {
-        Q8Weights::pack(source, row, strip);
+        Q8Weights::pack(source, row, strip, NEGATED_HALF);
     }
 
     fn unpack(block: &Q8Weights, row: usize, _: usize) -> [f32; BLOCK] {
-        block.unpack(row)
+        block.unpack(row, NEGATED_HALF)
     }
 
     #[inline(always)]

@@ -48,6 +48,7 @@ pub mod cli;
 #[cfg(feature = "cli")]
 mod compare;
 mod evidence;
+mod halt;
 mod investigate;
 mod judge;
 mod named;
@@ -55,6 +56,8 @@ mod names;
 #[cfg(feature = "cli")]
 mod plan;
 mod printable;
+#[cfg(feature = "cli")]
+mod process;
 pub mod report;
 #[doc(hidden)]
 pub mod sensors;

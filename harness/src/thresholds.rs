@@ -2,7 +2,7 @@
 //!
 //! Shares are of the judged part of a run, which is called its window.
 
-// The tolerance: growth over the window, at the pace of its late part, that counts as none. It is zero
+// The tolerance: growth over the window, at the rate of its late part, that counts as none. It is zero
 // for blocks that are read while a native program stands still.
 
 /// An interpreter's small caches, and the buffers of a program that is running while it is read, take this
@@ -48,7 +48,7 @@ pub fn novelty(known_frames: u64) -> u64 {
 
 // The course of a curve.
 
-/// The early share that may still be warming up, and says nothing of the pace.
+/// The early share that may still be warming up, and says nothing of the rate.
 pub const WARM_UP: f64 = 1.0 / 3.0;
 /// A plateau must last as long as the rise before it.
 pub const PLATEAU: f64 = 0.5;
@@ -58,8 +58,8 @@ pub const PLATEAU_WITH_EVICTION: f64 = 1.0 / 3.0;
 pub const LONGEST_WAITS: f64 = 3.0;
 /// Steps within this factor of each other count as the same kind.
 pub const ALIKE_STEPS: f64 = 4.0;
-/// Growth is steady if its later pace keeps this share of its earlier one. A cache that fills slows down.
-pub const STEADY_PACE: f64 = 0.75;
+/// Growth is steady if its later rate keeps this share of its earlier one. A cache that fills slows down.
+pub const STEADY_RATE: f64 = 0.75;
 /// A list or a table is at least this large by the time that it is worth naming.
 pub const SMALLEST_CONTAINER: u64 = 512;
 /// A buffer that follows the largest input sets a few records by chance, but not this many.
@@ -103,15 +103,15 @@ pub const GPU_ROUNDING: u64 = 2;
 pub const GPU_SEGMENT_BYTES: u64 = 20 << 20;
 /// One block for each leaked thread, of up to this size, is its name or its closure.
 pub const THREAD_RECORD_BYTES: u64 = 64;
-/// Sites that rise steadily speak for their line if they have this share of its pace.
+/// Sites that rise steadily speak for their line if they have this share of its rate.
 pub const MAJORITY: f64 = 2.0 / 3.0;
 /// A change of less than this share of a rise does not alter its shape.
 pub const NEGLIGIBLE: f64 = 0.02;
 /// A cache counts its entries and not their overhead, so it may pass its cap by this factor.
 pub const CAP_SLACK: f64 = 1.25;
-/// A control still shows growth if it keeps this share of the pace. Entries of a cache that is asked the same
+/// A control still shows growth if it keeps this share of the rate. Entries of a cache that is asked the same
 /// things again still come and go a little, by the order in which requests arrive.
-pub const PACE_IN_CONTROL: f64 = 1.0 / 3.0;
+pub const RATE_IN_CONTROL: f64 = 1.0 / 3.0;
 
 // How long the harness drives a subject.
 

@@ -4,6 +4,8 @@
 //! When it is preloaded it keeps no thread and no descriptor, so the program's own counts stay its own.
 
 mod allocator;
+#[cfg(target_arch = "x86_64")]
+mod attach;
 mod exec;
 mod files;
 mod gpu;
@@ -14,8 +16,6 @@ mod operators;
 mod python;
 mod session;
 mod symbols;
-#[cfg(target_arch = "x86_64")]
-mod visit;
 
 use std::ffi::{CStr, c_char};
 use std::sync::atomic::AtomicBool;
@@ -74,7 +74,7 @@ unsafe impl Host for Shim {
             Some(block) => python::safe_point::note_freed(&block),
             None => {
                 _ = shared()
-                    .filter(|shared| shared.has(Flag::Visited))
+                    .filter(|shared| shared.has(Flag::Attached))
                     .map(|shared| shared.older_freed.fetch_add(1, Relaxed))
             }
         }

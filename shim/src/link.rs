@@ -21,7 +21,7 @@ unsafe extern "C" {
 
 const CANCEL_DISABLE: c_int = 1;
 
-/// A harness that has been stopped must not hold up a process that it only visits for longer than this.
+/// A harness that has been stopped must not hold up a process that it has only attached to for longer than this.
 const LONGEST_WAIT: Duration = Duration::from_secs(2);
 
 static HARNESS: AtomicPtr<SocketAddr> = AtomicPtr::new(std::ptr::null_mut());

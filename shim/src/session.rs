@@ -21,7 +21,7 @@ const LEAST_BLOCK_BYTES: usize = 256;
 /// When this process was forked, if it is waiting to get a table; otherwise 0.
 static FORKED_AT: AtomicU64 = AtomicU64::new(0);
 static BYTES_SINCE_FORK: AtomicUsize = AtomicUsize::new(0);
-/// The address of its descriptor, or 0 in a visit.
+/// The address of its descriptor, or 0 under `--attach`.
 static MAIN_THREAD: AtomicUsize = AtomicUsize::new(0);
 /// These are found out once, since a child that is being traced from inside `malloc` should ask the loader nothing.
 static HAS_OWN_MALLOC: AtomicBool = AtomicBool::new(false);
@@ -44,14 +44,14 @@ pub fn prepare() {
 
 extern "C" fn before_fork() {
     #[cfg(target_arch = "x86_64")]
-    crate::visit::before_fork();
+    crate::attach::before_fork();
     modules::before_fork();
 }
 
 extern "C" fn in_parent() {
     modules::after_fork_in_parent();
     #[cfg(target_arch = "x86_64")]
-    crate::visit::after_fork(false);
+    crate::attach::after_fork(false);
 }
 
 /// A child starts with an empty table: what it inherits is not growth of its own.
@@ -60,7 +60,7 @@ extern "C" fn in_child() {
     python::safe_point::forget_request();
     thread::forget_births();
     #[cfg(target_arch = "x86_64")]
-    crate::visit::after_fork(true);
+    crate::attach::after_fork(true);
     if !symbols::is_loaded_late() {
         BYTES_SINCE_FORK.store(0, Relaxed);
         FORKED_AT.store(milliseconds(), Relaxed);

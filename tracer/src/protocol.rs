@@ -32,7 +32,7 @@ pub enum Topic {
     Prepared,
     /// The number is a descriptor of a file in memory that it has written, and is about to close.
     Closing,
-    /// From a process that is visited. The visit lasts as long as the connection.
+    /// From a process that is attached to. Tracing lasts as long as the connection.
     Lifeline,
 }
 
@@ -100,7 +100,7 @@ pub enum Flag {
     /// Much of its heap is older than its table, as after a fork.
     Late,
     /// It was running before the shim was loaded.
-    Visited,
+    Attached,
     /// The program has turned Python's collector off.
     CollectorOff,
 }
@@ -144,7 +144,7 @@ pub struct Header {
     pub collected: Collected,
     /// What an interpreter has mapped for its pools since the table began.
     pub pool_bytes: AtomicI64,
-    /// In a visit, how many blocks from before it have been freed.
+    /// Under `--attach`, how many blocks from before it have been freed.
     pub older_freed: AtomicU64,
 }
 

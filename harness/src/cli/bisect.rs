@@ -13,9 +13,9 @@ use super::watch::Watched;
 use crate::bisect::{Outcome, Outcomes};
 use crate::judge::Verdict;
 use crate::printable::printable;
+use crate::process::{End, Guarded};
 use crate::report::Report;
 use crate::targets::Hunt;
-use crate::targets::watched::{End, Guarded};
 
 const PLACE: &str = "{version}";
 

@@ -14,5 +14,5 @@ pub(crate) use record::{
 };
 pub use sample::{ClassChange, HeapStats, RoundEnd, Sample, SizeClass, Throughput};
 pub(crate) use stacks::{Code, Frame, FrameId, StackId, Stacks};
-pub(crate) use trial::{Evidence, Experiment, Gap, Trial};
+pub(crate) use trial::{Evidence, Experiment, InconclusiveReason, Trial};
 pub use work::{Phase, Unit, Work};

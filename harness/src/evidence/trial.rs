@@ -31,7 +31,7 @@ pub(crate) struct Trial {
 
 /// A reason why a run cannot be clean.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
-pub(crate) enum Gap {
+pub(crate) enum InconclusiveReason {
     /// The subject failed, or the run was interrupted.
     Unfinished,
     /// The tracer's tables were full so many times.
@@ -67,7 +67,7 @@ pub(crate) struct Evidence {
     pub trials: Vec<Trial>,
     pub stacks: Stacks,
     /// Those that the sensors know of. The judge finds others.
-    pub gaps: Vec<Gap>,
+    pub reasons: Vec<InconclusiveReason>,
 }
 
 impl Evidence {

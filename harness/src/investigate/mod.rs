@@ -3,8 +3,8 @@
 #[cfg(test)]
 mod tests;
 
-use crate::evidence::{Evidence, Experiment, Gap, Trial, Work};
-use crate::judge::{Case, Judgement, Trend, Verdict};
+use crate::evidence::{Evidence, Experiment, InconclusiveReason, Trial, Work};
+use crate::judge::{Case, Direction, Judgement, Verdict};
 use crate::thresholds::{CAP_SLACK, FURTHEST, Horizon, LEAST_REQUESTS, LEAST_ROUNDS, MOST_LEAKED_HANDLES};
 
 /// What a target allows.
@@ -59,7 +59,7 @@ pub(crate) fn next(
 #[cfg(feature = "cli")]
 pub(crate) fn wants_more_load(scope: &Scope, trial: &Trial, judgement: &Judgement) -> bool {
     use crate::thresholds::{LEAST_MARKED_READINGS, LOAD_SHARES};
-    let open = || judgement.findings.iter().filter(|case| case.trend != Trend::Level);
+    let open = || judgement.findings.iter().filter(|case| case.direction != Direction::Level);
     let (grown, rounds) = (open().map(|case| case.bytes).sum::<u64>(), trial.work.rounds);
     let [when_flat, when_steady, when_undecided] =
         LOAD_SHARES.map(|share| trial.seconds < share * scope.budget_seconds);
@@ -72,15 +72,15 @@ pub(crate) fn wants_more_load(scope: &Scope, trial: &Trial, judgement: &Judgemen
         _ if open().any(|case| case.verdict() == Verdict::Leak) => when_steady,
         _ if open().next().is_some() => when_undecided || rounds < 3 * LEAST_ROUNDS,
         _ if is_noisy(trial, judgement) => when_undecided,
-        _ if judgement.faint.iter().any(|case| case.trend == Trend::Rising) => when_steady,
+        _ if judgement.below_tolerance.iter().any(|case| case.direction == Direction::Rising) => when_steady,
         _ => when_flat,
     }
 }
 
 /// Whether its swings rule out `clean`. More readings find more of its troughs, which bound growth more closely.
 fn is_noisy(trial: &Trial, judgement: &Judgement) -> bool {
-    judgement.gaps.iter().any(|gap| {
-        matches!(*gap, Gap::Noise { workload, experiment, .. } if (workload, experiment) == (trial.workload, trial.experiment))
+    judgement.reasons.iter().any(|reason| {
+        matches!(*reason, InconclusiveReason::Noise { workload, experiment, .. } if (workload, experiment) == (trial.workload, trial.experiment))
     })
 }
 
@@ -155,7 +155,7 @@ impl Inquiry<'_> {
         let Horizon { requests, budget_share, .. } = self.scope.horizon;
         let share = budget_share * self.scope.budget_seconds;
         let open = Self::cases(&self.judgement.findings, trial.workload, Experiment::NewInputs)
-            .filter(|case| case.trend != Trend::Level);
+            .filter(|case| case.direction != Direction::Level);
         let grown: u64 = open.clone().map(|case| case.bytes).sum();
         let has_many_handles =
             open.clone().any(|case| case.source.is_count() && case.blocks > MOST_LEAKED_HANDLES);
@@ -167,14 +167,14 @@ impl Inquiry<'_> {
             trial.work.rounds >= LEAST_ROUNDS && (self.is_reached(&trial.work) || trial.seconds >= share);
         let can_go_further = trial.work.requests < FURTHEST * requests;
         if open.clone().next().is_some() {
-            let is_undecided = open.clone().any(|case| case.trend == Trend::Undecided);
+            let is_undecided = open.clone().any(|case| case.direction == Direction::Undecided);
             return !is_past_horizon || is_undecided && can_go_further || self.can_pass_cap(trial, grown);
         }
 
         // What is merely faint or noisy must leave time for the other workloads.
         let fair_share = (self.seconds_left + trial.seconds) / (self.waiting().count() + 2) as f64;
-        let mut faint = Self::cases(&self.judgement.faint, trial.workload, Experiment::NewInputs);
-        if (faint.any(|case| case.trend == Trend::Rising) || is_noisy(trial, self.judgement))
+        let mut faint = Self::cases(&self.judgement.below_tolerance, trial.workload, Experiment::NewInputs);
+        if (faint.any(|case| case.direction == Direction::Rising) || is_noisy(trial, self.judgement))
             && !self.is_reached(&trial.work)
             && trial.seconds < fair_share
         {

@@ -3,7 +3,7 @@
 use fastrand::Rng;
 
 use super::{Scope, Step, next};
-use crate::evidence::{Evidence, Experiment, Gap, Runtime, Trial, Work};
+use crate::evidence::{Evidence, Experiment, InconclusiveReason, Runtime, Trial, Work};
 use crate::judge::simulator::{Mode, Program};
 use crate::judge::{Cause, Judgement, Settings, Verdict, judge};
 use crate::thresholds::SERVER_HORIZON;
@@ -126,8 +126,8 @@ fn a_trial_whose_swings_could_hide_a_leak_goes_on_as_far_as_the_horizon_and_its_
         let mut evidence = Evidence::planning(["steady", "tiny"].into_iter());
         let work = Work { rounds: requests, requests, ..Work::default() };
         evidence.trials.push(Trial { workload: Some(0), experiment, work, seconds, records: Vec::new() });
-        let noise = Gap::Noise { bytes: 1 << 30, workload: Some(noisy_workload), experiment };
-        let judgement = Judgement { gaps: vec![noise], ..judge(&evidence, Settings::default()) };
+        let noise = InconclusiveReason::Noise { bytes: 1 << 30, workload: Some(noisy_workload), experiment };
+        let judgement = Judgement { reasons: vec![noise], ..judge(&evidence, Settings::default()) };
         matches!(next(&scope(600.0), &evidence, &judgement, 600.0 - seconds, true), Some(Step::Continue(_)))
     };
     assert_eq!(

@@ -1,11 +1,11 @@
-//! Suspects that are at one line of the user's code, grouped and weighed against the tolerance.
+//! Candidates that are at one line of the user's code, grouped and weighed against the tolerance.
 
 use std::collections::BTreeMap;
 
+use super::candidates::{Candidate, Source, Tolerance};
 use super::cause::{Cause, Verdict};
-use super::curve::{self, Caution, Trend};
-use super::survivors::outgrown_container;
-use super::suspects::{Source, Suspect, Tolerance};
+use super::history::outgrown_container;
+use super::trend::{self, Direction, TrendParameters};
 use super::unit::{phase_of_births, unit_of_births, unit_of_phase, unit_of_readings};
 use super::window::Window;
 use crate::evidence::{Birth, Experiment, FrameId, Phase, Quantity, Record, StackId, Stacks, Unit};
@@ -24,11 +24,11 @@ pub(crate) struct Share {
 #[derive(Debug, Clone)]
 pub(crate) struct Case {
     pub source: Source,
-    pub trend: Trend,
+    pub direction: Direction,
     /// `None` while the evidence does not settle it.
     pub cause: Option<Cause>,
     /// Still open, but within the tolerance.
-    pub is_faint: bool,
+    pub is_below_tolerance: bool,
     /// It was still rising when the program went on to a longer phase.
     pub is_of_an_earlier_phase: bool,
     /// As many blocks from before the tracer went as it kept, so it may be a full cache that replaces them.
@@ -49,7 +49,7 @@ pub(crate) struct Case {
     pub over_cap: Option<u64>,
 
     pub bytes: u64,
-    /// What it would have kept at its late pace, if most of its bytes came early.
+    /// What it would have kept at its late rate, if most of its bytes came early.
     pub late_bytes: Option<u64>,
     /// Blocks, mappings, threads or descriptors.
     pub blocks: u64,
@@ -82,7 +82,7 @@ pub(crate) struct Case {
 impl Case {
     pub fn verdict(&self) -> Verdict {
         match self.cause.filter(|_| self.under_cap.is_none()) {
-            _ if self.is_faint => Verdict::Clean,
+            _ if self.is_below_tolerance => Verdict::Clean,
             cause => cause.map_or(Verdict::Inconclusive, Cause::verdict),
         }
     }
@@ -97,8 +97,8 @@ impl Case {
     }
 }
 
-/// Where the suspects of one window come from.
-pub(super) struct Scene<'a> {
+/// Where the candidates of one window come from.
+pub(super) struct Context<'a> {
     pub record: &'a Record,
     pub window: &'a Window,
     pub unit: Unit,
@@ -113,22 +113,22 @@ pub(super) fn line(stacks: &Stacks, stack: StackId) -> Option<FrameId> {
     stacks.path(stack).first().copied()
 }
 
-fn pace(suspects: &[Suspect]) -> f64 {
-    suspects.iter().map(|suspect| suspect.course.pace).sum()
+fn rate(candidates: &[Candidate]) -> f64 {
+    candidates.iter().map(|candidate| candidate.trend.rate).sum()
 }
 
-/// One late step has a high pace, but counts for no more than it is.
-fn exceeds(open: &[Suspect], tolerance: f64) -> bool {
-    pace(open) > tolerance && open.iter().map(Suspect::bytes).sum::<f64>() >= tolerance
+/// One late step has a high rate, but counts for no more than it is.
+fn exceeds(open: &[Candidate], tolerance: f64) -> bool {
+    rate(open) > tolerance && open.iter().map(Candidate::bytes).sum::<f64>() >= tolerance
 }
 
-impl Scene<'_> {
-    pub fn cases(&self, suspects: Vec<Suspect>) -> Vec<Case> {
-        let mut by_source: BTreeMap<Source, BTreeMap<_, Vec<Suspect>>> = BTreeMap::new();
-        for suspect in suspects {
-            let line = suspect.stack.and_then(|stack| line(self.stacks, stack));
-            let object = suspect.gauge.filter(|_| line.is_none()).and_then(|gauge| gauge.object.as_deref());
-            by_source.entry(suspect.source).or_default().entry((line, object)).or_default().push(suspect);
+impl Context<'_> {
+    pub fn cases(&self, candidates: Vec<Candidate>) -> Vec<Case> {
+        let mut by_source: BTreeMap<Source, BTreeMap<_, Vec<Candidate>>> = BTreeMap::new();
+        for candidate in candidates {
+            let line = candidate.stack.and_then(|stack| line(self.stacks, stack));
+            let object = candidate.gauge.filter(|_| line.is_none()).and_then(|gauge| gauge.object.as_deref());
+            by_source.entry(candidate.source).or_default().entry((line, object)).or_default().push(candidate);
         }
         by_source
             .into_iter()
@@ -136,47 +136,50 @@ impl Scene<'_> {
             .collect()
     }
 
-    fn of_source<'a>(&self, source: Source, lines: impl Iterator<Item = Vec<Suspect<'a>>>) -> Vec<Case> {
+    fn of_source<'a>(&self, source: Source, lines: impl Iterator<Item = Vec<Candidate<'a>>>) -> Vec<Case> {
         let tolerance = self.tolerance.for_source(source);
-        let (mut cases, mut faint) = (Vec::new(), Vec::new());
-        for mut suspects in lines {
+        let (mut cases, mut below_tolerance) = (Vec::new(), Vec::new());
+        for mut candidates in lines {
             // The page cache is no leak however it goes.
             let is_page_cache = source == Source::Gauge(Quantity::MappedFile);
             // The table of a cache that is full stopped doubling when the cache did.
-            let full: f64 = suspects
+            let full: f64 = candidates
                 .iter()
-                .filter(|suspect| suspect.evicts && !suspect.course.is_open())
-                .map(Suspect::bytes)
+                .filter(|candidate| candidate.evicts && !candidate.trend.is_open())
+                .map(Candidate::bytes)
                 .sum();
-            let late = curve::index_at(&self.window.progress, 1.0 - PLATEAU_WITH_EVICTION);
-            let is_its_table = |suspect: &Suspect| {
-                suspect.kept[late] == suspect.bytes() && suspect.bytes() * (DWARFED as f64) < full
+            let late = trend::index_at(&self.window.progress, 1.0 - PLATEAU_WITH_EVICTION);
+            let is_its_table = |candidate: &Candidate| {
+                candidate.kept[late] == candidate.bytes() && candidate.bytes() * (DWARFED as f64) < full
             };
-            let is_open =
-                |suspect: &mut Suspect| suspect.course.is_open() && !is_page_cache && !is_its_table(suspect);
-            let open = Vec::from_iter(suspects.extract_if(.., is_open));
+            let is_open = |candidate: &mut Candidate| {
+                candidate.trend.is_open() && !is_page_cache && !is_its_table(candidate)
+            };
+            let open = Vec::from_iter(candidates.extract_if(.., is_open));
             if exceeds(&open, tolerance) {
-                cases.push(self.case(&open, self.trend(&open)));
+                cases.push(self.case(&open, self.direction(&open)));
             } else {
-                suspects.extend(open.iter().cloned());
-                faint.extend(Some(open).filter(|open| !open.is_empty()));
+                candidates.extend(open.iter().cloned());
+                below_tolerance.extend(Some(open).filter(|open| !open.is_empty()));
             }
-            cases.extend(self.bounded(source, suspects));
+            cases.extend(self.bounded(source, candidates));
         }
         // Growth can be spread too thinly to count at any one line.
-        let all = faint.concat();
-        if exceeds(&all, tolerance) && cases.iter().all(|case| case.trend == Trend::Level) {
-            cases.push(self.case(&all, self.trend(&all)));
+        let all = below_tolerance.concat();
+        if exceeds(&all, tolerance) && cases.iter().all(|case| case.direction == Direction::Level) {
+            cases.push(self.case(&all, self.direction(&all)));
         } else {
             cases.extend(
-                faint.iter().map(|open| Case { is_faint: true, ..self.case(open, self.trend(open)) }),
+                below_tolerance
+                    .iter()
+                    .map(|open| Case { is_below_tolerance: true, ..self.case(open, self.direction(open)) }),
             );
         }
         cases
     }
 
     /// A case for what rose and then stopped, if that is worth telling.
-    fn bounded(&self, source: Source, mut suspects: Vec<Suspect>) -> Option<Case> {
+    fn bounded(&self, source: Source, mut candidates: Vec<Candidate>) -> Option<Case> {
         let least = match source {
             Source::Heap | Source::Mapping | Source::Gpu(_) | Source::Gauge(Quantity::SharedFiles) => {
                 (NOTABLE * self.tolerance.blocks).max(NOTABLE_BYTES)
@@ -189,67 +192,83 @@ impl Scene<'_> {
             Source::Gauge(_) => return None,
         };
         // What was there for the last readings alone is work in flight.
-        let settled = curve::index_at(&self.window.progress, 1.0 - PLATEAU);
-        suspects
-            .retain(|suspect| suspect.kept[settled] > 0.0 || suspect.follows_largest_call || suspect.evicts);
-        let gain: f64 = suspects
+        let settled = trend::index_at(&self.window.progress, 1.0 - PLATEAU);
+        candidates.retain(|candidate| {
+            candidate.kept[settled] > 0.0 || candidate.follows_largest_call || candidate.evicts
+        });
+        let gain: f64 = candidates
             .iter()
-            .map(|suspect| {
-                suspect.kept[settled].max(if suspect.follows_largest_call { suspect.bytes() } else { 0.0 })
+            .map(|candidate| {
+                candidate.kept[settled].max(if candidate.follows_largest_call {
+                    candidate.bytes()
+                } else {
+                    0.0
+                })
             })
             .sum();
-        (gain >= least as f64 && gain > 0.0).then(|| self.case(&suspects, Trend::Level))
+        (gain >= least as f64 && gain > 0.0).then(|| self.case(&candidates, Direction::Level))
     }
 
-    fn kept(&self, suspects: &[Suspect]) -> Vec<f64> {
-        (0..self.window.len()).map(|index| suspects.iter().map(|suspect| suspect.kept[index]).sum()).collect()
+    fn kept(&self, candidates: &[Candidate]) -> Vec<f64> {
+        (0..self.window.len())
+            .map(|index| candidates.iter().map(|candidate| candidate.kept[index]).sum())
+            .collect()
     }
 
     /// Sites that each step now and then may be steady together.
-    fn trend(&self, open: &[Suspect]) -> Trend {
+    fn direction(&self, open: &[Candidate]) -> Direction {
         let rising: f64 = open
             .iter()
-            .filter(|suspect| suspect.course.trend == Trend::Rising)
-            .map(|suspect| suspect.course.pace)
+            .filter(|candidate| candidate.trend.direction == Direction::Rising)
+            .map(|candidate| candidate.trend.rate)
             .sum();
         let are_steady_together = || {
             let last = self.window.len() - 1 - self.window.in_flight;
-            let caution =
-                Caution { plateau: PLATEAU, may_be_one_buffer: true, epoch_readings: 1, least_noise: 0.0 };
+            let parameters = TrendParameters {
+                plateau: PLATEAU,
+                may_be_one_buffer: true,
+                epoch_readings: 1,
+                least_noise: 0.0,
+            };
             // An estimate is straight by construction.
-            let is_estimate = |suspect: &&Suspect| suspect.course.is_estimate;
-            let estimated: f64 = open.iter().filter(is_estimate).map(|suspect| suspect.course.pace).sum();
-            let course =
-                curve::staircase(&self.window.until(last).progress, &self.kept(open)[..=last], caution);
-            course.trend == Trend::Rising
-                && !open.iter().any(|suspect| suspect.is_freed)
-                && estimated <= (1.0 - MAJORITY) * pace(open)
+            let is_estimate = |candidate: &&Candidate| candidate.trend.is_estimate;
+            let estimated: f64 = open.iter().filter(is_estimate).map(|candidate| candidate.trend.rate).sum();
+            let trend =
+                trend::staircase(&self.window.until(last).progress, &self.kept(open)[..=last], parameters);
+            trend.direction == Direction::Rising
+                && !open.iter().any(|candidate| candidate.is_freed)
+                && estimated <= (1.0 - MAJORITY) * rate(open)
         };
-        if rising >= MAJORITY * pace(open) || open.len() > 1 && are_steady_together() {
-            Trend::Rising
+        if rising >= MAJORITY * rate(open) || open.len() > 1 && are_steady_together() {
+            Direction::Rising
         } else {
-            Trend::Undecided
+            Direction::Undecided
         }
     }
 
-    pub fn case(&self, suspects: &[Suspect], trend: Trend) -> Case {
+    pub fn case(&self, candidates: &[Candidate], direction: Direction) -> Case {
         // A cache that was partly full at the first reading is as large as all that it holds.
-        let bytes = |suspect: &Suspect| {
-            if trend == Trend::Level && suspect.evicts { suspect.level } else { suspect.bytes() }
+        let bytes = |candidate: &Candidate| {
+            if direction == Direction::Level && candidate.evicts {
+                candidate.level
+            } else {
+                candidate.bytes()
+            }
         };
-        let total = |figure: &dyn Fn(&Suspect) -> f64| suspects.iter().map(figure).sum::<f64>() as u64;
+        let total = |figure: &dyn Fn(&Candidate) -> f64| candidates.iter().map(figure).sum::<f64>() as u64;
         let main =
-            suspects.iter().max_by(|a, b| bytes(a).total_cmp(&bytes(b))).expect("a case has a suspect");
-        let share = |suspect: &Suspect| Some(Share { stack: suspect.stack?, bytes: bytes(suspect) as u64 });
-        let mut shares = Vec::from_iter(suspects.iter().filter_map(share));
+            candidates.iter().max_by(|a, b| bytes(a).total_cmp(&bytes(b))).expect("a case has a candidate");
+        let share =
+            |candidate: &Candidate| Some(Share { stack: candidate.stack?, bytes: bytes(candidate) as u64 });
+        let mut shares = Vec::from_iter(candidates.iter().filter_map(share));
         shares.sort_by_key(|share| std::cmp::Reverse(share.bytes));
 
-        let sites = suspects.iter().filter_map(|suspect| suspect.site);
+        let sites = candidates.iter().filter_map(|candidate| candidate.site);
         let containers = sites.filter_map(|site| {
             Some(Share { stack: site.stack, bytes: outgrown_container(site, self.window)? })
         });
 
-        let (kept, first) = (self.kept(suspects), self.window.readings[0].work);
+        let (kept, first) = (self.kept(candidates), self.window.readings[0].work);
         let births: &[Birth] = main.site.map_or(&[], |site| &site.births);
         let first_cohort = main
             .site
@@ -263,19 +282,19 @@ impl Scene<'_> {
         };
         let per = Some(()).filter(|()| self.unit == Unit::Request).and_then(|()| fitted());
         let per = per.filter(|unit| self.window.span(*unit) > 0.0).unwrap_or(self.unit);
-        let half = curve::index_at(&self.window.progress, 1.0 - PLATEAU);
+        let half = trend::index_at(&self.window.progress, 1.0 - PLATEAU);
         let replaced =
             self.window.readings[self.window.len() - 1].older_freed - self.window.readings[half].older_freed;
-        let late_blocks = total(&|suspect| suspect.blocks) as f64 * (1.0 - self.window.progress[half]);
+        let late_blocks = total(&|candidate| candidate.blocks) as f64 * (1.0 - self.window.progress[half]);
         let may_replace = main.site.is_some()
-            && trend == Trend::Rising
+            && direction == Direction::Rising
             && replaced > 0
             && replaced as f64 >= MAJORITY * late_blocks;
         Case {
             source: main.source,
-            trend: if may_replace { Trend::Undecided } else { trend },
+            direction: if may_replace { Direction::Undecided } else { direction },
             cause: None,
-            is_faint: false,
+            is_below_tolerance: false,
             is_of_an_earlier_phase: false,
             is_cut_short: false,
             may_replace,
@@ -289,12 +308,12 @@ impl Scene<'_> {
             under_cap: None,
             over_cap: None,
             bytes: if main.source.is_count() { 0 } else { total(&bytes) },
-            late_bytes: Some(pace(suspects) as u64)
-                .filter(|pace| trend == Trend::Rising && pace * DWARFED < total(&bytes)),
-            blocks: total(&|suspect| suspect.blocks),
-            level: total(&|suspect| suspect.level),
+            late_bytes: Some(rate(candidates) as u64)
+                .filter(|rate| direction == Direction::Rising && rate * DWARFED < total(&bytes)),
+            blocks: total(&|candidate| candidate.blocks),
+            level: total(&|candidate| candidate.level),
             purged_bytes: None,
-            container: containers.max_by_key(|share| share.bytes).filter(|_| trend != Trend::Level),
+            container: containers.max_by_key(|share| share.bytes).filter(|_| direction != Direction::Level),
             shares,
             object: main.gauge.and_then(|gauge| gauge.object.clone()),
             processes: self.record.process.iter().cloned().collect(),
@@ -307,7 +326,7 @@ impl Scene<'_> {
             seconds: self.window.span(Unit::Second),
             kept,
             progress: self.window.progress.clone(),
-            wait: main.course.wait,
+            wait: main.trend.wait,
         }
     }
 }

@@ -1,23 +1,27 @@
-//! Naming a case's cause, from its trend and from what the control runs showed beside it.
+//! Naming a case's cause, from its direction and from what the control runs showed beside it.
 
+use super::candidates::{self, Candidate, Source};
 use super::cases::{Case, line};
 use super::cause::Cause;
-use super::curve::{self, Trend};
-use super::suspects::{self, Source, Suspect};
+use super::trend::{self, Direction};
 use super::window::{self, Window};
 use crate::evidence::{Evidence, Experiment, Quantity, Site, Stacks, Trial, Unit};
-use crate::thresholds::{LONGEST_WAITS, MANY_STEPS, PACE_IN_CONTROL, WARM_UP};
+use crate::thresholds::{LONGEST_WAITS, MANY_STEPS, RATE_IN_CONTROL, WARM_UP};
 
 /// The same line or gauge in each process of a control.
-fn counterparts<'a>(case: &Case, control: &'a Trial, stacks: &Stacks) -> Vec<(Window, Option<Suspect<'a>>)> {
+fn counterparts<'a>(
+    case: &Case,
+    control: &'a Trial,
+    stacks: &Stacks,
+) -> Vec<(Window, Option<Candidate<'a>>)> {
     let place = |stack| (line(stacks, stack), stacks.allocator(stack));
     let places = std::collections::BTreeSet::from_iter(case.shares.iter().map(|share| place(share.stack)));
     let counterpart = |record: &'a crate::evidence::Record| {
         let part = window::parts(record).pop()?;
-        let suspect = match case.source {
-            Source::Gauge(_) => suspects::gauges(record, &part).into_iter().find(|suspect| {
-                suspect.source == case.source
-                    && suspect.stack.is_none_or(|stack| places.contains(&place(stack)))
+        let candidate = match case.source {
+            Source::Gauge(_) => candidates::gauges(record, &part).into_iter().find(|candidate| {
+                candidate.source == case.source
+                    && candidate.stack.is_none_or(|stack| places.contains(&place(stack)))
             }),
             // Entries of a cache move between the callers that store them, so those count together.
             _ => {
@@ -25,10 +29,10 @@ fn counterparts<'a>(case: &Case, control: &'a Trial, stacks: &Stacks) -> Vec<(Wi
                     site.gpu.is_some() == case.source.is_on_a_gpu() && places.contains(&place(site.stack))
                 };
                 let sites = Vec::from_iter(record.sites.iter().filter(is_alike));
-                (!sites.is_empty()).then(|| suspects::of_sites(&sites, part.for_sites()))
+                (!sites.is_empty()).then(|| candidates::of_sites(&sites, part.for_sites()))
             }
         };
-        Some((part.for_sites().clone(), suspect))
+        Some((part.for_sites().clone(), candidate))
     };
     control.records.iter().filter_map(counterpart).collect()
 }
@@ -37,35 +41,40 @@ fn counterparts<'a>(case: &Case, control: &'a Trial, stacks: &Stacks) -> Vec<(Wi
 fn rises_in(case: &Case, control: &Trial, stacks: &Stacks) -> Option<bool> {
     let counterparts = counterparts(case, control, stacks);
     let requests = counterparts.iter().map(|(window, _)| window.span(Unit::Request)).reduce(f64::max)?;
-    let grown = || counterparts.iter().filter_map(|(_, suspect)| suspect.as_ref());
-    let (gain, share) = (grown().map(Suspect::bytes).sum::<f64>(), requests / case.span.1);
-    let (steps, first_gain) = (curve::steps(&case.kept), case.kept[case.kept.len() - 1]);
-    let (has_risen, needed) = match (control.experiment, case.trend) {
+    let grown = || counterparts.iter().filter_map(|(_, candidate)| candidate.as_ref());
+    let (gain, share) = (grown().map(Candidate::bytes).sum::<f64>(), requests / case.span.1);
+    let (steps, first_gain) = (trend::steps(&case.kept), case.kept[case.kept.len() - 1]);
+    let (has_risen, needed) = match (control.experiment, case.direction) {
         (Experiment::Repeats, _) => {
-            let keeps_pace = gain >= PACE_IN_CONTROL * first_gain * share;
+            let keeps_rising = gain >= RATE_IN_CONTROL * first_gain * share;
             let needed = (LONGEST_WAITS * case.wait).min(1.0);
-            let has_risen = |suspect: &Suspect| {
-                let is_steady = suspect.course.trend == Trend::Rising && suspect.kept.len() > MANY_STEPS;
-                keeps_pace && (is_steady || suspect.course.is_open() && share >= needed)
+            let has_risen = |candidate: &Candidate| {
+                let is_steady =
+                    candidate.trend.direction == Direction::Rising && candidate.kept.len() > MANY_STEPS;
+                keeps_rising && (is_steady || candidate.trend.is_open() && share >= needed)
                     || is_steady && share >= 1.0
             };
             // A slower rise may be a leak under a cache, or another cache filling. Only a control as long
             // as the first trial tells.
-            let is_creeping = grown().any(|suspect| suspect.course.trend == Trend::Rising);
+            let is_creeping = grown().any(|candidate| candidate.trend.direction == Direction::Rising);
             (grown().any(has_risen), if is_creeping { 1.0 } else { needed })
         }
         // A buffer may double once more for a batch that is one token larger. A cache fills by steps.
-        (_, Trend::Level) => {
-            let has_steps = grown().any(|suspect| curve::steps(&suspect.kept).len() >= steps.len().min(2));
+        (_, Direction::Level) => {
+            let has_steps =
+                grown().any(|candidate| trend::steps(&candidate.kept).len() >= steps.len().min(2));
             (
-                has_steps && gain >= PACE_IN_CONTROL * first_gain,
+                has_steps && gain >= RATE_IN_CONTROL * first_gain,
                 steps.last().map_or(0.0, |last| case.progress[*last]),
             )
         }
-        (_, trend) => {
-            let needed =
-                if trend == Trend::Rising { (LONGEST_WAITS * case.wait).clamp(WARM_UP, 1.0) } else { 1.0 };
-            (gain > 0.0 && gain >= PACE_IN_CONTROL * first_gain * share, needed)
+        (_, direction) => {
+            let needed = if direction == Direction::Rising {
+                (LONGEST_WAITS * case.wait).clamp(WARM_UP, 1.0)
+            } else {
+                1.0
+            };
+            (gain > 0.0 && gain >= RATE_IN_CONTROL * first_gain * share, needed)
         }
     };
     (has_risen || share >= needed).then_some(has_risen)
@@ -75,15 +84,16 @@ fn rises_in(case: &Case, control: &Trial, stacks: &Stacks) -> Option<bool> {
 pub(super) fn name(case: &mut Case, evidence: &Evidence) {
     let control = |experiment| rises_in(case, evidence.trial(case.workload, experiment)?, &evidence.stacks);
     let is_controlled = case.experiment == Experiment::NewInputs
-        && !case.is_faint
+        && !case.is_below_tolerance
         && !case.source.is_count()
         && !matches!(
             case.source,
             Source::Gauge(Quantity::Touched | Quantity::MappedFile | Quantity::StrayFiles)
         );
     if is_controlled {
-        let repeats = Some(Experiment::Repeats).filter(|_| case.trend == Trend::Rising).and_then(control);
-        let needs_largest = case.trend != Trend::Rising || repeats == Some(false);
+        let repeats =
+            Some(Experiment::Repeats).filter(|_| case.direction == Direction::Rising).and_then(control);
+        let needs_largest = case.direction != Direction::Rising || repeats == Some(false);
         let largest = Some(Experiment::LargestFirst).filter(|_| needs_largest).and_then(control);
         case.missing_control = match () {
             _ if needs_largest => largest.is_none().then_some(Experiment::LargestFirst),
@@ -99,28 +109,28 @@ fn cause(case: &Case) -> Option<Cause> {
     let is_mapping = matches!(case.source, Source::Mapping | Source::Gauge(AddressSpace | Unexplained));
     // A program that drives itself allows no control, so its steady growth is a leak as far as can be told.
     let repeats = case.rises_on_repeats.or((case.experiment == Experiment::Observed).then_some(true));
-    match (case.source, case.trend, repeats, case.rises_after_largest) {
+    match (case.source, case.direction, repeats, case.rises_after_largest) {
         _ if case.is_of_an_earlier_phase => None,
         (Source::Gauge(MappedFile), ..) => Some(Cause::PageCache),
-        (Source::Gauge(Touched), Trend::Level, ..) => Some(Cause::FirstTouch),
+        (Source::Gauge(Touched), Direction::Level, ..) => Some(Cause::FirstTouch),
         // A buffer that is still being touched may be an arena with a leak inside, or may yet be reused.
         (Source::Gauge(Touched | StrayFiles), ..) => None,
-        (_, Trend::Rising, ..) if case.source.is_count() && case.experiment != Experiment::Survey => {
+        (_, Direction::Rising, ..) if case.source.is_count() && case.experiment != Experiment::Survey => {
             Some(Cause::ResourceLeak)
         }
-        (_, Trend::Rising, Some(true), _) | (_, Trend::Rising, _, Some(true))
+        (_, Direction::Rising, Some(true), _) | (_, Direction::Rising, _, Some(true))
             if case.source.is_on_a_gpu() =>
         {
             Some(Cause::GpuLeak)
         }
-        (_, Trend::Rising, Some(true), _) | (_, Trend::Rising, _, Some(true)) if is_mapping => {
+        (_, Direction::Rising, Some(true), _) | (_, Direction::Rising, _, Some(true)) if is_mapping => {
             Some(Cause::MappingLeak)
         }
-        (_, Trend::Rising, Some(true), _) => Some(Cause::Leak),
+        (_, Direction::Rising, Some(true), _) => Some(Cause::Leak),
         (.., Some(false)) => Some(Cause::HighWater),
-        (_, Trend::Rising, Some(false), Some(true)) => Some(Cause::GrowingCache),
-        (_, Trend::Level, ..) if case.follows_largest_call => Some(Cause::HighWater),
-        (_, Trend::Level, ..) => Some(Cause::BoundedCache),
+        (_, Direction::Rising, Some(false), Some(true)) => Some(Cause::GrowingCache),
+        (_, Direction::Level, ..) if case.follows_largest_call => Some(Cause::HighWater),
+        (_, Direction::Level, ..) => Some(Cause::BoundedCache),
         _ => None,
     }
 }

@@ -3,10 +3,10 @@
 use std::cmp::Reverse;
 use std::collections::BTreeSet;
 
+use super::candidates::Source;
 use super::cases::{Case, Share};
 use super::cause::{Cause, Verdict};
-use super::curve::Trend;
-use super::suspects::Source;
+use super::trend::Direction;
 use crate::evidence::{Code, Experiment, FrameId, Quantity, Stacks};
 use crate::thresholds::{DWARFED, GPU_ROUNDING, GPU_SEGMENT_BYTES, THREAD_RECORD_BYTES};
 
@@ -45,7 +45,7 @@ fn is_leaked_threads(case: &Case) -> bool {
 /// Blocks on a GPU come with small records on the host, and the GPU's total shows them a second time.
 fn belongs_to_gpu_blocks(case: &Case, main: &Case, stacks: &Stacks) -> bool {
     let is_no_worse = case.verdict() <= main.verdict();
-    let is_alike = (case.trend == Trend::Level) == (main.trend == Trend::Level);
+    let is_alike = (case.direction == Direction::Level) == (main.direction == Direction::Level);
     match (main.source, case.source) {
         (Source::Gpu(_), Source::Gauge(Quantity::Device)) => {
             is_no_worse
@@ -63,7 +63,7 @@ fn belongs_to_gpu_blocks(case: &Case, main: &Case, stacks: &Stacks) -> bool {
 /// Whether `case` is only another view of `main`, or goes with it.
 fn belongs_to(case: &Case, main: &Case, stacks: &Stacks) -> bool {
     use Quantity::{AddressSpace, Resident, Touched, Unexplained};
-    let is_open = |case: &Case| case.trend != Trend::Level;
+    let is_open = |case: &Case| case.direction != Direction::Level;
     if is_leaked_threads(main) && is_open(case) {
         // A thread's stack, its name, or the closure that it runs.
         let is_one_for_each = case.blocks == main.blocks && case.bytes <= THREAD_RECORD_BYTES * case.blocks;
@@ -124,8 +124,8 @@ fn absorb(main: &mut Case, other: Case, stacks: &Stacks) {
     );
 }
 
-/// Merges the cases of one trial. A list of pointers grows too little to count, so it is sought among the `faint`.
-pub(super) fn within_trial(mut cases: Vec<Case>, faint: &[Case], stacks: &Stacks) -> Vec<Case> {
+/// Merges the cases of one trial. A list of pointers grows too little to count, so it is sought among the `below_tolerance`.
+pub(super) fn within_trial(mut cases: Vec<Case>, below_tolerance: &[Case], stacks: &Stacks) -> Vec<Case> {
     // Threads that end and are never joined leave the count flat, and their memory behind.
     if !cases.iter().any(is_leaked_threads)
         && let Some(unjoined) =
@@ -146,8 +146,10 @@ pub(super) fn within_trial(mut cases: Vec<Case>, faint: &[Case], stacks: &Stacks
             None => merged.push(case),
         }
     }
-    for main in merged.iter_mut().filter(|main| main.trend != Trend::Level && main.container.is_none()) {
-        let beside = faint.iter().filter(|case| share_a_cause(main, case, stacks));
+    for main in
+        merged.iter_mut().filter(|main| main.direction != Direction::Level && main.container.is_none())
+    {
+        let beside = below_tolerance.iter().filter(|case| share_a_cause(main, case, stacks));
         main.container =
             beside.filter_map(|case| own_container(case, stacks)).max_by_key(|share| share.bytes);
     }
@@ -158,7 +160,8 @@ pub(super) fn within_trial(mut cases: Vec<Case>, faint: &[Case], stacks: &Stacks
 pub(super) fn across_trials(findings: &mut Vec<Case>, mut cases: Vec<Case>, stacks: &Stacks) {
     cases.retain(|case| !findings.iter().any(|known| is_told_by(case, known, stacks)));
     // A later workload may settle what an earlier one left open.
-    let is_open = |known: &Case| known.trend != Trend::Level && known.experiment != Experiment::Survey;
+    let is_open =
+        |known: &Case| known.direction != Direction::Level && known.experiment != Experiment::Survey;
     findings.retain(|known| !is_open(known) || !cases.iter().any(|case| is_told_by(known, case, stacks)));
     for case in cases {
         let is_at_same_line = |known: &&mut Case| {
@@ -199,15 +202,15 @@ fn is_same_growth(case: &Case, other: &Case, stacks: &Stacks) -> bool {
 /// Whether another workload has already told all that `case` could.
 fn is_told_by(case: &Case, other: &Case, stacks: &Stacks) -> bool {
     let follows_new_inputs = case.rises_on_repeats == Some(false);
-    let is_no_news = match (other.verdict(), case.trend) {
+    let is_no_news = match (other.verdict(), case.direction) {
         (Verdict::Leak, _) => true,
         (Verdict::Inconclusive, _) => other.under_cap.is_some() && follows_new_inputs,
-        (Verdict::Clean, Trend::Level) => case.source == other.source,
+        (Verdict::Clean, Direction::Level) => case.source == other.source,
         // A cache that is known to level off may be seen filling again, more slowly.
-        (Verdict::Clean, trend) => {
+        (Verdict::Clean, direction) => {
             let is_within_it =
                 case.source == other.source && !case.shares.is_empty() && case.level <= other.level;
-            is_within_it && (trend == Trend::Undecided || follows_new_inputs)
+            is_within_it && (direction == Direction::Undecided || follows_new_inputs)
         }
     };
     is_no_news && is_same_growth(case, other, stacks)

@@ -4,7 +4,7 @@ use fastrand::Rng;
 
 use super::simulator::{Mode, Program, between, stack};
 use super::{Cause, Judgement, Settings, Verdict, judge};
-use crate::evidence::{Evidence, Gap, Quantity, Record, Runtime};
+use crate::evidence::{Evidence, InconclusiveReason, Quantity, Record, Runtime};
 
 const MODES: [Mode; 4] =
     [Mode::Marks(Runtime::Native), Mode::Marks(Runtime::Interpreted), Mode::NoMarks, Mode::Proc];
@@ -85,16 +85,16 @@ fn anything_that_was_not_seen_or_not_run_rules_out_clean() {
     let flat = leaking_at(&[], Mode::NoMarks);
     assert_eq!(judge(&flat, Settings::default()).verdict, Verdict::Clean);
     type Spoil = fn(&mut Evidence);
-    let spoilers: [(Spoil, Gap); 3] = [
-        (|evidence| record(evidence).dropped = 1, Gap::Dropped(1)),
-        (|evidence| evidence.workloads.push("tiny".into()), Gap::Skipped(0)),
-        (|evidence| record(evidence).readings.truncate(5), Gap::NoSteadyPart(None)),
+    let spoilers: [(Spoil, InconclusiveReason); 3] = [
+        (|evidence| record(evidence).dropped = 1, InconclusiveReason::Dropped(1)),
+        (|evidence| evidence.workloads.push("tiny".into()), InconclusiveReason::Skipped(0)),
+        (|evidence| record(evidence).readings.truncate(5), InconclusiveReason::NoSteadyPart(None)),
     ];
-    for (spoil, gap) in spoilers {
+    for (spoil, reason) in spoilers {
         let mut evidence = flat.clone();
         spoil(&mut evidence);
         let judgement = judge(&evidence, Settings::default());
-        assert_eq!((judgement.verdict, judgement.gaps), (Verdict::Inconclusive, vec![gap]));
+        assert_eq!((judgement.verdict, judgement.reasons), (Verdict::Inconclusive, vec![reason]));
     }
 }
 
@@ -173,7 +173,7 @@ fn a_load_whose_last_blocks_fall_after_a_reading_is_start_up() {
     };
     assert_eq!(verdict(&[], 0.0), Verdict::Clean);
     assert_eq!(verdict(&[36.5], 10_000.0), Verdict::Clean);
-    // The same line goes on keeping, at a pace too slow to add up to much of the load.
+    // The same line goes on keeping, at a rate too slow to add up to much of the load.
     assert_ne!(verdict(&Vec::from_iter((36..100).map(f64::from)), 1000.0), Verdict::Clean);
 }
 

@@ -1,11 +1,11 @@
-//! What one trial shows, process by process: its cases, its gaps and its sensitivity.
+//! What one trial shows, process by process: its cases, its reasons and its sensitivity.
 
-use super::cases::{Case, Scene};
+use super::candidates::{self, Candidate, Source, Tolerance};
+use super::cases::{Case, Context};
 use super::cause::Cause;
-use super::curve::{Course, Trend};
-use super::suspects::{self, Source, Suspect, Tolerance};
+use super::trend::{Direction, Trend};
 use super::window::{self, Part};
-use crate::evidence::{Gap, Quantity, Record, Runtime, Stacks, Trial, Unit};
+use crate::evidence::{InconclusiveReason, Quantity, Record, Runtime, Stacks, Trial, Unit};
 use crate::thresholds::{
     BRIEF_PROCESS, COLLECTED_TOLERANCE, IDLE_ALLOCATIONS, LEAST_COLLECTIONS, NOTABLE, NOTABLE_RETENTION,
     PAGE_TOLERANCE, WIDEST_TOLERANCE,
@@ -45,7 +45,7 @@ impl Sensitivity {
 #[derive(Default)]
 pub(super) struct Outcome {
     pub cases: Vec<Case>,
-    pub gaps: Vec<Gap>,
+    pub reasons: Vec<InconclusiveReason>,
     pub sensitivity: Option<Sensitivity>,
 }
 
@@ -55,9 +55,9 @@ pub(super) fn examine(trial: &Trial, stacks: &Stacks, tolerance: Option<u64>) ->
     let longest = trial.records.iter().map(|record| record.seconds).fold(0.0, f64::max);
     let (mut outcome, mut of_workers, mut of_launchers) = (Outcome::default(), Vec::new(), Vec::new());
     for record in &trial.records {
-        outcome.gaps.extend((record.dropped > 0).then_some(Gap::Dropped(record.dropped)));
-        outcome.gaps.extend(record.no_table.clone().map(Gap::NoTable));
-        outcome.gaps.extend(record.unread_gpu.clone().map(Gap::UnreadGpu));
+        outcome.reasons.extend((record.dropped > 0).then_some(InconclusiveReason::Dropped(record.dropped)));
+        outcome.reasons.extend(record.no_table.clone().map(InconclusiveReason::NoTable));
+        outcome.reasons.extend(record.unread_gpu.clone().map(InconclusiveReason::UnreadGpu));
         let is_busiest = record.allocations == most_allocations && record.allocations > IDLE_ALLOCATIONS;
         let is_brief = record.seconds < BRIEF_PROCESS * longest;
         // What a helper kept was given back when it ended.
@@ -77,35 +77,43 @@ pub(super) fn examine(trial: &Trial, stacks: &Stacks, tolerance: Option<u64>) ->
             .extend(window::last_stretch(record, &parts).iter().flat_map(|last| process.cut_short(last)));
         for part in parts {
             let (cases, sensitivity) = process.examine(&part);
-            outcome.cases.extend(cases.into_iter().filter(|case| !is_launcher || case.trend != Trend::Level));
+            outcome
+                .cases
+                .extend(cases.into_iter().filter(|case| !is_launcher || case.direction != Direction::Level));
             if part.is_decisive && (part.by_work.is_some() || !is_busiest) {
-                outcome.gaps.extend(process.noise_gap(&part, sensitivity));
+                outcome.reasons.extend(process.noise_reason(&part, sensitivity));
                 let is_uncollected = record.gauge(Quantity::Survivors).is_some()
                     && part.for_gauges().collections()[0] < LEAST_COLLECTIONS;
-                outcome.gaps.extend(is_uncollected.then_some(Gap::FewCollections));
-                outcome
-                    .cases
-                    .extend(retention(&process.scene(&part, part.for_gauges())).filter(|_| judged.is_none()));
+                outcome.reasons.extend(is_uncollected.then_some(InconclusiveReason::FewCollections));
+                outcome.cases.extend(
+                    retention(&process.context(&part, part.for_gauges())).filter(|_| judged.is_none()),
+                );
                 judged = judged.into_iter().chain([sensitivity]).reduce(Sensitivity::coarser);
             }
         }
         (if is_launcher { &mut of_launchers } else { &mut of_workers }).extend(judged);
         if judged.is_none() && !is_launcher && (!is_brief || is_busiest) {
-            outcome.gaps.push(match window::marks(record).0.len() {
-                0 => Gap::NoSteadyPart(record.process.clone()),
-                marks => Gap::FewMarks(marks),
+            outcome.reasons.push(match window::marks(record).0.len() {
+                0 => InconclusiveReason::NoSteadyPart(record.process.clone()),
+                marks => InconclusiveReason::FewMarks(marks),
             });
         }
     }
     // Pages that rise steadily in several workers count together.
     let is_spread = |case: &Case| {
-        case.is_faint && case.trend == Trend::Rising && case.source == Source::Gauge(Quantity::Resident)
+        case.is_below_tolerance
+            && case.direction == Direction::Rising
+            && case.source == Source::Gauge(Quantity::Resident)
     };
     let widest = trial.records.iter().map(|record| Tolerance::of(record, tolerance).pages).max().unwrap_or(0);
     if outcome.cases.iter().filter(|case| is_spread(case)).map(|case| case.steady_bytes()).sum::<f64>()
         > widest as f64
     {
-        outcome.cases.iter_mut().filter(|case| is_spread(case)).for_each(|case| case.is_faint = false);
+        outcome
+            .cases
+            .iter_mut()
+            .filter(|case| is_spread(case))
+            .for_each(|case| case.is_below_tolerance = false);
     }
     // A launcher is not traced, which says nothing of how well the blocks of its children are seen.
     let blocks_of_children = |launcher: Sensitivity| Sensitivity { blocks: 0.0, ..launcher };
@@ -118,8 +126,8 @@ pub(super) fn examine(trial: &Trial, stacks: &Stacks, tolerance: Option<u64>) ->
             .chain(of_launchers.into_iter().map(blocks_of_children))
             .reduce(Sensitivity::coarser),
     };
-    if outcome.sensitivity.is_none() && outcome.gaps.is_empty() {
-        outcome.gaps.push(Gap::NoSteadyPart(None));
+    if outcome.sensitivity.is_none() && outcome.reasons.is_empty() {
+        outcome.reasons.push(InconclusiveReason::NoSteadyPart(None));
     }
     outcome
 }
@@ -132,9 +140,9 @@ struct Process<'a> {
 }
 
 impl Process<'_> {
-    fn scene<'s>(&'s self, part: &Part, window: &'s window::Window) -> Scene<'s> {
+    fn context<'s>(&'s self, part: &Part, window: &'s window::Window) -> Context<'s> {
         let Self { trial: &Trial { workload, experiment, .. }, record, stacks, tolerance } = *self;
-        Scene {
+        Context {
             record,
             window,
             unit: part.unit,
@@ -146,18 +154,19 @@ impl Process<'_> {
     }
 
     fn examine(&self, part: &Part) -> (Vec<Case>, Sensitivity) {
-        let (of_sites, of_gauges) = (self.scene(part, part.for_sites()), self.scene(part, part.for_gauges()));
-        let sites = suspects::sites(self.record, part.for_sites(), self.stacks);
-        let mut gauges = suspects::gauges(self.record, part);
+        let (of_sites, of_gauges) =
+            (self.context(part, part.for_sites()), self.context(part, part.for_gauges()));
+        let sites = candidates::sites(self.record, part.for_sites(), self.stacks);
+        let mut gauges = candidates::gauges(self.record, part);
 
-        let is_memory = |suspect: &&Suspect| {
-            !suspect.source.is_count() && suspect.source != Source::Gauge(Quantity::MappedFile)
+        let is_memory = |candidate: &&Candidate| {
+            !candidate.source.is_count() && candidate.source != Source::Gauge(Quantity::MappedFile)
         };
-        let hides_blocks = |suspect: &&Suspect| {
-            !self.record.sees_heap || !suspect.source.is_of_pages() && !suspect.course.sees_survivors
+        let hides_blocks = |candidate: &&Candidate| {
+            !self.record.sees_heap || !candidate.source.is_of_pages() && !candidate.trend.sees_survivors
         };
         let (memory, tolerance) = (sites.iter().chain(&gauges).filter(is_memory), of_sites.tolerance);
-        let most_hidden = |most: f64, suspect: &Suspect| most.max(suspect.course.hidden);
+        let most_hidden = |most: f64, candidate: &Candidate| most.max(candidate.trend.hidden);
         let least = |tolerance: u64| tolerance.max(self.room_in_collected_heap(part)) as f64;
         let sensitivity = Sensitivity {
             unit: part.unit,
@@ -168,11 +177,11 @@ impl Process<'_> {
         };
 
         let pool =
-            gauges.extract_if(.., |suspect| suspect.source == Source::Gauge(Quantity::KvBlocks)).next();
+            gauges.extract_if(.., |candidate| candidate.source == Source::Gauge(Quantity::KvBlocks)).next();
         let mut cases = Vec::from_iter(pool.and_then(|pool| lost_kv_blocks(&of_gauges, pool)));
         cases.extend(of_sites.cases(sites).into_iter().chain(of_gauges.cases(gauges)));
         if !part.is_decisive {
-            cases.retain(|case| case.trend == Trend::Rising && !case.is_faint);
+            cases.retain(|case| case.direction == Direction::Rising && !case.is_below_tolerance);
             cases.iter_mut().for_each(|case| case.is_of_an_earlier_phase = true);
         }
         (cases, sensitivity)
@@ -180,11 +189,15 @@ impl Process<'_> {
 
     /// What was rising steadily, and by much, in a stretch that is too short to judge.
     fn cut_short(&self, part: &Part) -> Vec<Case> {
-        let scene = self.scene(part, part.for_sites());
-        let mut cases = scene.cases(suspects::sites(self.record, part.for_sites(), self.stacks));
+        let context = self.context(part, part.for_sites());
+        let mut cases = context.cases(candidates::sites(self.record, part.for_sites(), self.stacks));
+        cases.retain(|case| {
+            case.direction == Direction::Rising && case.bytes.min(case.level) > context.tolerance.pages
+        });
         cases
-            .retain(|case| case.trend == Trend::Rising && case.bytes.min(case.level) > scene.tolerance.pages);
-        cases.into_iter().map(|case| Case { trend: Trend::Undecided, is_cut_short: true, ..case }).collect()
+            .into_iter()
+            .map(|case| Case { direction: Direction::Undecided, is_cut_short: true, ..case })
+            .collect()
     }
 
     /// A collector may put what is leaked in any page that was in memory when the part began.
@@ -198,25 +211,31 @@ impl Process<'_> {
     }
 
     /// Swings widen the default tolerance only so far, and the user's not at all.
-    fn noise_gap(&self, part: &Part, sensitivity: Sensitivity) -> Option<Gap> {
+    fn noise_reason(&self, part: &Part, sensitivity: Sensitivity) -> Option<InconclusiveReason> {
         let hidden = (sensitivity.blocks * part.for_sites().span(part.unit)) as u64;
         let peak = Some(self.record.peak_bytes()).filter(|peak| *peak > 0)?;
         let widest = ((WIDEST_TOLERANCE * peak as f64) as u64).max(NOTABLE * sensitivity.tolerance.blocks);
         let (widest, room) = (self.tolerance.unwrap_or(widest), self.room_in_collected_heap(part));
         let is_too_roomy = room > widest.max(NOTABLE * COLLECTED_TOLERANCE);
         let is_too_noisy = hidden > widest.max(room);
-        let noise =
-            Gap::Noise { bytes: hidden, workload: self.trial.workload, experiment: self.trial.experiment };
-        is_too_roomy.then_some(Gap::CollectedHeap(room)).or(is_too_noisy.then_some(noise))
+        let noise = InconclusiveReason::Noise {
+            bytes: hidden,
+            workload: self.trial.workload,
+            experiment: self.trial.experiment,
+        };
+        is_too_roomy.then_some(InconclusiveReason::CollectedHeap(room)).or(is_too_noisy.then_some(noise))
     }
 }
 
 /// With no request left, any block that is still taken is lost.
-fn lost_kv_blocks(scene: &Scene, pool: Suspect) -> Option<Case> {
+fn lost_kv_blocks(context: &Context, pool: Candidate) -> Option<Case> {
     let (gauge, bytes) = (pool.gauge?, pool.level as u64);
-    let requests = scene.window.readings.last()?.count(Unit::Request);
-    let first =
-        gauge.values.iter().position(|value| *value > 0).map(|index| scene.record.readings[index].work.steps);
+    let requests = context.window.readings.last()?.count(Unit::Request);
+    let first = gauge
+        .values
+        .iter()
+        .position(|value| *value > 0)
+        .map(|index| context.record.readings[index].work.steps);
     (bytes > 0).then(|| Case {
         cause: Some(Cause::KvLeak),
         bytes,
@@ -224,23 +243,25 @@ fn lost_kv_blocks(scene: &Scene, pool: Suspect) -> Option<Case> {
         per: (Unit::Request, requests),
         span: (Unit::Request, requests),
         first_call: first,
-        ..scene.case(std::slice::from_ref(&pool), Trend::Rising)
+        ..context.case(std::slice::from_ref(&pool), Direction::Rising)
     })
 }
 
-fn retention(scene: &Scene) -> Option<Case> {
-    let retention = scene.record.retention;
+fn retention(context: &Context) -> Option<Case> {
+    let retention = context.record.retention;
     let least = match retention.purged_bytes {
         Some(_) => PAGE_TOLERANCE,
-        None => (NOTABLE * PAGE_TOLERANCE).max((NOTABLE_RETENTION * scene.record.peak_bytes() as f64) as u64),
+        None => {
+            (NOTABLE * PAGE_TOLERANCE).max((NOTABLE_RETENTION * context.record.peak_bytes() as f64) as u64)
+        }
     };
-    let suspect = Suspect {
+    let candidate = Candidate {
         source: Source::Gauge(Quantity::Heap),
         stack: None,
         site: None,
         gauge: None,
-        course: Course::default(),
-        kept: vec![retention.bytes as f64; scene.window.len()],
+        trend: Trend::default(),
+        kept: vec![retention.bytes as f64; context.window.len()],
         blocks: 0.0,
         level: retention.bytes as f64,
         evicts: false,
@@ -251,6 +272,6 @@ fn retention(scene: &Scene) -> Option<Case> {
         cause: Some(Cause::AllocatorRetention),
         purged_bytes: retention.purged_bytes,
         kept: Vec::new(),
-        ..scene.case(&[suspect], Trend::Level)
+        ..context.case(&[candidate], Direction::Level)
     })
 }

@@ -4,10 +4,10 @@ use std::cmp::Reverse;
 
 use super::cases::Case;
 use super::cause::{Cause, Verdict};
-use super::curve::Trend;
+use super::trend::Direction;
 use super::trial::{self, Sensitivity};
 use super::{controls, merge, window};
-use crate::evidence::{Evidence, Experiment, Gap, Trial};
+use crate::evidence::{Evidence, Experiment, InconclusiveReason, Trial};
 use crate::thresholds::{CAP_SLACK, LEAST_ROUNDS};
 
 /// What the user has said.
@@ -23,43 +23,47 @@ pub(crate) struct Judgement {
     /// Those that decide the verdict come first, largest first.
     pub findings: Vec<Case>,
     /// Growth that has not stopped, but is within the tolerance. Largest first.
-    pub faint: Vec<Case>,
-    pub gaps: Vec<Gap>,
+    pub below_tolerance: Vec<Case>,
+    pub reasons: Vec<InconclusiveReason>,
     /// Of the load that was asked for.
     pub sensitivity: Option<Sensitivity>,
 }
 
 pub(crate) fn judge(evidence: &Evidence, settings: Settings) -> Judgement {
-    let (mut findings, mut faint, mut gaps, mut sensitivity) =
-        (Vec::new(), Vec::new(), evidence.gaps.clone(), None);
+    let (mut findings, mut below_tolerance, mut reasons, mut sensitivity) =
+        (Vec::new(), Vec::new(), evidence.reasons.clone(), None);
     let is_control =
         |trial: &&Trial| matches!(trial.experiment, Experiment::Repeats | Experiment::LargestFirst);
     for trial in evidence.trials.iter().filter(|trial| !is_control(trial)) {
         let outcome = trial::examine(trial, &evidence.stacks, settings.tolerance);
-        gaps.extend(outcome.gaps);
+        reasons.extend(outcome.reasons);
         sensitivity = sensitivity.or(outcome.sensitivity.filter(|_| trial.workload.unwrap_or(0) == 0));
 
         let mut cases = outcome.cases;
         // A survey only says where to look. What it leaves open, the traced trial of its workload settles.
         if trial.experiment == Experiment::Survey && is_traced_at_length(evidence, trial) {
-            cases.retain(|case| case.trend == Trend::Level || case.cause.is_some());
+            cases.retain(|case| case.direction == Direction::Level || case.cause.is_some());
         }
         cases.iter_mut().filter(|case| case.cause.is_none()).for_each(|case| controls::name(case, evidence));
-        let (within_tolerance, cases): (Vec<Case>, _) = cases.into_iter().partition(|case| case.is_faint);
+        let (within_tolerance, cases): (Vec<Case>, _) =
+            cases.into_iter().partition(|case| case.is_below_tolerance);
         let mut cases = merge::within_trial(cases, &within_tolerance, &evidence.stacks);
         settings.cache_limit.inspect(|cap| apply_cap(&mut cases, *cap));
         merge::across_trials(&mut findings, cases, &evidence.stacks);
-        faint.extend(within_tolerance);
+        below_tolerance.extend(within_tolerance);
     }
     let is_run = |workload: &usize| evidence.trials.iter().any(|trial| trial.workload == Some(*workload));
-    gaps.extend((0..evidence.workloads.len()).filter(|workload| !is_run(workload)).map(Gap::Skipped));
+    reasons.extend(
+        (0..evidence.workloads.len()).filter(|workload| !is_run(workload)).map(InconclusiveReason::Skipped),
+    );
     findings.sort_by_key(|case| Reverse((case.verdict(), case.bytes)));
-    faint.sort_by_key(|case: &Case| Reverse(case.bytes));
+    below_tolerance.sort_by_key(|case: &Case| Reverse(case.bytes));
 
     // Clean is earned: everything was seen and run, and growth has a bound.
-    let best = if gaps.is_empty() && sensitivity.is_some() { Verdict::Clean } else { Verdict::Inconclusive };
+    let best =
+        if reasons.is_empty() && sensitivity.is_some() { Verdict::Clean } else { Verdict::Inconclusive };
     let verdict = findings.iter().map(Case::verdict).fold(best, Verdict::max);
-    Judgement { verdict, findings, faint, gaps, sensitivity }
+    Judgement { verdict, findings, below_tolerance, reasons, sensitivity }
 }
 
 fn is_traced_at_length(evidence: &Evidence, survey: &Trial) -> bool {

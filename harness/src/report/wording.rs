@@ -5,8 +5,8 @@ use super::location::locate;
 use super::result::{Report, Rerun, Sensitivity};
 use super::run::Run;
 use super::{holding, packages};
-use crate::evidence::{Evidence, Experiment, Gap, Holding, Quantity, Unit};
-use crate::judge::{self, Case, Cause, Judgement, Source, Trend, Verdict};
+use crate::evidence::{Evidence, Experiment, Holding, InconclusiveReason, Quantity, Unit};
+use crate::judge::{self, Case, Cause, Direction, Judgement, Source, Verdict};
 use crate::thresholds::LEAST_MARKED_READINGS;
 use crate::units::{count, size};
 
@@ -18,13 +18,17 @@ impl Report {
             judgement.findings.iter().map(finding).partition(|finding| finding.cause.is_some());
         self.verdict = judgement.verdict;
 
-        let skipped = judgement.gaps.iter().filter_map(|gap| {
-            if let Gap::Skipped(index) = gap { evidence.workloads[*index].parse().ok() } else { None }
+        let skipped = judgement.reasons.iter().filter_map(|reason| {
+            if let InconclusiveReason::Skipped(index) = reason {
+                evidence.workloads[*index].parse().ok()
+            } else {
+                None
+            }
         });
         self.skipped = skipped.collect();
-        // A run that ended early has all the other gaps too, and they are no news.
-        if !judgement.gaps.contains(&Gap::Unfinished) {
-            self.gaps = judgement.gaps.iter().map(|gap| self.explain(gap)).collect();
+        // A run that ended early has all the other reasons too, and they are no news.
+        if !judgement.reasons.contains(&InconclusiveReason::Unfinished) {
+            self.gaps = judgement.reasons.iter().map(|reason| self.explain(reason)).collect();
             self.gaps.dedup();
             let is_short_of_time =
                 !self.skipped.is_empty() || self.undecided.iter().any(|finding| finding.workload.is_some());
@@ -45,8 +49,10 @@ impl Report {
             let is_exact = is_surveyed && sensitivity.tolerance.blocks == 0;
             self.detection_limit = if is_exact { exact_limit(&self.runs) } else { Some(limit(sensitivity)) };
         }
-        let steady =
-            judgement.faint.iter().find(|case| case.trend == Trend::Rising && !case.shares.is_empty());
+        let steady = judgement
+            .below_tolerance
+            .iter()
+            .find(|case| case.direction == Direction::Rising && !case.shares.is_empty());
         self.notes.extend(steady.filter(|_| self.verdict == Verdict::Clean).map(finding).map(|faint| {
             let place = faint.location.unwrap_or_default();
             format!("Within the tolerance, {place} kept {}. --tolerance 0 would judge it.", faint.summary)
@@ -69,51 +75,51 @@ impl Report {
         }
     }
 
-    fn explain(&self, gap: &Gap) -> String {
-        match gap {
-            Gap::Unfinished => "the run did not finish".into(),
-            Gap::Dropped(times) => format!(
+    fn explain(&self, reason: &InconclusiveReason) -> String {
+        match reason {
+            InconclusiveReason::Unfinished => "the run did not finish".into(),
+            InconclusiveReason::Dropped(times) => format!(
                 "the tracer's tables were full, and {} went unrecorded; watch a smaller load, or raise any limit on its address space",
                 count(*times, "block or frame")
             ),
-            Gap::NoTable(reason) => reason.clone(),
-            Gap::EndedUnseen => "the process ended, and only its parent could see how; its log may say whether it crashed or was killed".into(),
-            Gap::OtherServer(address) => format!(
+            InconclusiveReason::NoTable(reason) => reason.clone(),
+            InconclusiveReason::EndedUnseen => "the process ended, and only its parent could see how; its log may say whether it crashed or was killed".into(),
+            InconclusiveReason::OtherServer(address) => format!(
                 "{address} is answered by a process that is not watched, as under `docker run` or behind a proxy; run the \
                  harness where the server runs, or give the server's own --pid and --url"
             ),
-            Gap::UnreadGpu(reason) => {
+            InconclusiveReason::UnreadGpu(reason) => {
                 format!("the program has a GPU open, whose memory could not be read; {reason}")
             }
-            Gap::FewCollections => {
+            InconclusiveReason::FewCollections => {
                 "its collector hardly ran, so what it would leave is not known; give it more work".into()
             }
-            Gap::IdleUnderLoad => {
+            InconclusiveReason::IdleUnderLoad => {
                 "the program was no busier under the load than without it; check where the load \
                                    sends its requests"
                     .into()
             }
-            Gap::Skipped(_) => format!(
+            InconclusiveReason::Skipped(_) => format!(
                 "the budget ran out before {} had been run",
                 count(self.skipped.len() as u64, "workload")
             ),
-            Gap::FewMarks(marks) => format!(
+            InconclusiveReason::FewMarks(marks) => format!(
                 "there {} of calls or rounds, and a verdict takes {LEAST_MARKED_READINGS}",
                 match marks {
                     1 => "was 1 reading".into(),
                     _ => format!("were {marks} readings"),
                 }
             ),
-            Gap::NoSteadyPart(process) => format!(
+            InconclusiveReason::NoSteadyPart(process) => format!(
                 "{} did too little between starting up and ending; give it more work, or mark its rounds with plateau_round()",
                 process.as_deref().unwrap_or("the program")
             ),
-            Gap::CollectedHeap(bytes) => format!(
+            InconclusiveReason::CollectedHeap(bytes) => format!(
                 "a collected heap is not seen into, and a leak could hide in the {} that were already in memory; start \
                  with a small heap that is not touched in advance",
                 size(*bytes)
             ),
-            Gap::Noise { bytes, .. } => format!(
+            InconclusiveReason::Noise { bytes, .. } => format!(
                 "memory swings so much that growth of {} could hide in it; watch for longer, or accept that with --tolerance",
                 size(*bytes)
             ),
@@ -164,7 +170,7 @@ fn limit(judge::Sensitivity { unit, blocks, anything, .. }: judge::Sensitivity) 
 
 fn finding(case: &Case, evidence: &Evidence, available_bytes: Option<u64>) -> Finding {
     let (unit, units) = case.per;
-    let has_rate = case.trend != Trend::Level && case.cause != Some(Cause::HighWater) && units > 0.0;
+    let has_rate = case.direction != Direction::Level && case.cause != Some(Cause::HighWater) && units > 0.0;
     let runs_out = case.verdict() == Verdict::Leak
         && case.bytes > 0
         && !case.source.is_count()
@@ -180,14 +186,14 @@ fn finding(case: &Case, evidence: &Evidence, available_bytes: Option<u64>) -> Fi
         _ => case.object.clone(),
     };
     let holding = holding::of(case, evidence);
-    let is_open = case.trend != Trend::Level;
+    let is_open = case.direction != Direction::Level;
     let records = evidence.trial(case.workload, case.experiment).into_iter().flat_map(|trial| &trial.records);
     let record = records.into_iter().find(|record| record.process.as_ref() == case.processes.first());
     let is_in_pages = case.source.is_of_pages() || case.source == Source::Mapping;
     let heap_tools = record
         .and_then(|record| record.heap_tools.clone())
         .filter(|_| is_open && is_in_pages && case.cause != Some(Cause::GpuLeak));
-    let may_be_freed = case.trend == Trend::Rising
+    let may_be_freed = case.direction == Direction::Rising
         && case.source == Source::Gauge(Quantity::Resident)
         && heap_tools.is_none()
         && record.is_none_or(|record| record.gauge(Quantity::FreeChunks).is_none());
@@ -270,7 +276,7 @@ fn grounds(case: &Case) -> String {
         Some(false) => "; repeats are flat, so it follows new inputs only",
         None => "",
     };
-    let seen = match (case.cause, case.trend) {
+    let seen = match (case.cause, case.direction) {
         (Some(Cause::KvLeak), _) => format!("the pool was audited with no request left, after {length}"),
         (Some(Cause::AllocatorRetention), _) => match case.purged_bytes {
             Some(purged) if purged >= case.bytes / 10 * 9 => {
@@ -286,10 +292,10 @@ fn grounds(case: &Case) -> String {
             "it steps up only at a new largest batch: after the largest, it is flat".into()
         }
         (Some(Cause::FirstTouch), _) => "RSS rose without new allocations, and then stopped".into(),
-        (_, Trend::Level) if case.evicts => {
+        (_, Direction::Level) if case.evicts => {
             format!("it levelled off, and frees old blocks as it makes new ones, in {length}")
         }
-        (_, Trend::Level) => {
+        (_, Direction::Level) => {
             format!("it levelled off, and stayed level for longer than it had risen, in {length}")
         }
         _ if case.experiment == Experiment::Survey => {
@@ -310,8 +316,8 @@ fn grounds(case: &Case) -> String {
         (None, _) if case.source == Source::Gauge(Quantity::Touched) => {
             format!("its pages were still being written for the first time after {length}")
         }
-        (_, Trend::Rising) => format!("no plateau in {length}{repeats}"),
-        (_, Trend::Undecided) => {
+        (_, Direction::Rising) => format!("no plateau in {length}{repeats}"),
+        (_, Direction::Undecided) => {
             format!("it had not levelled off in {length}, but did not rise steadily either")
         }
     };

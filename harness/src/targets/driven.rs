@@ -2,8 +2,9 @@
 
 use std::time::{Duration, Instant};
 
-use super::hunt::{Halt, Hunt};
+use super::hunt::Hunt;
 use crate::evidence::{Evidence, Experiment, Record, Stacks, Trial, Work};
+use crate::halt::Halt;
 use crate::investigate::{Step, next};
 use crate::judge::judge;
 use crate::thresholds::{Horizon, LEAST_ROUNDS, READING_STEP};

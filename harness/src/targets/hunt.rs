@@ -1,35 +1,17 @@
-//! What a hunt is to do, and what ends it early.
+//! What a hunt is to do.
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
-use crate::evidence::{Evidence, Gap};
+use crate::evidence::{Evidence, InconclusiveReason};
+use crate::halt::{Guard, Halt};
 use crate::investigate::Scope;
 use crate::judge::{Settings, judge};
 use crate::report::Report;
 use crate::sensors::process::available_memory;
 use crate::thresholds::Horizon;
-use crate::units::size;
 use crate::workload::Workload;
-
-/// Why a run ended early.
-#[derive(Debug, Clone, PartialEq, Eq)]
-pub(crate) enum Halt {
-    Interrupted,
-    /// The subject reached the limit on its memory.
-    Full(String),
-    Failed(String),
-}
-
-impl std::fmt::Display for Halt {
-    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        match self {
-            Self::Interrupted => f.write_str("the run was interrupted"),
-            Self::Full(message) | Self::Failed(message) => f.write_str(message),
-        }
-    }
-}
 
 #[derive(Debug, Clone)]
 pub struct Hunt {
@@ -52,26 +34,6 @@ pub struct Hunt {
     pub interrupt: Arc<AtomicBool>,
     /// Whether to show progress on standard error.
     pub progress: bool,
-}
-
-/// What ends a run from outside.
-pub(crate) struct Guard {
-    interrupt: Arc<AtomicBool>,
-    max_rss: u64,
-}
-
-impl Guard {
-    pub fn check(&self, rss_bytes: u64) -> Result<(), Halt> {
-        match rss_bytes {
-            _ if self.interrupt.load(Ordering::Relaxed) => Err(Halt::Interrupted),
-            rss if rss > self.max_rss => Err(Halt::Full(format!(
-                "RSS reached {}, over the limit of {}",
-                size(rss),
-                size(self.max_rss)
-            ))),
-            _ => Ok(()),
-        }
-    }
 }
 
 impl Hunt {
@@ -123,7 +85,7 @@ impl Hunt {
 
     /// Judges the evidence, and puts the judgement into the report.
     pub(super) fn conclude(&self, report: &mut Report, mut evidence: Evidence, halt: Option<Halt>) {
-        evidence.gaps.extend(halt.is_some().then_some(Gap::Unfinished));
+        evidence.reasons.extend(halt.is_some().then_some(InconclusiveReason::Unfinished));
         report.interrupted |= halt == Some(Halt::Interrupted);
         // After its first line, a failure has the program's own words.
         let failure = halt.filter(|halt| *halt != Halt::Interrupted).map(|halt| halt.to_string());

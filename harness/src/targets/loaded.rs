@@ -9,12 +9,13 @@ use anyhow::{Result, bail, ensure};
 use super::activity::{Activity, Rounds};
 use super::address::Address;
 use super::driven::next_reading;
-use super::hunt::{Guard, Halt, Hunt};
+use super::hunt::Hunt;
 use super::progress::Ticker;
-use super::watched::{End, Guarded, POLL, Program, SETTLING, START_UP, Target};
-use crate::evidence::{Evidence, Experiment, Gap, Sample, Trial, Work};
+use crate::evidence::{Evidence, Experiment, InconclusiveReason, Sample, Trial, Work};
+use crate::halt::{Guard, Halt};
 use crate::investigate::wants_more_load;
 use crate::judge::{Verdict, judge};
+use crate::process::{End, Guarded, POLL, Program, SETTLING, START_UP, Target};
 use crate::report::{Provenance, Report, Run};
 use crate::thresholds::SERVER_HORIZON;
 
@@ -175,7 +176,9 @@ impl Loaded<'_> {
         // A leak needs no proof that the load arrived.
         let outcome = if verdict == Verdict::Leak { Ok(()) } else { self.compare_with_rest(&loads) };
         let elsewhere = self.address.filter(|address| !self.target.tree().listens_on(address.port()));
-        self.evidence.gaps.extend(elsewhere.map(|address| Gap::OtherServer(address.to_string())));
+        self.evidence
+            .reasons
+            .extend(elsewhere.map(|address| InconclusiveReason::OtherServer(address.to_string())));
         outcome
     }
 
@@ -188,7 +191,9 @@ impl Loaded<'_> {
             }
             Ok(())
         });
-        self.evidence.gaps.extend((!loads.are_busier_than(rest)).then_some(Gap::IdleUnderLoad));
+        self.evidence
+            .reasons
+            .extend((!loads.are_busier_than(rest)).then_some(InconclusiveReason::IdleUnderLoad));
         outcome
     }
 

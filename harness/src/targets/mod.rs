@@ -15,7 +15,5 @@ pub(crate) mod script;
 #[cfg(feature = "cli")]
 pub(crate) mod server;
 mod speed;
-#[cfg(feature = "cli")]
-pub(crate) mod watched;
 
 pub use hunt::Hunt;

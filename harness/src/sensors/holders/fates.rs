@@ -106,12 +106,12 @@ impl Fates<'_> {
 /// Whether it is on one of the interpreter's short lists of dead objects to use again, which a full collection empties.
 fn is_spare(graph: &Graph, search: &Search, node: NodeId) -> bool {
     const LONGEST_LIST: usize = 256;
-    let mut way =
-        search.way_back(node).take(LONGEST_LIST).take_while(|node| graph.role(*node) == Role::Native);
+    let mut path =
+        search.path_back(node).take(LONGEST_LIST).take_while(|node| graph.role(*node) == Role::Native);
     let is_interpreters =
         |address: &usize| graph.memory.mappings.library_of_global(*address).is_some_and(is_interpreter);
     let is_from_a_global = |node| matches!(search.root_at(node), Some(Root::Global(addresses)) if addresses.iter().all(is_interpreters));
-    graph.role(node) == Role::Native && way.any(is_from_a_global) && graph.is_pooled(node)
+    graph.role(node) == Role::Native && path.any(is_from_a_global) && graph.is_pooled(node)
 }
 
 /// Does on the graph what the collector would, among the nodes that nothing holds firmly. Counts of references show which
@@ -135,7 +135,7 @@ fn garbage(graph: &Graph, search: &Search) -> impl Iterator<Item = (NodeId, Fate
     let is_stray = |node: &&NodeId| {
         graph.role(**node) == Role::Native
             && graph.addresses(**node).len() >= LARGE_BUFFER
-            && search.way_back(**node).nth(1).is_none_or(|holder| graph.kind(holder).is_none())
+            && search.path_back(**node).nth(1).is_none_or(|holder| graph.kind(holder).is_none())
     };
     for &buffer in
         fates.objects(Fate::Garbage, |_| true).into_iter().flat_map(|node| graph.edges(node)).filter(is_stray)

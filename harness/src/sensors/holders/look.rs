@@ -18,8 +18,8 @@ use crate::sensors::memory::Memory;
 use crate::sensors::process::Process;
 
 const LONGEST_SEARCH: Duration = Duration::from_secs(30);
-/// The ways that are put into words for each site.
-const WAYS: usize = 7;
+/// The paths that are put into words for each site.
+const PATHS: usize = 7;
 /// More native blocks in a row than containers are nested.
 const CHAIN: usize = 12;
 /// The share of a site's blocks that must have one fate. A stale pointer can make a lost block look held, so
@@ -81,14 +81,14 @@ pub(super) fn look(heap: &Heap, sites: &[Vec<Block>]) -> Option<Found> {
         let is_long = |path: &[NodeId]| {
             path.split(|node| graph.kind(*node).is_some()).any(|native| native.len() > CHAIN)
         };
-        let (mut ways, mut is_chain) = (Vec::new(), false);
+        let (mut paths, mut is_chain) = (Vec::new(), false);
         for (root, path) in
-            nodes.iter().step_by(nodes.len().div_ceil(WAYS).max(1)).map(|node| search.path(*node))
+            nodes.iter().step_by(nodes.len().div_ceil(PATHS).max(1)).map(|node| search.path(*node))
         {
-            ways.push(namer.steps(root, &path));
+            paths.push(namer.steps(root, &path));
             is_chain |= is_long(&path);
         }
-        Some(Answer { fate, steps: common_start(ways), is_chain })
+        Some(Answer { fate, steps: common_start(paths), is_chain })
     };
     let answers = sites.iter().map(answer).collect();
     let [garbage, unowned] = [Fate::Garbage, Fate::Unowned].map(|fate| {
@@ -109,18 +109,21 @@ fn common_fate(fates: &[Fate]) -> Fate {
     }
 }
 
-/// The longest start that most of the ways have. So no name is given that is of one block alone.
-fn common_start(mut ways: Vec<Vec<Step>>) -> Vec<Step> {
-    let (majority, mut start) = (ways.len() / 2 + 1, Vec::new());
-    ways.iter_mut().for_each(Vec::dedup);
+/// The longest start that most of the paths have. So no name is given that is of one block alone.
+fn common_start(mut paths: Vec<Vec<Step>>) -> Vec<Step> {
+    let (majority, mut start) = (paths.len() / 2 + 1, Vec::new());
+    paths.iter_mut().for_each(Vec::dedup);
     loop {
-        let count = |step: &&Step| ways.iter().filter(|way| way.get(start.len()) == Some(step)).count();
-        let Some(step) =
-            ways.iter().filter_map(|way| way.get(start.len())).find(|step| count(step) >= majority).cloned()
+        let count = |step: &&Step| paths.iter().filter(|path| path.get(start.len()) == Some(step)).count();
+        let Some(step) = paths
+            .iter()
+            .filter_map(|path| path.get(start.len()))
+            .find(|step| count(step) >= majority)
+            .cloned()
         else {
             return start;
         };
-        ways.retain(|way| way.get(start.len()) == Some(&step));
+        paths.retain(|path| path.get(start.len()) == Some(&step));
         start.push(step);
     }
 }

@@ -175,7 +175,7 @@ impl Holders {
         }
     }
 
-    /// Takes in a search that is under way, if it ends in this time.
+    /// Takes in a search that is under path, if it ends in this time.
     pub fn wait(&mut self, census: &mut Census, patience: Duration) {
         match self
             .running

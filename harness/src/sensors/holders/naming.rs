@@ -1,4 +1,4 @@
-//! A way through the graph, in the program's own names.
+//! A path through the graph, in the program's own names.
 //!
 //! Only the names of types, and those that the program's code uses, are read. Any other key is the user's data.
 
@@ -12,7 +12,7 @@ use super::python::{Object, Python, Shape};
 use super::roots::Root;
 use crate::sensors::symbols;
 
-/// Of a longer way, such as one down a linked list, the start says all.
+/// Of a longer path, such as one down a linked list, the start says all.
 const MAX_NODES: usize = 48;
 const MAX_GLOBALS: usize = 3;
 
@@ -25,7 +25,7 @@ pub(super) enum Step {
 
 pub(super) struct Namer<'a> {
     graph: &'a Graph<'a>,
-    /// Many ways share their start.
+    /// Many paths share their start.
     attributes: HashMap<(NodeId, NodeId), Option<String>>,
     globals: HashMap<usize, String>,
     /// The addresses of the strings that code uses as names.

@@ -1,4 +1,4 @@
-//! Where the ways to a process's blocks begin.
+//! Where the paths to a process's blocks begin.
 
 use std::ops::Range;
 
@@ -10,10 +10,10 @@ use crate::evidence::{Code, MappingKind};
 use crate::sensors::code;
 use crate::sensors::image::Image;
 
-/// A way through memory that may be free, or may be no block at all, costs this. It shows neither that a
+/// A path through memory that may be free, or may be no block at all, costs this. It shows neither that a
 /// block is held nor that it is lost.
 pub(super) const DOUBT: u32 = 1 << 24;
-/// Native code often knows a Python object without owning it, as a table of wrappers does. So a way that comes
+/// Native code often knows a Python object without owning it, as a table of wrappers does. So a path that comes
 /// back from it loses to any root of Python's.
 pub(super) const BORROWED: u32 = 1000;
 /// The storage of the main thread's thread-locals is within this distance of its descriptor.

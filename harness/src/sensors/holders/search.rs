@@ -1,4 +1,4 @@
-//! The best way from a root to each node.
+//! The best path from a root to each node.
 
 use std::collections::BTreeMap;
 use std::time::Instant;
@@ -11,11 +11,11 @@ use super::python::Shape;
 use super::roots::{self, BORROWED, DOUBT, Places, Root};
 use crate::evidence::MappingKind;
 
-/// In place of the node that a way comes from.
+/// In place of the node that a path comes from.
 const UNREACHED: NodeId = NodeId::MAX;
 const ROOT: NodeId = NodeId::MAX - 1;
 
-/// How good the best way to a node is.
+/// How good the best path to a node is.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) enum Reach {
     None,
@@ -35,7 +35,7 @@ pub(super) struct Search {
     is_accounted_for: Vec<bool>,
 }
 
-/// The nodes that have been reached at one cost, and the ways of that cost that have yet to be tried.
+/// The nodes that have been reached at one cost, and the paths of that cost that have yet to be tried.
 #[derive(Default)]
 struct Level {
     reached: Vec<NodeId>,
@@ -75,7 +75,7 @@ impl Search {
         Some(search)
     }
 
-    /// Dijkstra's algorithm. Nearly every step costs 1, and no later way can be better than such a step, so it needs no
+    /// Dijkstra's algorithm. Nearly every step costs 1, and no later path can be better than such a step, so it needs no
     /// cost for each node.
     fn spread(&mut self, graph: &Graph, mut roots: Vec<(NodeId, Root)>) {
         let toll = |node: NodeId| if let Role::Guess(_) = graph.role(node) { DOUBT } else { 0 };
@@ -129,7 +129,7 @@ impl Search {
         }
     }
 
-    /// False if it has a way already.
+    /// False if it has a path already.
     fn reach(&mut self, node: NodeId, from: NodeId, cost: u32) -> bool {
         let is_new = !self.is_reached(node);
         if is_new {
@@ -151,18 +151,18 @@ impl Search {
         self.reaches[node as usize]
     }
 
-    pub fn way_back(&self, node: NodeId) -> impl Iterator<Item = NodeId> {
+    pub fn path_back(&self, node: NodeId) -> impl Iterator<Item = NodeId> {
         std::iter::successors(Some(node), |node| Some(self.from[*node as usize]).filter(|from| *from < ROOT))
     }
 
-    /// `None` unless its way begins with it.
+    /// `None` unless its path begins with it.
     pub fn root_at(&self, node: NodeId) -> Option<&Root> {
         (self.from[node as usize] == ROOT).then(|| self.roots.get(&node))?
     }
 
     /// The root of a node that is held, and the nodes from there to it.
     pub fn path(&self, node: NodeId) -> (&Root, Vec<NodeId>) {
-        let mut path = Vec::from_iter(self.way_back(node));
+        let mut path = Vec::from_iter(self.path_back(node));
         path.reverse();
         (&self.roots[&path[0]], path)
     }

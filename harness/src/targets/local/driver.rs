@@ -7,10 +7,10 @@ use plateau_tracer::{Table, ignore_this_thread};
 
 use crate::evidence::series::resident;
 use crate::evidence::{Phase, Work};
+use crate::halt::Halt;
 use crate::sensors::calls::Calls;
 use crate::sensors::install;
 use crate::subject::{Error, Progress, Request, Setup, Subject};
-use crate::targets::hunt::Halt;
 use crate::targets::speed::{Call, FirstTokens};
 use crate::workload::{Cancel, Pattern, Round, Workload};
 

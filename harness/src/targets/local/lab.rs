@@ -8,6 +8,7 @@ use plateau_tracer::Table;
 
 use super::driver::{self, Driver, Loader};
 use crate::evidence::{Boundary, Experiment, Quantity, Reading, Record, Stacks, Work};
+use crate::halt::{Guard, Halt};
 use crate::sensors::calls::Calls;
 use crate::sensors::holders::{Heap, Moment, Places};
 use crate::sensors::mappings::Mappings;
@@ -15,7 +16,6 @@ use crate::sensors::recorder::{Of, Recorder};
 use crate::sensors::symbols::{self, Resolved, Resolver, Symbols};
 use crate::sensors::{Probe, install};
 use crate::targets::driven::{Lab, label};
-use crate::targets::hunt::{Guard, Halt};
 use crate::targets::progress::Ticker;
 use crate::workload::{Round, Workload};
 

@@ -16,7 +16,7 @@ use survey::Survey;
 use super::driven::Investigation;
 use super::hunt::Hunt;
 use super::progress::Ticker;
-use crate::evidence::{Evidence, Gap};
+use crate::evidence::{Evidence, InconclusiveReason};
 use crate::report::{Provenance, Report};
 use crate::sensors::Probe;
 use crate::sensors::mappings::Mappings;
@@ -69,7 +69,9 @@ impl Hunt {
             investigation.run(&mut LocalLab::new(&probe, &guard, loader, &mut ticker), Some(deadline))
         });
         let gpu = Mappings::read(&probe.process).open_gpu(&probe.process);
-        evidence.gaps.extend(gpu.map(|_| Gap::UnreadGpu("only `harness watch` reads it".into())));
+        evidence
+            .reasons
+            .extend(gpu.map(|_| InconclusiveReason::UnreadGpu("only `harness watch` reads it".into())));
         self.conclude(&mut report, evidence, outcome.err());
         Ok(report)
     }

@@ -6,11 +6,11 @@ use super::driver::{Driver, Loader};
 use super::samples::Samples;
 use super::totals::Totals;
 use crate::evidence::{Evidence, Experiment, KvSize, Trial};
+use crate::halt::{Guard, Halt};
 use crate::report::{Report, Run};
 use crate::sensors::{Probe, ledger};
 use crate::subject::{Holding, Owner, Subject};
 use crate::targets::driven::next_reading;
-use crate::targets::hunt::{Guard, Halt};
 use crate::targets::progress::Ticker;
 use crate::workload::{Pattern, Round, Workload};
 

@@ -10,9 +10,10 @@ use anyhow::{Result, bail};
 use observer::Observer;
 use pulse::Pulse;
 
-use super::hunt::{Halt, Hunt};
-use super::watched::{End, Program, Target};
-use crate::evidence::{Evidence, Experiment, Gap, Trial};
+use super::hunt::Hunt;
+use crate::evidence::{Evidence, Experiment, InconclusiveReason, Trial};
+use crate::halt::Halt;
+use crate::process::{End, Program, Target};
 use crate::report::{Provenance, Report};
 
 /// How often the program is looked at, between marks too.
@@ -92,7 +93,7 @@ pub(crate) fn watch(program: &Program, hunt: &Hunt) -> Result<Report> {
     let evidence = Evidence {
         trials: vec![trial],
         stacks: std::mem::take(&mut tree.symbols.stacks),
-        gaps: Vec::from_iter(matches!(end, Some(End::Unseen)).then_some(Gap::EndedUnseen)),
+        reasons: Vec::from_iter(matches!(end, Some(End::Unseen)).then_some(InconclusiveReason::EndedUnseen)),
         ..Evidence::default()
     };
     report.runs.push(run);

@@ -8,9 +8,9 @@ use plateau_tracer::protocol::{Flag, Topic};
 use super::schedule::{Action, Progress, Schedule};
 use crate::evidence::series::Series;
 use crate::evidence::{Boundary, Ledger, Reading, RoundEnd, Sample, Work};
+use crate::process::{MAX_SAMPLES, Tree, Waiting};
 use crate::report::Run;
 use crate::targets::driven::next_reading;
-use crate::targets::watched::{MAX_SAMPLES, Tree, Waiting};
 
 const MAX_ROUND_ENDS: usize = 1024;
 const FEW_PROCESSES: u64 = 8;
@@ -34,7 +34,7 @@ struct Follower {
 pub(super) struct Observer {
     followers: HashMap<u32, Follower>,
     /// Whether the processes have users of their own, who must not be kept waiting.
-    is_visit: bool,
+    is_attached: bool,
     has_marks: bool,
     work: Work,
     largest_call: u64,
@@ -47,25 +47,25 @@ pub(super) struct Observer {
 
 fn progress(tree: &mut Tree, pid: u32) -> Progress {
     let seconds = tree.seconds();
-    let table = tree.member(pid).and_then(|member| member.traced()).map(|shared| &shared.table);
+    let table = tree.process(pid).and_then(|watched| watched.traced()).map(|shared| &shared.table);
     let [allocations, live_blocks, known_frames] = table.map_or([0; 3], |table| {
         [table.allocations(), table.blocks.heap_blocks(), table.stacks.known_frames()]
     });
     // A fork takes as long to read as its parent.
-    let older_blocks = tree.member(pid).map_or(0, |member| member.older_blocks());
+    let older_blocks = tree.process(pid).map_or(0, |watched| watched.older_blocks());
     Progress { seconds, allocations, live_blocks: live_blocks + older_blocks, known_frames }
 }
 
 fn pause_at(tree: &mut Tree, pid: u32, allocation: u64) {
-    tree.member(pid)
-        .and_then(|member| member.traced())
+    tree.process(pid)
+        .and_then(|watched| watched.traced())
         .inspect(|shared| shared.pause_at.store(allocation, Relaxed));
 }
 
 impl Observer {
-    pub fn new(is_visit: bool) -> Self {
+    pub fn new(is_attached: bool) -> Self {
         Self {
-            is_visit,
+            is_attached,
             followers: HashMap::new(),
             has_marks: false,
             work: Work::default(),
@@ -79,12 +79,12 @@ impl Observer {
 
     fn follower(&mut self, tree: &mut Tree, pid: u32) -> Option<&mut Follower> {
         let (serial, is_traced) =
-            tree.member(pid).map(|member| (member.serial, member.traced().is_some()))?;
+            tree.process(pid).map(|watched| (watched.serial, watched.traced().is_some()))?;
         // A process can turn out not to be traced, and its counts then go back to 0.
         let serial = 2 * serial + u64::from(is_traced);
         if self.followers.get(&pid).is_none_or(|follower| follower.serial != serial) {
             let schedule = Schedule::new(progress(tree, pid))
-                .gentle(self.is_visit)
+                .gentle(self.is_attached)
                 .after_a_moment(serial / 2 > FEW_PROCESSES);
             let (marks, preparing) = self
                 .followers
@@ -137,8 +137,8 @@ impl Observer {
         self.push_sample(Boundary::Unmarked, Sample { seconds: tree.seconds(), ..sample });
         for pid in pids {
             let is_ending = tree
-                .member(pid)
-                .and_then(|member| member.traced())
+                .process(pid)
+                .and_then(|watched| watched.traced())
                 .is_some_and(|shared| shared.has(Flag::Finalizing));
             let Some(follower) = self.follower(tree, pid).filter(|_| !is_ending) else { continue };
             let pause = follower.schedule.next_pause();
@@ -159,7 +159,7 @@ impl Observer {
         self.note_ledger(tree);
         if let Some(Follower { schedule, .. }) = self.follower(tree, pid) {
             let stood_still = schedule.on_reading(began, progress(tree, pid));
-            tree.member(pid).into_iter().for_each(|member| member.stopped_seconds += stood_still);
+            tree.process(pid).into_iter().for_each(|watched| watched.stopped_seconds += stood_still);
             pause_at(tree, pid, schedule.next_pause());
         }
     }
@@ -176,9 +176,9 @@ impl Observer {
             tree.start_afresh();
             (self.samples, self.last_sample.0, self.ledger) = (Series::with_capacity(MAX_SAMPLES), 0, None);
         }
-        if let Some(member) = tree.member(waiting.pid).filter(|member| !member.makes_marks) {
-            member.makes_marks = true;
-            member.start_afresh();
+        if let Some(watched) = tree.process(waiting.pid).filter(|watched| !watched.makes_marks) {
+            watched.makes_marks = true;
+            watched.start_afresh();
             pause_at(tree, waiting.pid, u64::MAX);
         }
         let (is_round, tokens) = (waiting.message.topic() == Some(Topic::Round), waiting.message.number);
@@ -214,7 +214,9 @@ impl Observer {
         let boundary = mark.boundary;
         let call = self.sample_at_mark(mark, tree);
         let mut pids = tree.pids();
-        pids.retain(|other| *other == pid || tree.member(*other).is_some_and(|member| !member.makes_marks));
+        pids.retain(|other| {
+            *other == pid || tree.process(*other).is_some_and(|watched| !watched.makes_marks)
+        });
         tree.read(
             &pids,
             Reading { boundary, work: self.work, largest_call: self.largest_call, ..Reading::default() },

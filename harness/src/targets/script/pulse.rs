@@ -1,7 +1,7 @@
 //! Shows that a program is at work, or that it is not.
 
+use crate::process::Tree;
 use crate::targets::progress::Ticker;
-use crate::targets::watched::Tree;
 use crate::units::{count, size};
 use crate::verbose;
 

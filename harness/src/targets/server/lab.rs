@@ -12,12 +12,13 @@ use super::reply::{Failure, Reply};
 use super::tally::Tally;
 use crate::evidence::series::Series;
 use crate::evidence::{Experiment, Ledger, Record, Sample, Stacks, Throughput, Work};
+use crate::halt::{Guard, Halt};
+use crate::process::{MAX_SAMPLES, POLL, Program, SETTLING, START_UP, Target};
 use crate::report::Run;
 use crate::targets::driven::{Lab, label};
-use crate::targets::hunt::{Guard, Halt, Hunt};
+use crate::targets::hunt::Hunt;
 use crate::targets::progress::Ticker;
 use crate::targets::speed::FirstTokens;
-use crate::targets::watched::{MAX_SAMPLES, POLL, Program, SETTLING, START_UP, Target};
 use crate::units::count;
 use crate::workload::{Job, Pattern, Round, Workload};
 

@@ -13,9 +13,10 @@ pub(crate) use client::Client;
 use lab::ServerLab;
 
 use super::driven::Investigation;
-use super::hunt::{Halt, Hunt};
-use super::watched::{End, Program};
-use crate::evidence::{Evidence, Gap};
+use super::hunt::Hunt;
+use crate::evidence::{Evidence, InconclusiveReason};
+use crate::halt::Halt;
+use crate::process::{End, Program};
 use crate::report::{Provenance, Report};
 use crate::thresholds::SERVER_HORIZON;
 use crate::workload::Pattern;
@@ -42,8 +43,10 @@ pub(crate) fn watch(program: &Program, client: &Client, hunt: &Hunt) -> Result<R
     report.provenance.model = lab.client.model().map(String::from);
     lab.target.tree().totals();
     if !lab.target.tree().listens_on(client.address.port()) {
-        let evidence =
-            Evidence { gaps: vec![Gap::OtherServer(client.address.to_string())], ..Evidence::default() };
+        let evidence = Evidence {
+            reasons: vec![InconclusiveReason::OtherServer(client.address.to_string())],
+            ..Evidence::default()
+        };
         hunt.conclude(&mut report, evidence, None);
         return Ok(report);
     }

@@ -22,18 +22,18 @@ use crate::{HOOKS, allocator, link, python, session, symbols};
 
 /// How often libraries that have been loaded since are looked for.
 const TICK: Duration = Duration::from_millis(50);
-/// A hook may still be writing to the table for this long, and an earlier visit may take twice that to end.
+/// A hook may still be writing to the table for this long, and an earlier attach may take twice that to end.
 const LEAVING: Duration = Duration::from_millis(200);
 const PATIENCE: u32 = 40;
 
-/// The id of the process that is being visited, or 0. A forked child finds its parent's.
-static VISITED: AtomicU32 = AtomicU32::new(0);
-/// The descriptor of the visit's connection.
+/// The id of the process that is attached to, or 0. A forked child finds its parent's.
+static ATTACHED_PID: AtomicU32 = AtomicU32::new(0);
+/// The descriptor of the attach's connection.
 static LIFELINE: AtomicI32 = AtomicI32::new(-1);
 /// Every slot that may have been redirected. It is held over a fork, so that a child finds it whole.
 static SLOTS: SpinLock<Vec<Slot>> = SpinLock::new(Vec::new());
 
-/// Starts a visit by the harness that listens at this name, and returns at once.
+/// Starts tracing for the harness that listens at this name, and returns at once.
 ///
 /// # Safety
 /// `socket` is a C string.
@@ -54,19 +54,21 @@ pub unsafe extern "C" fn plateau_attach(socket: *const c_char) {
 
 fn take_turn(socket: &CStr) {
     let (_inside, pid) = (Inside::enter(), std::process::id());
-    let is_ours = |_| VISITED.swap(pid, Acquire) != pid || (std::thread::sleep(TICK), false).1;
+    let is_ours = |_| ATTACHED_PID.swap(pid, Acquire) != pid || (std::thread::sleep(TICK), false).1;
     if (0..PATIENCE).any(is_ours) {
-        visit(socket);
-        VISITED.store(0, Release);
+        trace_until_detached(socket);
+        ATTACHED_PID.store(0, Release);
     }
 }
 
-fn visit(socket: &CStr) -> Option<()> {
+fn trace_until_detached(socket: &CStr) -> Option<()> {
     link::set_harness(socket.to_bytes())?;
     let mut lifeline = link::lifeline().ok()?;
     lifeline.set_read_timeout(Some(TICK)).ok()?;
     let (shared, fd) = table().inspect_err(link::report_failure).ok()?;
-    let own = Library::all().into_iter().find(|library| library.contains(visit as *const () as usize))?;
+    let own = Library::all()
+        .into_iter()
+        .find(|library| library.contains(trace_until_detached as *const () as usize))?;
     // A function that the C library lacks is in no slot.
     let redirection = |name: &&str| {
         let name = CString::new(*name).ok()?;
@@ -85,7 +87,7 @@ fn visit(socket: &CStr) -> Option<()> {
     LIFELINE.store(lifeline.as_raw_fd(), Relaxed);
     imports.redirect();
     let sees_objects = (SLOTS.lock(), session::trace_objects()).1;
-    let flags = [(Flag::Late, true), (Flag::Visited, true), (Flag::OwnPythonAllocator, !sees_objects)];
+    let flags = [(Flag::Late, true), (Flag::Attached, true), (Flag::OwnPythonAllocator, !sees_objects)];
     if session::begin(shared, fd, &flags).is_ok() {
         let goes_on = |error: io::Error| {
             [io::ErrorKind::WouldBlock, io::ErrorKind::Interrupted].contains(&error.kind())
@@ -104,7 +106,7 @@ fn visit(socket: &CStr) -> Option<()> {
     Some(())
 }
 
-/// A table stays mapped, since nothing can show that no thread is still inside a hook. So the next visit uses it again,
+/// A table stays mapped, since nothing can show that no thread is still inside a hook. So the next attach uses it again,
 /// unless this is a child or the program has closed its file.
 fn table() -> io::Result<(&'static Shared, RawFd)> {
     type Identity = (u32, u64, u64);
@@ -160,7 +162,7 @@ pub fn before_fork() {
     std::mem::forget(SLOTS.lock());
 }
 
-/// A child has no thread that would end the visit, so it ends there at once. It may not use the loader, whose lock another
+/// A child has no thread that would end the attach, so it ends there at once. It may not use the loader, whose lock another
 /// thread may have had.
 pub fn after_fork(is_child: bool) {
     // SAFETY: `before_fork` left it locked.

@@ -2,29 +2,29 @@
 
 use crate::thresholds::{
     ALIKE_STEPS, BEYOND_NOISE, EPOCHS, GEOMETRIC, HIDDEN_BY_NOISE, LONGEST_WAITS, MANY_STEPS, NEGLIGIBLE,
-    PLATEAU, STEADY_PACE, WARM_UP, WITHIN_NOISE,
+    PLATEAU, STEADY_RATE, WARM_UP, WITHIN_NOISE,
 };
 
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord)]
-pub(crate) enum Trend {
+pub(crate) enum Direction {
     #[default]
     Level,
     Undecided,
-    /// At an undiminished pace, to the end.
+    /// At an undiminished rate, to the end.
     Rising,
 }
 
 #[derive(Debug, Clone, Copy, Default, PartialEq)]
-pub(super) struct Course {
-    pub trend: Trend,
-    /// What it would gain over the whole window at its late pace; 0 if it is level.
-    pub pace: f64,
-    /// The pace that its swings could hide.
+pub(super) struct Trend {
+    pub direction: Direction,
+    /// What it would gain over the whole window at its late rate; 0 if it is level.
+    pub rate: f64,
+    /// The rate that its swings could hide.
     pub hidden: f64,
     /// Whether blocks that are never freed would show all the same, so that only a buffer that grows by
     /// being replaced could hide.
     pub sees_survivors: bool,
-    /// Whether its pace is only that of its oldest blocks, carried on to the end.
+    /// Whether its rate is only that of its oldest blocks, carried on to the end.
     pub is_estimate: bool,
     /// What it gained over the window, going by its troughs, if it swings.
     pub gain: Option<f64>,
@@ -32,12 +32,12 @@ pub(super) struct Course {
     pub wait: f64,
 }
 
-impl Course {
+impl Trend {
     pub fn is_open(&self) -> bool {
-        self.trend != Trend::Level
+        self.direction != Direction::Level
     }
 
-    /// The same curve, where its pace has been put down to noise.
+    /// The same curve, where its rate has been put down to noise.
     pub fn dismissed(self, noise: f64) -> Self {
         Self { hidden: self.hidden.max(noise), gain: self.gain, ..Self::default() }
     }
@@ -45,7 +45,7 @@ impl Course {
 
 /// What it takes to trust a curve.
 #[derive(Debug, Clone, Copy)]
-pub(super) struct Caution {
+pub(super) struct TrendParameters {
     /// The share of the window for which it must have been flat.
     pub plateau: f64,
     /// Whether it may be one buffer that follows the largest input.
@@ -72,27 +72,27 @@ pub(super) fn index_at(progress: &[f64], share: f64) -> usize {
     progress.partition_point(|at| *at <= share + 1e-9).max(1) - 1
 }
 
-/// The course of values that never fall.
-pub(super) fn staircase(progress: &[f64], values: &[f64], caution: Caution) -> Course {
+/// The trend of values that never fall.
+pub(super) fn staircase(progress: &[f64], values: &[f64], parameters: TrendParameters) -> Trend {
     let (steps, last) = (steps(values), values.len() - 1);
     let height = |step: usize| values[step] - values[step - 1];
-    let late = index_at(progress, 1.0 - caution.plateau).min(last.saturating_sub(1));
-    let mut pace = (values[last] - values[late]) / (1.0 - progress[late]);
+    let late = index_at(progress, 1.0 - parameters.plateau).min(last.saturating_sub(1));
+    let mut rate = (values[last] - values[late]) / (1.0 - progress[late]);
 
     // An earlier step counts too while the next of its kind is not yet overdue.
     for (count, &step) in steps.iter().enumerate().filter(|(_, step)| **step <= late) {
         let alike = steps[..=count].iter().filter(|other| height(**other) * ALIKE_STEPS >= height(step));
         let wait = longest_wait(progress, [0].into_iter().chain(alike.copied()));
         if 1.0 - progress[step] < LONGEST_WAITS * wait - 1e-9 {
-            pace = pace.max(height(step) / wait.max(1.0 - progress[step]));
+            rate = rate.max(height(step) / wait.max(1.0 - progress[step]));
         }
     }
-    let trend = match () {
-        _ if pace == 0.0 => Trend::Level,
-        _ if is_steady(progress, values, &steps, caution) => Trend::Rising,
-        _ => Trend::Undecided,
+    let direction = match () {
+        _ if rate == 0.0 => Direction::Level,
+        _ if is_steady(progress, values, &steps, parameters) => Direction::Rising,
+        _ => Direction::Undecided,
     };
-    Course { trend, pace, wait: longest_wait(progress, [0].into_iter().chain(steps)), ..Course::default() }
+    Trend { direction, rate, wait: longest_wait(progress, [0].into_iter().chain(steps)), ..Trend::default() }
 }
 
 fn longest_wait(progress: &[f64], steps: impl Iterator<Item = usize>) -> f64 {
@@ -106,8 +106,8 @@ fn longest_wait(progress: &[f64], steps: impl Iterator<Item = usize>) -> f64 {
         .0
 }
 
-/// Paces are taken from step to step, so that a vector that doubles is as steady as a line.
-fn is_steady(progress: &[f64], values: &[f64], steps: &[usize], caution: Caution) -> bool {
+/// Rates are taken from step to step, so that a vector that doubles is as steady as a line.
+fn is_steady(progress: &[f64], values: &[f64], steps: &[usize], parameters: TrendParameters) -> bool {
     let after_warm_up = steps.partition_point(|step| progress[*step] <= WARM_UP + 1e-9).saturating_sub(1);
     let steps = &steps[after_warm_up.min(steps.len().saturating_sub(3))..];
     let [first, inner @ .., last] = steps else { return false };
@@ -116,16 +116,16 @@ fn is_steady(progress: &[f64], values: &[f64], steps: &[usize], caution: Caution
     let Some(&middle) = inner.iter().min_by(|a, b| from_middle(a).total_cmp(&from_middle(b))) else {
         return false;
     };
-    let pace = |from: usize, to: usize| (values[to] - values[from]) / (progress[to] - progress[from]);
+    let rate = |from: usize, to: usize| (values[to] - values[from]) / (progress[to] - progress[from]);
 
     let is_unbroken = last - first + 1 == steps.len();
     let patience = if is_unbroken { 0.0 } else { 2.0 * longest_wait(progress, steps.iter().copied()) };
     let heights = || steps.iter().map(|step| values[*step] - values[step - 1]);
     let typical = heights().sum::<f64>() / steps.len() as f64;
-    let is_a_ramp_of_troughs = caution.least_noise > 0.0
+    let is_a_ramp_of_troughs = parameters.least_noise > 0.0
         && heights().filter(|height| (typical / 2.0..2.0 * typical).contains(height)).count()
             > MANY_STEPS / 2;
-    let is_no_chance = !caution.may_be_one_buffer
+    let is_no_chance = !parameters.may_be_one_buffer
         || steps.len() >= MANY_STEPS
         || is_a_ramp_of_troughs
         || is_unbroken && first <= index_at(progress, WARM_UP).max(1)
@@ -135,8 +135,8 @@ fn is_steady(progress: &[f64], values: &[f64], steps: &[usize], caution: Caution
     is_no_chance
         && progress[last] - progress[first] >= WARM_UP - 1e-9
         && 1.0 - progress[last] <= patience + 1e-9
-        && pace(middle, last) + 2.0 * caution.least_noise / (progress[last] - progress[middle])
-            >= STEADY_PACE * pace(first, middle)
+        && rate(middle, last) + 2.0 * parameters.least_noise / (progress[last] - progress[middle])
+            >= STEADY_RATE * rate(first, middle)
 }
 
 /// The furthest that a value lies below an earlier one.
@@ -177,16 +177,16 @@ fn noise(progress: &[f64], values: &[f64], envelope: &[usize]) -> [f64; 2] {
     [dip, bends.get(bends.len() / 2).copied().unwrap_or(0.0)].map(|noise| noise * few.1)
 }
 
-/// The course of any values. Those that swing are judged by their floor up to their last trough, against
+/// The trend of any values. Those that swing are judged by their floor up to their last trough, against
 /// the noise of their lower envelope.
-pub(super) fn series(progress: &[f64], values: &[f64], caution: Caution) -> Course {
-    if deepest_dip(&values[index_at(progress, WARM_UP)..]) == 0.0 && caution.least_noise == 0.0 {
-        return staircase(progress, &floor(values), caution);
+pub(super) fn series(progress: &[f64], values: &[f64], parameters: TrendParameters) -> Trend {
+    if deepest_dip(&values[index_at(progress, WARM_UP)..]) == 0.0 && parameters.least_noise == 0.0 {
+        return staircase(progress, &floor(values), parameters);
     }
-    let least_readings = caution.epoch_readings.min(values.len() / 3).max(1);
+    let least_readings = parameters.epoch_readings.min(values.len() / 3).max(1);
     let choices = EPOCHS.map(|(epochs, _)| {
         let envelope = envelope(progress, values, epochs, least_readings);
-        let [dip, bend] = noise(progress, values, &envelope).map(|noise| noise.max(caution.least_noise));
+        let [dip, bend] = noise(progress, values, &envelope).map(|noise| noise.max(parameters.least_noise));
         (dip.max(bend), dip, envelope[envelope.len() - 1])
     });
     let (noise, _, last) = choices.into_iter().min_by(|a, b| a.0.total_cmp(&b.0)).expect("there are epochs");
@@ -210,16 +210,16 @@ pub(super) fn series(progress: &[f64], values: &[f64], caution: Caution) -> Cour
     };
     let (at, troughs): (Vec<f64>, Vec<f64>) =
         (0..=last).filter(is_trough).map(|index| (progress[index] / length, kept[index])).unzip();
-    let course = Course {
+    let trend = Trend {
         gain: Some((kept[last] - kept[0]) / length),
-        ..staircase(&at, &troughs, Caution { least_noise: noise, ..caution })
+        ..staircase(&at, &troughs, TrendParameters { least_noise: noise, ..parameters })
     };
-    let (pace, hidden) = (course.pace / length, HIDDEN_BY_NOISE * noise / length);
-    match course.trend {
+    let (rate, hidden) = (trend.rate / length, HIDDEN_BY_NOISE * noise / length);
+    match trend.direction {
         // An envelope that never falls may be a leak that comes in lumps, however crooked it is.
-        _ if course.pace <= WITHIN_NOISE * dip => course.dismissed(hidden),
-        Trend::Rising if course.pace > BEYOND_NOISE * noise => Course { pace, hidden, ..course },
-        _ => Course { trend: Trend::Undecided, pace, hidden, ..course },
+        _ if trend.rate <= WITHIN_NOISE * dip => trend.dismissed(hidden),
+        Direction::Rising if trend.rate > BEYOND_NOISE * noise => Trend { rate, hidden, ..trend },
+        _ => Trend { direction: Direction::Undecided, rate, hidden, ..trend },
     }
 }
 
@@ -239,33 +239,45 @@ pub(super) fn before_collapse(progress: &[f64], values: &[f64]) -> Option<usize>
 mod tests {
     use super::*;
 
-    fn trend(values: impl IntoIterator<Item = usize>) -> Trend {
+    fn direction(values: impl IntoIterator<Item = usize>) -> Direction {
         let values = Vec::from_iter(values.into_iter().map(|value| value as f64));
         let progress =
             Vec::from_iter((0..values.len()).map(|index| index as f64 / (values.len() - 1) as f64));
-        let caution =
-            Caution { plateau: PLATEAU, may_be_one_buffer: true, epoch_readings: 1, least_noise: 0.0 };
-        series(&progress, &values, caution).trend
+        let parameters = TrendParameters {
+            plateau: PLATEAU,
+            may_be_one_buffer: true,
+            epoch_readings: 1,
+            least_noise: 0.0,
+        };
+        series(&progress, &values, parameters).direction
     }
 
     #[test]
     fn what_rises_for_ever_is_rising_wherever_it_is_cut() {
         for length in 24..200 {
-            assert_eq!(trend((0..length).map(|n| 16 * n)), Trend::Rising);
+            assert_eq!(direction((0..length).map(|n| 16 * n)), Direction::Rising);
             assert_eq!(
-                trend((0..length).map(|n| (5 * n + 1).next_power_of_two())),
-                Trend::Rising,
+                direction((0..length).map(|n| (5 * n + 1).next_power_of_two())),
+                Direction::Rising,
                 "{length}"
             );
-            assert_eq!(trend((0..length).map(|n| 10 * n + n % 2 * 15)), Trend::Rising, "{length}");
-            assert_eq!(trend((0..10 * length).map(|n| n + n % length * 20)), Trend::Rising, "{length}");
+            assert_eq!(direction((0..length).map(|n| 10 * n + n % 2 * 15)), Direction::Rising, "{length}");
+            assert_eq!(
+                direction((0..10 * length).map(|n| n + n % length * 20)),
+                Direction::Rising,
+                "{length}"
+            );
         }
     }
 
     #[test]
     fn a_ramp_under_a_sawtooth_is_rising_wherever_the_readings_fall() {
-        let caution =
-            Caution { plateau: PLATEAU, may_be_one_buffer: true, epoch_readings: 3, least_noise: 0.0 };
+        let parameters = TrendParameters {
+            plateau: PLATEAU,
+            may_be_one_buffer: true,
+            epoch_readings: 3,
+            least_noise: 0.0,
+        };
         let is_missed = |seed: &u64| {
             // A reading has the lowest value since the one before, which may miss a trough by a tick.
             let (mut rng, mut readings) = (fastrand::Rng::with_seed(*seed), vec![(0, 0.0)]);
@@ -278,7 +290,7 @@ mod tests {
             let end = readings[readings.len() - 1].0 as f64;
             let (progress, values): (Vec<f64>, Vec<f64>) =
                 readings.into_iter().map(|(tick, value)| (tick as f64 / end, value)).unzip();
-            series(&progress, &values, caution).trend != Trend::Rising
+            series(&progress, &values, parameters).direction != Direction::Rising
         };
         assert_eq!((0..5000).find(is_missed), None);
     }
@@ -286,17 +298,17 @@ mod tests {
     #[test]
     fn a_plateau_counts_once_it_is_as_long_as_the_rise() {
         for cap in 4..40 {
-            assert_eq!(trend((0..=2 * cap).map(|n| n.min(cap))), Trend::Level);
-            assert_eq!(trend((0..2 * cap).map(|n| n.min(cap))), Trend::Undecided);
+            assert_eq!(direction((0..=2 * cap).map(|n| n.min(cap))), Direction::Level);
+            assert_eq!(direction((0..2 * cap).map(|n| n.min(cap))), Direction::Undecided);
         }
     }
 
     #[test]
     fn a_short_record_is_judged_with_care() {
-        assert_eq!(trend([0, 1, 2]), Trend::Undecided);
-        assert_eq!(trend([0, 1, 1]), Trend::Undecided);
-        assert_eq!(trend([0, 1, 2, 3]), Trend::Rising);
-        assert_eq!(trend([0, 1, 1, 1, 1]), Trend::Level);
-        assert_eq!(trend([0, 50, 75, 87, 93, 96]), Trend::Undecided);
+        assert_eq!(direction([0, 1, 2]), Direction::Undecided);
+        assert_eq!(direction([0, 1, 1]), Direction::Undecided);
+        assert_eq!(direction([0, 1, 2, 3]), Direction::Rising);
+        assert_eq!(direction([0, 1, 1, 1, 1]), Direction::Level);
+        assert_eq!(direction([0, 50, 75, 87, 93, 96]), Direction::Undecided);
     }
 }

@@ -1,4 +1,4 @@
-//! Loads the shim into a process that is already running, and starts a visit.
+//! Loads the shim into a process that is already running, and has it start tracing.
 
 use std::fs;
 use std::hash::{DefaultHasher, Hash, Hasher};
@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, anyhow, bail};
 
-use super::borrow::{Call, try_call};
+use super::remote_call::{Call, try_call};
 use super::safety;
 use crate::sensors::image::Image;
 use crate::sensors::mappings::Mappings;
@@ -71,7 +71,7 @@ pub(super) fn attach(process: &Process, shim: &[u8], socket: &str) -> Result<()>
         })
     };
 
-    // A library cannot be unloaded safely, so this build's stays for the next visit.
+    // A library cannot be unloaded safely, so this build's stays for the next attach.
     let mut hasher = DefaultHasher::new();
     shim.hash(&mut hasher);
     let name = format!("plateau_shim-{:016x}", hasher.finish());

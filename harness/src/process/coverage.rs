@@ -4,13 +4,13 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use plateau_tracer::protocol::{Flag, Shared};
 
-use super::member::Member;
 use super::obstacle::{Obstacle, no_table};
 #[cfg(target_arch = "x86_64")]
 use super::program::Contents;
+use super::watched::WatchedProcess;
 use crate::sensors::process::Process;
 
-impl Member {
+impl WatchedProcess {
     pub(super) fn shared(&self) -> Option<&Shared> {
         self.attached.as_ref().map(|attached| &*attached.shared)
     }
@@ -69,7 +69,7 @@ impl Member {
             return format!("process {pid} is read from /proc alone: {reason}");
         };
         let others =
-            (!shared.has(Flag::Visited)).then_some(", C++'s new, CUDA's allocations and files in memory");
+            (!shared.has(Flag::Attached)).then_some(", C++'s new, CUDA's allocations and files in memory");
         let python = shared
             .has(Flag::Python)
             .then(|| format!(", and the objects and lines of CPython 3.{}", shared.python[0].load(Relaxed)));

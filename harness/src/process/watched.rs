@@ -42,7 +42,7 @@ impl Attached {
     }
 }
 
-pub(crate) struct Member {
+pub(crate) struct WatchedProcess {
     pub(super) process: Process,
     program: PathBuf,
     /// Tells it from an earlier process with the same id.
@@ -84,7 +84,7 @@ pub(crate) struct Member {
     free_chunks: (Option<f64>, f64),
 }
 
-impl Member {
+impl WatchedProcess {
     pub(super) fn new(
         process: Process,
         program: PathBuf,

@@ -10,9 +10,9 @@ use std::time::Instant;
 use plateau_tracer::protocol::Message;
 
 use super::garbage_note::Garbage;
-use super::member::{Attached, Member};
 use super::obstacle::Obstacle;
 use super::program::Contents;
+use super::watched::{Attached, WatchedProcess};
 use crate::evidence::{HeapStats, Ledger, Reading, Record, RoundEnd, Sample, Work};
 use crate::sensors::gpu::{Devices, Use};
 use crate::sensors::holders::Moment;
@@ -53,7 +53,7 @@ pub(crate) struct Tree {
     root: u32,
     has_guardian: bool,
     start: Instant,
-    members: BTreeMap<u32, Member>,
+    processes: BTreeMap<u32, WatchedProcess>,
     serial: u64,
     programs: HashMap<PathBuf, Contents>,
     pub symbols: Symbols,
@@ -65,18 +65,18 @@ pub(crate) struct Tree {
     garbage: Garbage,
     gpu_reader: Option<u32>,
     pub peak_table_bytes: Option<u64>,
-    /// Each visit lasts as long as its connection.
+    /// Each attach lasts as long as its connection.
     pub(super) lifelines: Vec<UnixStream>,
 }
 
 impl Tree {
     pub(super) fn new(root: u32, has_guardian: bool) -> Self {
-        let (members, programs, symbols, ended, untraced) = Default::default();
+        let (processes, programs, symbols, ended, untraced) = Default::default();
         Self {
             root,
             has_guardian,
             start: Instant::now(),
-            members,
+            processes,
             serial: 0,
             programs,
             symbols,
@@ -98,26 +98,30 @@ impl Tree {
     }
 
     pub fn pids(&self) -> Vec<u32> {
-        self.members.keys().copied().collect()
+        self.processes.keys().copied().collect()
     }
 
     /// Those whose heap the shim could show.
     #[cfg(target_arch = "x86_64")]
     pub(super) fn traceable_pids(&mut self) -> Vec<u32> {
         self.refresh();
-        self.members.iter().filter(|(_, member)| member.is_traceable()).map(|(pid, _)| *pid).collect()
+        self.processes.iter().filter(|(_, watched)| watched.is_traceable()).map(|(pid, _)| *pid).collect()
     }
 
-    pub fn member(&mut self, pid: u32) -> Option<&mut Member> {
-        self.members.get_mut(&pid)
+    pub fn process(&mut self, pid: u32) -> Option<&mut WatchedProcess> {
+        self.processes.get_mut(&pid)
     }
 
     /// Begins to read the table that a waiting process has open as `fd`.
     pub(super) fn attach(&mut self, pid: u32, fd: u64) -> io::Result<()> {
         let process = Process::open(pid)?;
         // What was read of a fork before it had a table is no part of its record.
-        if self.members.get(&pid).is_some_and(|member| matches!(member.obstacle, Some(Obstacle::IdleFork))) {
-            self.members.remove(&pid);
+        if self
+            .processes
+            .get(&pid)
+            .is_some_and(|watched| matches!(watched.obstacle, Some(Obstacle::IdleFork)))
+        {
+            self.processes.remove(&pid);
         }
         match Attached::open(&process, fd) {
             Ok(attached) => self.admit(process, Some(attached), None),
@@ -141,31 +145,32 @@ impl Tree {
             self.programs.insert(program.clone(), contents);
         }
         self.serial += 1;
-        let mut member = Member::new(process, program, attached, contents, self.serial, self.seconds());
-        member.obstacle = obstacle;
+        let mut watched =
+            WatchedProcess::new(process, program, attached, contents, self.serial, self.seconds());
+        watched.obstacle = obstacle;
         // One that has just started may yet say that it has a table.
-        if !member.is_shell() && (member.has_shim() || member.obstacle.is_some()) {
-            verbose!("{}", member.describe(self.has_guardian));
+        if !watched.is_shell() && (watched.has_shim() || watched.obstacle.is_some()) {
+            verbose!("{}", watched.describe(self.has_guardian));
         }
-        self.members.insert(member.process.pid, member);
+        self.processes.insert(watched.process.pid, watched);
     }
 
     /// Keeps what is known of a process that has ended, or has become another program.
     fn retire(&mut self, pid: u32) {
-        let Some(mut member) = self.members.remove(&pid) else { return };
-        let ([start, end], now) = (member.seconds, self.seconds());
-        if member.readings().len() >= LEAST_MARKED_READINGS
-            || member.makes_marks
+        let Some(mut watched) = self.processes.remove(&pid) else { return };
+        let ([start, end], now) = (watched.seconds, self.seconds());
+        if watched.readings().len() >= LEAST_MARKED_READINGS
+            || watched.makes_marks
             || end - start >= BRIEF_PROCESS * now
         {
             verbose!("process {pid} has ended or become another program");
-            self.ended.push((member.record(&mut self.symbols, self.has_guardian), end));
-            note_untraced(&mut self.untraced, &member, self.has_guardian);
+            self.ended.push((watched.record(&mut self.symbols, self.has_guardian), end));
+            note_untraced(&mut self.untraced, &watched, self.has_guardian);
         }
-        member.add_garbage_to(&mut self.garbage, &mut self.symbols);
+        watched.add_garbage_to(&mut self.garbage, &mut self.symbols);
         self.gpu_reader.take_if(|reader| *reader == pid);
-        if let Some(oldest) = self.members.values_mut().min_by_key(|member| member.serial) {
-            oldest.files.adopt(member.files);
+        if let Some(oldest) = self.processes.values_mut().min_by_key(|watched| watched.serial) {
+            oldest.files.adopt(watched.files);
         }
     }
 
@@ -180,11 +185,11 @@ impl Tree {
                 // One that is ending has no program any more.
                 let program = Some(process.program()).filter(|program| !program.as_os_str().is_empty());
                 if self
-                    .members
+                    .processes
                     .get(&pid)
-                    .is_none_or(|member| program.is_some_and(|program| !member.runs(&program)))
+                    .is_none_or(|watched| program.is_some_and(|program| !watched.runs(&program)))
                 {
-                    let parent = process.parent().and_then(|parent| self.members.get(&parent));
+                    let parent = process.parent().and_then(|parent| self.processes.get(&parent));
                     let is_fork = self.has_guardian
                         && parent.is_some_and(|parent| parent.has_shim() && parent.runs(&process.program()));
                     self.admit(process, None, is_fork.then_some(Obstacle::IdleFork));
@@ -193,28 +198,29 @@ impl Tree {
         }
         // A list of children can miss one while another ends, so a process is asked itself.
         let gone = self
-            .members
+            .processes
             .iter()
-            .filter(|(pid, member)| !found.contains(pid) && member.process.status().is_none());
+            .filter(|(pid, watched)| !found.contains(pid) && watched.process.status().is_none());
         Vec::from_iter(gone.map(|(pid, _)| *pid)).into_iter().for_each(|pid| self.retire(pid));
     }
 
     pub fn totals(&mut self) -> Totals {
         self.refresh();
-        let tables = Some(self.members.values().map(Member::table_bytes).sum()).filter(|bytes| *bytes > 0);
+        let tables =
+            Some(self.processes.values().map(WatchedProcess::table_bytes).sum()).filter(|bytes| *bytes > 0);
         self.peak_table_bytes = self.peak_table_bytes.max(tables);
         let is_all_traced =
-            self.members.values().all(|member| member.traced().is_some() || member.is_shell());
+            self.processes.values().all(|watched| watched.traced().is_some() || watched.is_shell());
         let (mut totals, now) = (Totals { is_all_traced, ..Totals::default() }, self.seconds());
-        for member in self.members.values_mut() {
-            let Some(status) = member.status() else { continue };
-            member.seconds[1] = now;
+        for watched in self.processes.values_mut() {
+            let Some(status) = watched.status() else { continue };
+            watched.seconds[1] = now;
             totals.status.anonymous_bytes += status.anonymous_bytes;
             totals.status.file_bytes += status.file_bytes;
-            totals.status.shared_bytes += status.shared_bytes + member.file_bytes;
-            totals.status.rss_bytes += status.rss_bytes + member.file_bytes;
+            totals.status.shared_bytes += status.shared_bytes + watched.file_bytes;
+            totals.status.rss_bytes += status.rss_bytes + watched.file_bytes;
             totals.status.threads += status.threads;
-            let Some(shared) = member.traced() else { continue };
+            let Some(shared) = watched.traced() else { continue };
             *totals.heap_bytes.get_or_insert(0) += shared.table.blocks.heap_bytes();
             let [allocated_bytes, active_bytes, resident_bytes, mapped_bytes, retained_bytes, metadata_bytes] =
                 shared.statistics().jemalloc;
@@ -237,42 +243,42 @@ impl Tree {
         let devices = Devices::read();
         for pid in pids {
             let seconds = self.seconds();
-            if let Some(member) = self.members.get_mut(pid) {
-                member.seconds[1] = seconds;
+            if let Some(watched) = self.processes.get_mut(pid) {
+                watched.seconds[1] = seconds;
                 // What all processes have on a device is counted once, under the first that has it open.
                 let gpu = |process: &Process, mappings: &Mappings| match devices.of(process, mappings) {
                     Use::Shared(_) if *self.gpu_reader.get_or_insert(*pid) != *pid => Use::None,
                     used => used,
                 };
-                member.read(Reading { seconds: seconds - member.stopped_seconds, ..reading }, gpu);
+                watched.read(Reading { seconds: seconds - watched.stopped_seconds, ..reading }, gpu);
             }
         }
     }
 
     /// For a process that stands still meanwhile.
     pub fn find_holders_in(&mut self, pid: u32) {
-        if let Some(member) = self.members.get_mut(&pid) {
+        if let Some(watched) = self.processes.get_mut(&pid) {
             let began = Instant::now();
-            member.find_holders(if member.makes_marks { Moment::AtMark } else { Moment::Running });
-            member.stopped_seconds += began.elapsed().as_secs_f64();
+            watched.find_holders(if watched.makes_marks { Moment::AtMark } else { Moment::Running });
+            watched.stopped_seconds += began.elapsed().as_secs_f64();
         }
     }
 
     /// For when the work is over, and the processes are still there.
     pub fn find_holders(&mut self) {
         // One that paused now would wait for all the searches.
-        self.members
+        self.processes
             .values()
-            .filter_map(Member::traced)
+            .filter_map(WatchedProcess::traced)
             .for_each(|shared| shared.pause_at.store(u64::MAX, Relaxed));
-        self.members.values_mut().for_each(|member| member.find_holders(Moment::AtRest));
+        self.processes.values_mut().for_each(|watched| watched.find_holders(Moment::AtRest));
     }
 
     /// With the counts of the last reading.
     pub fn round_end(&mut self, round: u64, call: u64) -> RoundEnd {
         let Totals { status, heap_bytes, .. } = self.totals();
         let [threads, descriptors, children] =
-            std::array::from_fn(|index| self.members.values().map(|member| member.counts[index]).sum());
+            std::array::from_fn(|index| self.processes.values().map(|watched| watched.counts[index]).sum());
         RoundEnd {
             round,
             call,
@@ -288,53 +294,56 @@ impl Tree {
     /// As of the last reading of each live process.
     pub fn ledger(&self) -> Option<Ledger> {
         let mut ledger = Ledger::default();
-        self.members.values().for_each(|member| member.add_to(&mut ledger));
+        self.processes.values().for_each(|watched| watched.add_to(&mut ledger));
         (ledger.rss_bytes > 0).then_some(ledger)
     }
 
     pub fn end_call(&mut self, work: &Work) {
-        for member in self.members.values_mut() {
-            if let Some(allocations) = member.traced().map(|shared| shared.table.allocations()) {
-                member.calls.end_call(allocations, work);
+        for watched in self.processes.values_mut() {
+            if let Some(allocations) = watched.traced().map(|shared| shared.table.allocations()) {
+                watched.calls.end_call(allocations, work);
             }
         }
     }
 
     pub(super) fn note_closing(&mut self, pid: u32, message: &Message) {
-        if let Some(member) = self.members.get_mut(&pid) {
-            member.note_closing(message, &mut self.symbols);
+        if let Some(watched) = self.processes.get_mut(&pid) {
+            watched.note_closing(message, &mut self.symbols);
         }
     }
 
     /// Has each process pause at its next allocation.
     pub fn ask_to_prepare(&self) {
-        self.members.values().filter_map(Member::traced).for_each(|shared| shared.pause_at.store(0, Relaxed));
+        self.processes
+            .values()
+            .filter_map(WatchedProcess::traced)
+            .for_each(|shared| shared.pause_at.store(0, Relaxed));
     }
 
     pub(super) fn set_preparing(&mut self, pid: u32, is_preparing: bool) {
-        self.members.entry(pid).and_modify(|member| member.is_preparing = is_preparing);
+        self.processes.entry(pid).and_modify(|watched| watched.is_preparing = is_preparing);
     }
 
     pub fn is_preparing(&self) -> bool {
-        self.members.values().any(|member| member.is_preparing)
+        self.processes.values().any(|watched| watched.is_preparing)
     }
 
     /// Forgets all readings.
     pub fn start_afresh(&mut self) {
         let now = self.seconds();
         self.ended.clear();
-        for member in self.members.values_mut() {
-            member.start_afresh();
-            member.seconds = [now; 2];
+        for watched in self.processes.values_mut() {
+            watched.start_afresh();
+            watched.seconds = [now; 2];
         }
     }
 
     /// A process is named only if there are several.
     pub fn records(&mut self) -> Vec<Record> {
         let live = self
-            .members
+            .processes
             .values_mut()
-            .map(|member| (member.record(&mut self.symbols, self.has_guardian), member.seconds[1]));
+            .map(|watched| (watched.record(&mut self.symbols, self.has_guardian), watched.seconds[1]));
         let all = Vec::from_iter(live.chain(self.ended.iter().cloned()));
         let (last, longest) = (all.iter().map(|(_, end)| *end).fold(0.0, f64::max), self.longest_life());
         let is_main = |record: &Record| !record.is_launcher && record.seconds >= BRIEF_PROCESS * longest;
@@ -349,7 +358,7 @@ impl Tree {
 
     /// Whether one of the processes listens on `port`, or on any in a container. True if that cannot be told.
     pub fn listens_on(&self, port: u16) -> bool {
-        self.members.values().any(|Member { process, .. }| {
+        self.processes.values().any(|WatchedProcess { process, .. }| {
             sockets::listening_ports(process).is_none_or(|ports| {
                 ports.contains(&port) || !ports.is_empty() && sockets::is_in_another_network(process)
             })
@@ -357,26 +366,32 @@ impl Tree {
     }
 
     pub fn listens(&self) -> bool {
-        self.members
+        self.processes
             .values()
-            .any(|member| sockets::listening_ports(&member.process).is_some_and(|ports| !ports.is_empty()))
+            .any(|watched| sockets::listening_ports(&watched.process).is_some_and(|ports| !ports.is_empty()))
     }
 
     /// This and the next are of the processes that are still there.
     pub fn cpu_seconds(&self) -> f64 {
-        self.members.values().filter_map(|member| member.process.cpu_seconds()).sum()
+        self.processes.values().filter_map(|watched| watched.process.cpu_seconds()).sum()
     }
 
     pub fn allocations(&self) -> u64 {
-        self.members.values().filter_map(Member::traced).map(|shared| shared.table.allocations()).sum()
+        self.processes
+            .values()
+            .filter_map(WatchedProcess::traced)
+            .map(|shared| shared.table.allocations())
+            .sum()
     }
 
     pub fn notes(&mut self) -> Vec<String> {
         let mut untraced = self.untraced.clone();
-        for member in self.members.values().filter(|member| !member.has_shim() && member.obstacle.is_none()) {
-            verbose!("{}", member.describe(self.has_guardian));
+        for watched in
+            self.processes.values().filter(|watched| !watched.has_shim() && watched.obstacle.is_none())
+        {
+            verbose!("{}", watched.describe(self.has_guardian));
         }
-        self.members.values().for_each(|member| note_untraced(&mut untraced, member, self.has_guardian));
+        self.processes.values().for_each(|watched| note_untraced(&mut untraced, watched, self.has_guardian));
         let lasting =
             untraced.into_iter().filter(|(_, seconds)| *seconds >= BRIEF_PROCESS * self.longest_life());
         let notes = lasting.map(|(reason, _)| {
@@ -386,19 +401,21 @@ impl Tree {
             )
         });
         let (notes, mut garbage) = (Vec::from_iter(notes), self.garbage.clone());
-        self.members.values_mut().for_each(|member| member.add_garbage_to(&mut garbage, &mut self.symbols));
+        self.processes
+            .values_mut()
+            .for_each(|watched| watched.add_garbage_to(&mut garbage, &mut self.symbols));
         notes.into_iter().chain(garbage.note()).collect()
     }
 
     fn longest_life(&self) -> f64 {
-        let live = self.members.values().map(|member| member.seconds[1] - member.seconds[0]);
+        let live = self.processes.values().map(|watched| watched.seconds[1] - watched.seconds[0]);
         live.chain(self.ended.iter().map(|(record, _)| record.seconds)).fold(0.0, f64::max)
     }
 }
 
-fn note_untraced(reasons: &mut BTreeMap<String, f64>, member: &Member, was_started_here: bool) {
-    if let Some(reason) = member.why_untraced(was_started_here) {
+fn note_untraced(reasons: &mut BTreeMap<String, f64>, watched: &WatchedProcess, was_started_here: bool) {
+    if let Some(reason) = watched.why_untraced(was_started_here) {
         let longest = reasons.entry(reason).or_default();
-        *longest = longest.max(member.seconds[1] - member.seconds[0]);
+        *longest = longest.max(watched.seconds[1] - watched.seconds[0]);
     }
 }

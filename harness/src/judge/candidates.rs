@@ -1,9 +1,9 @@
-//! Each site and gauge of a record, with its course over one part of the run.
+//! Each site and gauge of a record, with its trend over one part of the run.
 
 use std::collections::BTreeMap;
 
-use super::curve::{self, Caution, Course, Trend};
-use super::survivors::History;
+use super::history::History;
+use super::trend::{self, Direction, Trend, TrendParameters};
 use super::window::{Part, Window};
 use crate::evidence::{Boundary, Gauge, Quantity, Record, Runtime, Site, StackId, Stacks};
 use crate::thresholds::{
@@ -86,12 +86,12 @@ impl Source {
 }
 
 #[derive(Debug, Clone)]
-pub(super) struct Suspect<'a> {
+pub(super) struct Candidate<'a> {
     pub source: Source,
     pub stack: Option<StackId>,
     pub site: Option<&'a Site>,
     pub gauge: Option<&'a Gauge>,
-    pub course: Course,
+    pub trend: Trend,
     /// What it had kept for good at each reading, since the first.
     pub kept: Vec<f64>,
     pub blocks: f64,
@@ -104,7 +104,7 @@ pub(super) struct Suspect<'a> {
     pub is_freed: bool,
 }
 
-impl Suspect<'_> {
+impl Candidate<'_> {
     pub fn bytes(&self) -> f64 {
         self.kept[self.kept.len() - 1]
     }
@@ -115,36 +115,41 @@ impl Suspect<'_> {
 fn follows_largest_call(window: &Window, kept: &[f64]) -> bool {
     let is_largest =
         |index: &usize| window.readings[*index].largest_call > window.readings[index - 1].largest_call;
-    let Some(first) = curve::steps(kept).into_iter().find(is_largest) else { return false };
+    let Some(first) = trend::steps(kept).into_iter().find(is_largest) else { return false };
     let others = || (1..kept.len()).filter(|index| !is_largest(index));
     let besides: f64 = others().map(|index| kept[index] - kept[index - 1]).sum();
     others().any(|index| index > first) && besides <= NEGLIGIBLE * kept[kept.len() - 1]
 }
 
-/// `measure` makes a suspect from a window. If `values` collapse at the end, it is judged up to there too.
-fn measured<'a>(window: &Window, values: &[f64], measure: impl Fn(&Window) -> Suspect<'a>) -> Suspect<'a> {
-    let before = curve::before_collapse(&window.progress, values).map(|last| measure(&window.until(last)));
-    let mut suspect =
-        before.filter(|before| before.course.trend == Trend::Rising).unwrap_or_else(|| measure(window));
-    suspect.kept.resize(window.len(), suspect.bytes());
-    if follows_largest_call(window, &suspect.kept) {
-        (suspect.course, suspect.follows_largest_call) = (Course::default(), true);
+/// `measure` makes a candidate from a window. If `values` collapse at the end, it is judged up to there too.
+fn measured<'a>(
+    window: &Window,
+    values: &[f64],
+    measure: impl Fn(&Window) -> Candidate<'a>,
+) -> Candidate<'a> {
+    let before = trend::before_collapse(&window.progress, values).map(|last| measure(&window.until(last)));
+    let mut candidate = before
+        .filter(|before| before.trend.direction == Direction::Rising)
+        .unwrap_or_else(|| measure(window));
+    candidate.kept.resize(window.len(), candidate.bytes());
+    if follows_largest_call(window, &candidate.kept) {
+        (candidate.trend, candidate.follows_largest_call) = (Trend::default(), true);
     }
-    suspect
+    candidate
 }
 
 /// The sites as one, under the stack of the first.
-pub(super) fn of_sites<'a>(sites: &[&'a Site], window: &Window) -> Suspect<'a> {
+pub(super) fn of_sites<'a>(sites: &[&'a Site], window: &Window) -> Candidate<'a> {
     measured(window, &History::new(sites, window).bytes, |window| {
         let history = History::new(sites, window);
-        let ((course, kept), last) = (history.course(window), window.len() - 1);
-        let blocks = curve::floor(&history.blocks);
-        Suspect {
+        let ((trend, kept), last) = (history.trend(window), window.len() - 1);
+        let blocks = trend::floor(&history.blocks);
+        Candidate {
             source: Source::of(sites[0]),
             stack: Some(sites[0].stack),
             site: Some(sites[0]),
             gauge: None,
-            course,
+            trend,
             kept,
             blocks: blocks[last] - blocks[0],
             level: history.bytes[last],
@@ -155,28 +160,28 @@ pub(super) fn of_sites<'a>(sites: &[&'a Site], window: &Window) -> Suspect<'a> {
     })
 }
 
-fn of_gauge<'a>(gauge: &'a Gauge, window: &Window) -> Suspect<'a> {
+fn of_gauge<'a>(gauge: &'a Gauge, window: &Window) -> Candidate<'a> {
     let values = Vec::from_iter(window.indices.iter().map(|index| gauge.values[*index] as f64));
     measured(window, &values, |window| {
         let (values, last) = (&values[..window.len()], window.len() - 1 - window.in_flight);
-        let floor = curve::floor(values);
+        let floor = trend::floor(values);
         let settled = [&values[..last], &floor[last..=last]].concat();
-        let caution = Caution {
+        let parameters = TrendParameters {
             plateau: PLATEAU,
             may_be_one_buffer: true,
             epoch_readings: window.in_flight + 1,
             least_noise: 0.0,
         };
-        let course = curve::series(&window.until(last).progress, &settled, caution);
+        let trend = trend::series(&window.until(last).progress, &settled, parameters);
         let kept =
-            Vec::from_iter(floor.iter().map(|value| (value - floor[0]).min(course.gain.unwrap_or(f64::MAX))));
+            Vec::from_iter(floor.iter().map(|value| (value - floor[0]).min(trend.gain.unwrap_or(f64::MAX))));
         let total = kept[kept.len() - 1];
-        Suspect {
+        Candidate {
             source: Source::Gauge(gauge.quantity),
             stack: gauge.stack,
             site: None,
             gauge: Some(gauge),
-            course,
+            trend,
             blocks: if gauge.quantity.is_count() { total } else { 0.0 },
             kept,
             level: values[values.len() - 1],
@@ -189,22 +194,22 @@ fn of_gauge<'a>(gauge: &'a Gauge, window: &Window) -> Suspect<'a> {
 
 /// One cache may be filled by way of several callers, and once it is full one of them gains what the others
 /// lose. So sites with the same allocating frame are judged as one where their falls make up for their rises.
-fn of_one_allocator<'a>(mut sites: Vec<(&'a Site, History)>, window: &Window) -> Vec<Suspect<'a>> {
+fn of_one_allocator<'a>(mut sites: Vec<(&'a Site, History)>, window: &Window) -> Vec<Candidate<'a>> {
     sites.sort_by(|a, b| b.1.bytes[window.len() - 1].total_cmp(&a.1.bytes[window.len() - 1]));
     let apart = Vec::from_iter(sites.iter().map(|(site, _)| of_sites(&[site], window)));
-    let rise: f64 = apart.iter().map(|suspect| suspect.course.pace).sum();
+    let rise: f64 = apart.iter().map(|candidate| candidate.trend.rate).sum();
     let fall = |(_, history): &(&Site, History)| {
-        if history.has_freed() { history.pace_of_fall(window) } else { 0.0 }
+        if history.has_freed() { history.rate_of_fall(window) } else { 0.0 }
     };
     if rise == 0.0 || 2.0 * sites.iter().map(fall).sum::<f64>() < rise {
         return apart;
     }
     let together = of_sites(&Vec::from_iter(sites.iter().map(|(site, _)| *site)), window);
-    let hidden = together.course.hidden.max(rise - together.course.pace);
-    vec![Suspect { course: Course { hidden, sees_survivors: false, ..together.course }, ..together }]
+    let hidden = together.trend.hidden.max(rise - together.trend.rate);
+    vec![Candidate { trend: Trend { hidden, sees_survivors: false, ..together.trend }, ..together }]
 }
 
-pub(super) fn sites<'a>(record: &'a Record, window: &Window, stacks: &Stacks) -> Vec<Suspect<'a>> {
+pub(super) fn sites<'a>(record: &'a Record, window: &Window, stacks: &Stacks) -> Vec<Candidate<'a>> {
     let mut by_allocator: BTreeMap<_, Vec<_>> = BTreeMap::new();
     for site in &record.sites {
         let history = History::new(&[site], window);
@@ -215,115 +220,124 @@ pub(super) fn sites<'a>(record: &'a Record, window: &Window, stacks: &Stacks) ->
                 .push((site, history));
         }
     }
-    let mut suspects =
+    let mut candidates =
         Vec::from_iter(by_allocator.into_values().flat_map(|sites| of_one_allocator(sites, window)));
 
     // A growing table that is rebuilt by different callers moves between sites, and is level at each.
     let mut level = Vec::from_iter(
-        suspects.iter().filter(|suspect| !suspect.course.is_open() && !suspect.follows_largest_call),
+        candidates.iter().filter(|candidate| !candidate.trend.is_open() && !candidate.follows_largest_call),
     );
     level.sort_by(|a, b| b.level.total_cmp(&a.level));
     let mut swinging: BTreeMap<Option<u8>, Vec<&Site>> = BTreeMap::new();
-    for site in level.iter().filter_map(|suspect| suspect.site) {
+    for site in level.iter().filter_map(|candidate| candidate.site) {
         if History::new(&[site], window).has_freed() {
             swinging.entry(site.gpu).or_default().push(site);
         }
     }
     let together = swinging.values().filter(|sites| sites.len() > 1).map(|sites| of_sites(sites, window));
-    suspects.extend(together.filter(|together| {
-        together.course.trend == Trend::Rising && together.bytes() >= together.level / 2.0
+    candidates.extend(together.filter(|together| {
+        together.trend.direction == Direction::Rising && together.bytes() >= together.level / 2.0
     }));
-    suspects
+    candidates
 }
 
 /// Leaked blocks can settle in the pages that an allocator keeps at each trough, so that only the peaks rise.
 /// So do the peaks of ever larger inputs, and this is never certain. `None` unless they rise time after time.
-fn of_peaks<'a>(gauge: &'a Gauge, window: &Window) -> Option<Suspect<'a>> {
+fn of_peaks<'a>(gauge: &'a Gauge, window: &Window) -> Option<Candidate<'a>> {
     let mut highest = Vec::from_iter(window.indices.iter().map(|index| gauge.values[*index] as f64));
     (1..highest.len()).for_each(|index| highest[index] = highest[index].max(highest[index - 1]));
-    let warm = curve::index_at(&window.progress, WARM_UP);
+    let warm = trend::index_at(&window.progress, WARM_UP);
     let kept = Vec::from_iter(highest.iter().map(|bytes| (bytes - highest[warm]).max(0.0)));
-    let pace = kept[kept.len() - 1] / (1.0 - window.progress[warm]);
-    let is_notable = |step: &usize| kept[*step] - kept[step - 1] > NEGLIGIBLE * pace;
-    (curve::steps(&kept).into_iter().filter(is_notable).count() >= MANY_STEPS / 2).then(|| Suspect {
-        course: Course { trend: Trend::Undecided, pace, ..Course::default() },
+    let rate = kept[kept.len() - 1] / (1.0 - window.progress[warm]);
+    let is_notable = |step: &usize| kept[*step] - kept[step - 1] > NEGLIGIBLE * rate;
+    (trend::steps(&kept).into_iter().filter(is_notable).count() >= MANY_STEPS / 2).then(|| Candidate {
+        trend: Trend { direction: Direction::Undecided, rate, ..Trend::default() },
         kept,
         ..of_gauge(gauge, window)
     })
 }
 
-pub(super) fn gauges<'a>(record: &'a Record, part: &Part) -> Vec<Suspect<'a>> {
+pub(super) fn gauges<'a>(record: &'a Record, part: &Part) -> Vec<Candidate<'a>> {
     let window = part.for_gauges();
     let judge = |gauge: &'a Gauge| {
-        let mut suspect = of_gauge(gauge, window);
+        let mut candidate = of_gauge(gauge, window);
         // A server that has gone idle is flat by the clock, and not by its work. A collected runtime's calls of
         // `malloc` are mostly its compiler's, and no measure of work.
         let by_work = part
             .by_work
             .as_ref()
             .filter(|_| part.by_time.is_some() && record.runtime != Runtime::Collected)
-            .map(|window| of_gauge(gauge, window).course);
-        suspect.course = by_work.filter(|course| course.trend == Trend::Rising).unwrap_or(suspect.course);
+            .map(|window| of_gauge(gauge, window).trend);
+        candidate.trend =
+            by_work.filter(|trend| trend.direction == Direction::Rising).unwrap_or(candidate.trend);
         // An exact total can hide a leak behind something that shrinks, so any rise is worth tracing.
-        if record.is_survey() && !suspect.source.is_of_pages() {
+        if record.is_survey() && !candidate.source.is_of_pages() {
             let values = window.indices.iter().map(|index| gauge.values[*index] as f64);
-            let pace =
+            let rate =
                 values.clone().zip(values.skip(1)).map(|(before, after)| (after - before).max(0.0)).sum();
-            let trend = if pace > 0.0 { Trend::Undecided } else { Trend::Level };
-            suspect.course = Course { trend, pace, ..Course::default() };
+            let direction = if rate > 0.0 { Direction::Undecided } else { Direction::Level };
+            candidate.trend = Trend { direction, rate, ..Trend::default() };
         }
         // Garbage that has grown old is not told from a leak until the whole heap has been collected.
         if gauge.quantity == Quantity::Survivors && window.collections()[1] < LEAST_COLLECTIONS {
-            suspect.course.trend = suspect.course.trend.min(Trend::Undecided);
+            candidate.trend.direction = candidate.trend.direction.min(Direction::Undecided);
         }
-        // Pages that the warm-up touched are part of the story, though not of the trend.
+        // Pages that the warm-up touched are part of the story, though not of the direction.
         if matches!(gauge.quantity, Quantity::Touched | Quantity::MappedFile)
             && record.readings[0].boundary == Boundary::Start
         {
             let before = (gauge.values[window.indices[0]] - gauge.values[0]) as f64;
-            suspect.kept.iter_mut().for_each(|kept| *kept = (*kept + before).max(0.0));
+            candidate.kept.iter_mut().for_each(|kept| *kept = (*kept + before).max(0.0));
         }
-        suspect
+        candidate
     };
-    let mut suspects = Vec::from_iter(
+    let mut candidates = Vec::from_iter(
         record
             .gauges
             .iter()
             .filter(|gauge| !matches!(gauge.quantity, Quantity::Peaks | Quantity::FreeChunks))
             .map(judge),
     );
-    let are_troughs_level = suspects
+    let are_troughs_level = candidates
         .iter()
-        .any(|suspect| suspect.source == Source::Gauge(Quantity::Resident) && !suspect.course.is_open());
+        .any(|candidate| candidate.source == Source::Gauge(Quantity::Resident) && !candidate.trend.is_open());
     let peaks = record.gauge(Quantity::Peaks).filter(|_| are_troughs_level && !record.sees_heap);
-    suspects.extend(peaks.and_then(|peaks| of_peaks(peaks, window)));
+    candidates.extend(peaks.and_then(|peaks| of_peaks(peaks, window)));
 
     // Growth that is mostly free chunks is fragmentation, or else a leak that leaves holes.
     let freed = record.gauge(Quantity::FreeChunks).map_or(0.0, |free| of_gauge(free, window).bytes());
-    for suspect in suspects.iter_mut().filter(|suspect| suspect.source == Source::Gauge(Quantity::Resident)) {
-        if suspect.course.is_open() && 2.0 * freed > suspect.bytes() {
-            (suspect.course.trend, suspect.is_freed) = (Trend::Undecided, true);
+    for candidate in
+        candidates.iter_mut().filter(|candidate| candidate.source == Source::Gauge(Quantity::Resident))
+    {
+        if candidate.trend.is_open() && 2.0 * freed > candidate.bytes() {
+            (candidate.trend.direction, candidate.is_freed) = (Direction::Undecided, true);
         }
     }
 
     // Where the heap is seen, RSS only confirms that what is left unexplained is real.
-    let resident = suspects
-        .extract_if(.., |suspect| record.sees_heap && suspect.source == Source::Gauge(Quantity::Resident))
+    let resident = candidates
+        .extract_if(.., |candidate| record.sees_heap && candidate.source == Source::Gauge(Quantity::Resident))
         .next();
     let unexplained =
-        suspects.iter_mut().find(|suspect| suspect.source == Source::Gauge(Quantity::Unexplained));
+        candidates.iter_mut().find(|candidate| candidate.source == Source::Gauge(Quantity::Unexplained));
     if let Some((unexplained, resident)) = unexplained.zip(resident) {
-        let [own, other] = [unexplained.course, resident.course];
+        let [own, other] = [unexplained.trend, resident.trend];
         let hidden = own.hidden.max(if own.is_open() { other.hidden } else { 0.0 });
-        unexplained.course =
-            Course { trend: own.trend.min(other.trend), pace: own.pace.min(other.pace), hidden, ..own };
+        unexplained.trend = Trend {
+            direction: own.direction.min(other.direction),
+            rate: own.rate.min(other.rate),
+            hidden,
+            ..own
+        };
         // Pages that the allocator calls free may never have been touched, and seem to come from nowhere when they are.
         if unexplained.bytes() <= record.retention.bytes as f64 {
-            unexplained.course = match unexplained.course {
-                course @ Course { trend: Trend::Rising, .. } => Course { trend: Trend::Undecided, ..course },
-                course => course.dismissed(course.pace),
+            unexplained.trend = match unexplained.trend {
+                trend @ Trend { direction: Direction::Rising, .. } => {
+                    Trend { direction: Direction::Undecided, ..trend }
+                }
+                trend => trend.dismissed(trend.rate),
             };
         }
     }
-    suspects
+    candidates
 }

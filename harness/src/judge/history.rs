@@ -1,6 +1,6 @@
-//! The course of a site, from when its blocks were born and how long they lived.
+//! The trend of a site, from when its blocks were born and how long they lived.
 
-use super::curve::{self, Caution, Course, Trend};
+use super::trend::{self, Direction, Trend, TrendParameters};
 use super::window::Window;
 use crate::evidence::{Cohort, Site};
 use crate::thresholds::{
@@ -85,12 +85,12 @@ impl History {
         blocks > 2.0 && self.evicted >= (TURNOVER * blocks).max(2.0)
     }
 
-    /// The pace of what it made early in the window and still has, though nothing that it freed lived as long.
+    /// The rate of what it made early in the window and still has, though nothing that it freed lived as long.
     /// `None` if some lived for nearly all of it.
-    fn pace_of_oldest(&self, window: &Window) -> Option<f64> {
-        let early = curve::index_at(&window.progress, 1.0 - self.lifespan);
+    fn rate_of_oldest(&self, window: &Window) -> Option<f64> {
+        let early = trend::index_at(&window.progress, 1.0 - self.lifespan);
         // A level that stands quite still has no swings for a leak to hide in.
-        let late = &self.bytes[curve::index_at(&window.progress, 1.0 - PLATEAU)..];
+        let late = &self.bytes[trend::index_at(&window.progress, 1.0 - PLATEAU)..];
         if late.iter().all(|bytes| *bytes == late[0]) {
             return Some(0.0);
         }
@@ -99,84 +99,94 @@ impl History {
             .then(|| (self.survivors[early] / window.progress[early]).min(late[late.len() - 1]))
     }
 
-    fn caution(&self, window: &Window) -> Caution {
-        Caution {
+    fn parameters(&self, window: &Window) -> TrendParameters {
+        TrendParameters {
             plateau: if self.evicts() { PLATEAU_WITH_EVICTION } else { PLATEAU },
             may_be_one_buffer: true,
             epoch_readings: window.in_flight + 1,
             // Survivors show what lies under a site's swings, so its level need not be searched for that.
-            least_noise: curve::deepest_dip(&self.bytes) / 2.0,
+            least_noise: trend::deepest_dip(&self.bytes) / 2.0,
         }
     }
 
     /// Blocks that are never freed show among the old survivors, whatever else the site does. `None` if
     /// those that are freed live too long for any to count as old.
-    fn of_survivors(&self, window: &Window) -> Option<(Course, f64)> {
+    fn of_survivors(&self, window: &Window) -> Option<(Trend, f64)> {
         let last_settled = window.len() - 1 - window.in_flight;
-        let last = curve::index_at(&window.progress, 1.0 - OUTLIVED * self.lifespan).min(last_settled);
+        let last = trend::index_at(&window.progress, 1.0 - OUTLIVED * self.lifespan).min(last_settled);
         let length = window.progress[last];
         if length < PLATEAU || last < READINGS_IN_FLIGHT {
             return None;
         }
-        let caution =
-            Caution { plateau: PLATEAU, may_be_one_buffer: false, epoch_readings: 1, least_noise: 0.0 };
-        let course = curve::staircase(&window.until(last).progress, &self.survivors[..=last], caution);
-        Some((Course { pace: course.pace / length, ..course }, self.survivors[last] / length))
+        let parameters = TrendParameters {
+            plateau: PLATEAU,
+            may_be_one_buffer: false,
+            epoch_readings: 1,
+            least_noise: 0.0,
+        };
+        let trend = trend::staircase(&window.until(last).progress, &self.survivors[..=last], parameters);
+        Some((Trend { rate: trend.rate / length, ..trend }, self.survivors[last] / length))
     }
 
     /// A buffer that grows by being replaced has no old survivors, and shows in the level.
-    fn of_level(&self, window: &Window) -> Course {
+    fn of_level(&self, window: &Window) -> Trend {
         let last = window.len() - 1 - window.in_flight;
         let mut settled = self.bytes[..=last].to_vec();
-        settled[last] = curve::floor(&self.bytes)[last];
-        let course = curve::series(&window.until(last).progress, &settled, self.caution(window));
+        settled[last] = trend::floor(&self.bytes)[last];
+        let trend = trend::series(&window.until(last).progress, &settled, self.parameters(window));
         // What never lasts until the next reading is whatever the program happened to be working on.
-        let is_chance =
-            !self.is_lasting && course.trend == Trend::Undecided && curve::steps(&settled).len() < last;
-        let course = if is_chance { course.dismissed(course.pace) } else { course };
+        let is_chance = !self.is_lasting
+            && trend.direction == Direction::Undecided
+            && trend::steps(&settled).len() < last;
+        let trend = if is_chance { trend.dismissed(trend.rate) } else { trend };
         // No more can be hiding in it than it holds at its lowest.
-        let lowest = curve::floor(&self.bytes)[curve::index_at(&window.progress, 1.0 - PLATEAU)];
-        Course { hidden: course.hidden.min(2.0 * lowest / (1.0 - PLATEAU)), ..course }
+        let lowest = trend::floor(&self.bytes)[trend::index_at(&window.progress, 1.0 - PLATEAU)];
+        Trend { hidden: trend.hidden.min(2.0 * lowest / (1.0 - PLATEAU)), ..trend }
     }
 
     /// Where blocks live long, only the very first survivors tell. If none is left, it has turned over.
-    fn of_long_lives(&self, window: &Window) -> Course {
-        let course = self.of_level(window);
-        let course = match (self.pace_of_oldest(window), course.trend) {
+    fn of_long_lives(&self, window: &Window) -> Trend {
+        let trend = self.of_level(window);
+        let trend = match (self.rate_of_oldest(window), trend.direction) {
             // It has only just begun to free its oldest, as a cache does whose entries expire.
-            (None, Trend::Rising) if self.evicts() => return Course { trend: Trend::Undecided, ..course },
-            (Some(0.0), _) if self.evicts() => course.dismissed(course.pace),
-            (Some(pace), _) if self.evicts() => {
-                Course { trend: Trend::Undecided, pace, is_estimate: true, ..course.dismissed(course.pace) }
+            (None, Direction::Rising) if self.evicts() => {
+                return Trend { direction: Direction::Undecided, ..trend };
             }
-            (None, _) | (_, Trend::Rising) => return course,
-            (Some(0.0), _) => course,
-            (Some(pace), _) => Course {
-                trend: Trend::Undecided,
-                pace: pace.max(course.pace),
-                is_estimate: pace > course.pace,
-                ..course
+            (Some(0.0), _) if self.evicts() => trend.dismissed(trend.rate),
+            (Some(rate), _) if self.evicts() => Trend {
+                direction: Direction::Undecided,
+                rate,
+                is_estimate: true,
+                ..trend.dismissed(trend.rate)
+            },
+            (None, _) | (_, Direction::Rising) => return trend,
+            (Some(0.0), _) => trend,
+            (Some(rate), _) => Trend {
+                direction: Direction::Undecided,
+                rate: rate.max(trend.rate),
+                is_estimate: rate > trend.rate,
+                ..trend
             },
         };
-        Course { sees_survivors: true, ..course }
+        Trend { sees_survivors: true, ..trend }
     }
 
-    /// Its course, and what it had kept for good at each reading.
-    pub fn course(&self, window: &Window) -> (Course, Vec<f64>) {
-        let floor = curve::floor(&self.bytes);
+    /// Its trend, and what it had kept for good at each reading.
+    pub fn trend(&self, window: &Window) -> (Trend, Vec<f64>) {
+        let floor = trend::floor(&self.bytes);
         let kept = Vec::from_iter(floor.iter().map(|bytes| bytes - floor[0]));
         let of_level = || self.of_level(window);
         match self.of_survivors(window) {
-            Some((course, _)) if !self.has_freed() => (course, kept),
-            Some((course, total)) if course.trend >= of_level().trend && course.is_open() => {
-                (course, self.survivors.iter().map(|bytes| bytes.min(total)).collect())
+            Some((trend, _)) if !self.has_freed() => (trend, kept),
+            Some((trend, total)) if trend.direction >= of_level().direction && trend.is_open() => {
+                (trend, self.survivors.iter().map(|bytes| bytes.min(total)).collect())
             }
-            Some(_) => (Course { sees_survivors: true, ..of_level() }, kept),
+            Some(_) => (Trend { sees_survivors: true, ..of_level() }, kept),
             None => {
-                let course = self.of_long_lives(window);
-                let oldest = self.pace_of_oldest(window).unwrap_or(0.0);
+                let trend = self.of_long_lives(window);
+                let oldest = self.rate_of_oldest(window).unwrap_or(0.0);
                 (
-                    course,
+                    trend,
                     kept.iter().zip(&window.progress).map(|(kept, share)| kept.max(oldest * share)).collect(),
                 )
             }
@@ -184,10 +194,10 @@ impl History {
     }
 
     /// How fast it is shrinking, beyond its swings.
-    pub fn pace_of_fall(&self, window: &Window) -> f64 {
+    pub fn rate_of_fall(&self, window: &Window) -> f64 {
         let peak = self.bytes.iter().copied().fold(0.0, f64::max);
         let fallen = Vec::from_iter(self.bytes.iter().map(|bytes| peak - bytes));
-        curve::series(&window.progress, &fallen, self.caution(window)).pace
+        trend::series(&window.progress, &fallen, self.parameters(window)).rate
     }
 }
 

@@ -15,9 +15,9 @@ use super::ending::{End, Stranger};
 use super::guarded::Guarded;
 use super::listener::{Listener, Waiting};
 use super::tree::Tree;
+use crate::halt::{Guard, Halt};
 use crate::named::named_enum;
 use crate::sensors::jvm;
-use crate::targets::hunt::{Guard, Halt};
 
 const SHIM: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/shim.so"));
 const JEMALLOC: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/jemalloc.so"));
@@ -61,7 +61,7 @@ impl Target {
         let (command, allocator) = match program {
             Program::Command(command, allocator) => (command, allocator),
             &Program::Pid(pid) => return Self::running(pid),
-            &Program::Attach(pid) => return Self::running(pid)?.visit(drives_itself),
+            &Program::Attach(pid) => return Self::running(pid)?.attach(drives_itself),
         };
         let contents = [SHIM].into_iter().chain((*allocator == Allocator::Jemalloc).then_some(JEMALLOC));
         let libraries: Vec<File> =
@@ -100,26 +100,26 @@ impl Target {
 
     /// Attaches to the process and its descendants. One that cannot be traced is judged from /proc, if another can.
     #[cfg(target_arch = "x86_64")]
-    fn visit(mut self, drives_itself: bool) -> Result<Self> {
+    fn attach(mut self, drives_itself: bool) -> Result<Self> {
         use super::attach::{attach, wait_for};
         use super::obstacle::{Obstacle, no_table};
         use crate::sensors::process::Process;
         let listener = Listener::bind()?;
         self.messages = listener.serve(self.tree.clone(), drives_itself)?;
-        let visit = |pid: u32| {
+        let attach_to = |pid: u32| {
             attach(&Process::open(pid)?, SHIM, &listener.name)?;
             let has_begun = || match self
                 .tree()
-                .member(pid)
-                .map(|member| (member.shared().is_some(), &member.obstacle))
+                .process(pid)
+                .map(|watched| (watched.shared().is_some(), &watched.obstacle))
             {
                 Some((_, Some(Obstacle::NoTable(cause)))) => anyhow::bail!("it {}", no_table(cause)),
-                member => Ok(member.and_then(|(has_table, _)| has_table.then_some(()))),
+                watched => Ok(watched.and_then(|(has_table, _)| has_table.then_some(()))),
             };
             wait_for("another harness may be attached: the tracer did not start", has_begun)
         };
         let pids = self.tree().traceable_pids();
-        let refused = Vec::from_iter(pids.iter().filter_map(|pid| Some((*pid, visit(*pid).err()?))));
+        let refused = Vec::from_iter(pids.iter().filter_map(|pid| Some((*pid, attach_to(*pid).err()?))));
         if let Some((pid, cause)) = refused.first().filter(|_| refused.len() == pids.len()) {
             anyhow::bail!(
                 "cannot attach to process {pid}: {cause:#}. Without --attach it can still be watched from /proc"
@@ -133,7 +133,7 @@ impl Target {
     }
 
     #[cfg(not(target_arch = "x86_64"))]
-    fn visit(self, _: bool) -> Result<Self> {
+    fn attach(self, _: bool) -> Result<Self> {
         anyhow::bail!("--attach works only on x86-64")
     }
 
@@ -165,7 +165,7 @@ impl Target {
         self.started.as_ref().map_or(String::new(), |started| started.command.last_lines())
     }
 
-    /// Ends the program, if the harness started it. A visit ends only with the tree, whose tables go with it.
+    /// Ends the program, if the harness started it. An attach ends only with the tree, whose tables go with it.
     pub fn stop(&mut self) {
         (self.messages, self.started, self.listener) = (None, None, None);
     }

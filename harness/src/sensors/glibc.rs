@@ -37,21 +37,22 @@ pub(crate) fn block_at(memory: &Memory, address: usize, limit: usize) -> Option<
 
 /// The resident memory in free chunks. `None` if a heap changed under the walk, or there is none of glibc's.
 pub(crate) fn free_bytes(memory: &Memory) -> Option<u64> {
-    let mut walked = Vec::new();
-    for mapping in memory
-        .mappings
-        .all
-        .iter()
-        .filter(|mapping| mapping.kind == MappingKind::Anonymous && mapping.is_writable)
-    {
-        let Range { start, end } = mapping.addresses;
-        let is_of_a_thread =
-            start.is_multiple_of(HEAP_ALIGNMENT) && (32..64).contains(&(memory.word(start) % HEAP_ALIGNMENT));
-        if mapping.is_break || is_of_a_thread {
-            let end = if is_of_a_thread { end.min(start + memory.word(start + 2 * WORD)) } else { end };
-            let mut firsts = (start..start + if is_of_a_thread { LONGEST_HEAP_HEADER } else { page_size() })
-                .step_by(HEADER);
-            walked.push(firsts.find_map(|first| walk(memory, first..end))?);
+    let (all, mut walked) = (&memory.mappings.all, Vec::new());
+    // What a forked process adds to its main heap is a second mapping.
+    let main_heap = || all.iter().filter(|mapping| mapping.is_break).map(|mapping| &mapping.addresses);
+    if let Some((first, last)) = main_heap().next().zip(main_heap().next_back()) {
+        let mut starts = (first.start..first.start + page_size()).step_by(HEADER);
+        walked.push(starts.find_map(|start| walk(memory, start..last.end))?);
+    }
+    // A thread's heap that is full merges with its neighbour, and one that a fork has added to is split.
+    let others = all.iter().filter(|mapping| mapping.kind == MappingKind::Anonymous && mapping.is_writable);
+    for Range { start, end } in others.map(|mapping| mapping.addresses.clone()) {
+        for heap in (start.next_multiple_of(HEAP_ALIGNMENT)..end).step_by(HEAP_ALIGNMENT) {
+            let (arena, size) = (memory.word(heap), memory.word(heap + 2 * WORD));
+            if (32..64).contains(&(arena % HEAP_ALIGNMENT)) && (1..=HEAP_ALIGNMENT).contains(&size) {
+                let mut starts = (heap..heap + LONGEST_HEAP_HEADER).step_by(HEADER);
+                walked.push(starts.find_map(|start| walk(memory, start..heap + size))?);
+            }
         }
     }
     walked.into_iter().reduce(|all, bytes| all + bytes)

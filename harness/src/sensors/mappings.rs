@@ -41,7 +41,31 @@ pub(crate) struct Mapping {
 #[derive(Default)]
 pub(crate) struct Mappings {
     pub all: Vec<Mapping>,
-    pagemap: Option<File>,
+    pagemap: Pagemap,
+}
+
+/// The kernel's word on each page of a process.
+#[derive(Default)]
+pub(super) struct Pagemap(Option<File>);
+
+impl Pagemap {
+    pub fn open(process: &Process) -> Self {
+        Self(File::open(process.path("pagemap")).ok())
+    }
+
+    pub fn visit(&self, range: Range<usize>, mut visit: impl FnMut(PageInfo)) -> Option<()> {
+        const ENTRY: usize = size_of::<u64>();
+        let (page, mut buffer) = (page_size(), [0; 1 << 12]);
+        let pages = range.start / page..range.end.div_ceil(page);
+        for start in pages.clone().step_by(buffer.len() / ENTRY) {
+            let length = (ENTRY * (pages.end - start)).min(buffer.len());
+            self.0.as_ref()?.read_exact_at(&mut buffer[..length], (ENTRY * start) as u64).ok()?;
+            for entry in buffer[..length].as_chunks().0 {
+                visit(PageInfo::parse_info(u64::from_ne_bytes(*entry)));
+            }
+        }
+        Some(())
+    }
 }
 
 fn addresses(map: &MemoryMap) -> Range<usize> {
@@ -53,6 +77,17 @@ fn path(map: &MemoryMap) -> Option<String> {
     Some(path.to_string_lossy().into())
 }
 
+/// The kernel lets a process run between two reads of its mappings, and lists again one that has merged with another
+/// meanwhile. The later entry is the truer.
+fn without_repeats(listed: Vec<MemoryMap>) -> Vec<MemoryMap> {
+    let mut maps: Vec<MemoryMap> = Vec::with_capacity(listed.len());
+    for map in listed {
+        while maps.pop_if(|earlier| earlier.address.1 > map.address.0).is_some() {}
+        maps.push(map);
+    }
+    maps
+}
+
 impl Mappings {
     /// The kernel walks the page tables for this. It is empty for a process that has ended.
     pub fn read(process: &Process) -> Self {
@@ -61,6 +96,7 @@ impl Mappings {
             !line[0].is_ascii_uppercase() || line.starts_with(b"Rss:") || line.starts_with(b"Swap:")
         };
         let maps = process.parse_lines::<MemoryMaps>("smaps", is_used).map_or(Vec::new(), |maps| maps.0);
+        let maps = without_repeats(maps);
         let mounts = process.parse::<MountInfos>("mountinfo").map_or(Vec::new(), |mounts| mounts.0);
         let tmpfs = BTreeSet::from_iter(
             mounts.into_iter().filter(|mount| mount.fs_type == "tmpfs").map(|mount| mount.majmin),
@@ -112,7 +148,7 @@ impl Mappings {
             mapping.path.as_ref().is_some_and(|path| path.contains(&*FILE_NAME.to_string_lossy()))
         };
         let all = maps.iter().enumerate().map(mapping).filter(|mapping| !is_table(mapping)).collect();
-        Self { all, pagemap: File::open(process.path("pagemap")).ok() }
+        Self { all, pagemap: Pagemap::open(process) }
     }
 
     /// The resident bytes of each mapped file that is not code, and that the kernel can drop.
@@ -177,19 +213,27 @@ impl Mappings {
 
     /// Says of each page whether it is resident or swapped out.
     pub fn visit_pages(&self, range: Range<usize>, mut visit: impl FnMut(bool)) -> Option<()> {
-        const ENTRY: usize = size_of::<u64>();
-        let (page, mut buffer) = (page_size(), [0; 1 << 12]);
-        let pages = range.start / page..range.end.div_ceil(page);
-        for start in pages.clone().step_by(buffer.len() / ENTRY) {
-            let length = (ENTRY * (pages.end - start)).min(buffer.len());
-            self.pagemap.as_ref()?.read_exact_at(&mut buffer[..length], (ENTRY * start) as u64).ok()?;
-            for entry in buffer[..length].as_chunks().0 {
-                visit(match PageInfo::parse_info(u64::from_ne_bytes(*entry)) {
-                    PageInfo::MemoryPage(flags) => flags.contains(procfs::process::MemoryPageFlags::PRESENT),
-                    PageInfo::SwapPage(_) => true,
-                });
-            }
-        }
-        Some(())
+        self.pagemap.visit(range, |page| match page {
+            PageInfo::MemoryPage(flags) => visit(flags.contains(procfs::process::MemoryPageFlags::PRESENT)),
+            PageInfo::SwapPage(_) => visit(true),
+        })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use procfs::FromBufRead;
+
+    use super::*;
+
+    #[test]
+    fn a_mapping_that_merges_while_it_is_listed_counts_once() {
+        let listed = ["1000-2000", "4000-6000", "6000-7000", "4000-9000", "9000-a000"];
+        let text = String::from_iter(listed.map(|range| format!("{range} rw-p 00000000 00:00 0 \n")));
+        let maps = without_repeats(MemoryMaps::from_buf_read(text.as_bytes()).unwrap().0);
+        assert_eq!(
+            Vec::from_iter(maps.iter().map(addresses)),
+            [0x1000..0x2000, 0x4000..0x9000, 0x9000..0xa000]
+        );
     }
 }

@@ -235,11 +235,10 @@ impl Client {
         let outcome =
             request.send(body).map_err(Failure::from).and_then(|response| self.read(response, ask, start));
         match outcome {
-            // A server may drop the connection of a body that is too large. If it has died, the next request tells.
+            // A server may refuse a body that is too large or cut short, or drop its connection. If it has died, the next
+            // request tells.
             _ if is_large => Ok(Reply::default()),
-            Err(failure) if matches!(ask.kind, Kind::Stress(_)) && failure.status.is_some() => {
-                Ok(Reply::default())
-            }
+            Err(_) if matches!(ask.kind, Kind::Stress(_)) => Ok(Reply::default()),
             // A socket's timer can ring a little early, so the clock cannot tell whether this is the hang-up.
             Err(Failure { status: None, .. }) if timeout < PATIENCE => Ok(Reply::default()),
             outcome => outcome,

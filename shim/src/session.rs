@@ -69,7 +69,7 @@ extern "C" fn in_child() {
 }
 
 /// Never 0.
-fn milliseconds() -> u64 {
+pub fn milliseconds() -> u64 {
     let mut time = libc::timespec { tv_sec: 0, tv_nsec: 0 };
     // SAFETY: `time` is a place for one.
     unsafe { libc::clock_gettime(libc::CLOCK_MONOTONIC_COARSE, &mut time) };

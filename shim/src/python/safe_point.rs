@@ -6,17 +6,19 @@
 use std::ffi::{c_char, c_int, c_uint, c_void};
 use std::sync::OnceLock;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
-use std::sync::atomic::{AtomicBool, AtomicU32, AtomicUsize};
+use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64, AtomicUsize};
 
 use plateau_tracer::protocol::Flag;
 use plateau_tracer::table::Block;
 use plateau_tracer::{Table, thread};
 
 use crate::link::shared;
+use crate::session::milliseconds;
 use crate::symbols::{address, function};
 
-/// Allocations that other threads may make while a request waits for the main thread.
+/// A request waits for the main thread until other threads have made so many allocations, or one after so long.
 const PATIENCE: u32 = 200;
+const PATIENCE_MILLISECONDS: u64 = 10;
 
 /// A `PyObject*`.
 type Object = usize;
@@ -50,6 +52,7 @@ static HAS_RUN: AtomicBool = AtomicBool::new(false);
 static COLLECTING: AtomicUsize = AtomicUsize::new(0);
 /// 0 unless a reading is wanted. Then it counts the allocations of other threads.
 static WAITED: AtomicU32 = AtomicU32::new(0);
+static REQUESTED_AT: AtomicU64 = AtomicU64::new(0);
 
 pub fn start() -> Option<()> {
     // SAFETY: these are the signatures in CPython's headers.
@@ -85,6 +88,7 @@ fn running() -> Option<&'static Interpreter> {
         .inspect(|_| HAS_RUN.store(true, Relaxed))
 }
 
+#[inline]
 pub fn has_finalized() -> bool {
     running().is_none() && HAS_RUN.load(Relaxed)
 }
@@ -167,6 +171,7 @@ extern "C-unwind" fn serve_request(_: *mut c_void) -> c_int {
 pub fn request() -> bool {
     let Some(interpreter) = running() else { return false };
     // If its queue is full, another thread may still serve the request, and the harness waits only so long.
+    REQUESTED_AT.store(milliseconds(), Relaxed);
     if WAITED.swap(1, Relaxed) == 0 {
         (interpreter.add_pending_call)(serve_request, std::ptr::null_mut());
     }
@@ -197,11 +202,14 @@ fn start_thread_if_overdue() {
     // SAFETY: it only asks the kernel.
     let is_main = || unsafe { libc::gettid() == libc::getpid() };
     // A thread that holds the interpreter's lock is in Python's code or an extension's, not in pthread's.
-    if running().is_none_or(|interpreter| (interpreter.holds_lock)() == 0)
-        || WAITED.fetch_update(Relaxed, Relaxed, |count| (count > 0).then(|| count.saturating_add(1)))
-            != Ok(PATIENCE)
-        || is_main()
-    {
+    if running().is_none_or(|interpreter| (interpreter.holds_lock)() == 0) {
+        return;
+    }
+    let is_late = milliseconds() > REQUESTED_AT.load(Relaxed) + PATIENCE_MILLISECONDS;
+    let next = |count: u32| if is_late { PATIENCE } else { count + 1 };
+    let before =
+        WAITED.fetch_update(Relaxed, Relaxed, |count| (1..PATIENCE).contains(&count).then(|| next(count)));
+    if before.map(next) != Ok(PATIENCE) || is_main() {
         return;
     }
     HAS_STARTED.store(false, Relaxed);

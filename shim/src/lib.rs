@@ -124,11 +124,30 @@ extern "C" fn start() {
     }
 }
 
+#[unsafe(link_section = ".fini_array")]
+#[used]
+static EXIT: extern "C" fn() = exit;
+
+extern "C" fn exit() {
+    announce_end(false);
+}
+
+/// Waits for the harness's last reading, once. It takes no lock, since a signal's handler may have called `exit`.
+#[cold]
+fn announce_end(has_objects: bool) {
+    if let Some(shared) = shared().filter(|shared| !shared.has(Flag::Finalizing)) {
+        shared.set(Flag::Finalizing);
+        if !shared.has(Flag::Attached) {
+            contact(&Message::new(Topic::Ending, has_objects.into(), b""));
+        }
+    }
+}
+
 /// This runs inside `malloc`, where Python's objects may be half made.
 #[cold]
 fn pause() {
     if python::safe_point::has_finalized() {
-        shared().inspect(|shared| shared.set(Flag::Finalizing));
+        announce_end(false);
     } else if contact(&Message::new(Topic::Paused, python::frames::is_importing().into(), b""))
         && !python::safe_point::request()
     {

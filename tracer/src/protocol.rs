@@ -34,6 +34,8 @@ pub enum Topic {
     Closing,
     /// From a process that is attached to. Tracing lasts as long as the connection.
     Lifeline,
+    /// The program is ending. The number is 1 if its interpreter's objects are all still there.
+    Ending,
 }
 
 /// The reply to a mark or a pause that asks the process to stop where its heap is in order, publish its allocator's
@@ -74,6 +76,7 @@ impl Message {
             Topic::Prepared,
             Topic::Closing,
             Topic::Lifeline,
+            Topic::Ending,
         ];
         topics.into_iter().find(|topic| *topic as u64 == self.topic)
     }
@@ -95,7 +98,7 @@ pub enum Flag {
     OwnMalloc,
     /// Python's small objects are not seen.
     OwnPythonAllocator,
-    /// The interpreter is freeing everything on its way out.
+    /// It has said that it is [`Topic::Ending`], and is freeing everything on its way out.
     Finalizing,
     /// Much of its heap is older than its table, as after a fork.
     Late,

@@ -191,6 +191,10 @@ const fn wrapper<const LAYER: usize>() -> Functions {
         })
     }
     unsafe extern "C" fn free<const LAYER: usize>(context: usize, block: Pointer) {
+        // The interpreter frees objects between declaring itself finished and clearing its modules.
+        if super::safe_point::has_finalized() {
+            crate::announce_end(true);
+        }
         if !block.is_null() {
             // SAFETY: it gets the caller's arguments.
             hooks::release::<Shim>(block, || unsafe { (own(LAYER).functions.free)(context, block) });

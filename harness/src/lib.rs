@@ -69,7 +69,7 @@ mod verbose;
 mod workload;
 
 pub use evidence::{HeapStats, Phase, Unit, Work};
-pub use judge::{Cause, Verdict};
+pub use judge::{Cause, Kind, Rule, Verdict};
 pub use report::{Finding, Part, Report};
 pub use sensors::{Probe, Status};
 pub use subject::{Error, Progress, Request, Setup, Subject};

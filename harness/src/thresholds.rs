@@ -16,25 +16,28 @@ pub const COLLECTED_TOLERANCE: u64 = 32 << 20;
 pub const HANDLES_IN_FLIGHT: u64 = 4;
 /// Readings that swing widen the default tolerance, up to this share of the process's memory.
 pub const WIDEST_TOLERANCE: f64 = 0.25;
+/// Growth of up to this share of a process that is not steady, is not lost and is in no container that lengthens, is
+/// something small that has yet to settle.
+pub const UNSETTLED_SHARE: f64 = 0.001;
 
-// The window.
+// Phases and windows.
 
-/// A warm-up and two more, to have two intervals to compare.
-pub const LEAST_MARKED_READINGS: usize = 3;
+/// The fewest readings that can show a repeat, since they have two intervals to compare.
+pub const LEAST_READINGS: usize = 3;
 /// Floors that take a trend. G1 counts two for each cycle.
 pub const LEAST_COLLECTIONS: u64 = 6;
 /// Without marks, a reading catches the program at any point of its work.
 pub const LEAST_UNMARKED_READINGS: usize = 12;
-/// Readings closer in work than this share add nothing, and an idle program would pile them up.
-pub const FINEST_STEP: f64 = 1.0 / 64.0;
 /// A program frees everything on its way out, with hardly an allocation and in little time.
 pub const SHUTDOWN: f64 = 0.04;
 /// A loop that keeps this share of its blocks is building something. Serving requests keeps far fewer.
 pub const LOADING: f64 = 0.1;
-/// Reaching this share of all its code at once, a program begins another phase.
-pub const NEW_PHASE: f64 = 0.05;
-/// A phase shorter than this share of the longest is set-up or reporting, and is not judged.
+/// A phase shorter than this share of the longest is set-up or reporting, and cannot show a leak by its rate alone.
 pub const SMALLEST_PHASE: f64 = 0.25;
+/// A last phase of less than this many seconds, after which the program ends by itself, is its report.
+pub const BRIEF_PHASE_SECONDS: f64 = 1.0;
+/// About what tracing adds to each allocation. It is left out of a phase's length, which would otherwise favour busy ones.
+pub const TRACING_SECONDS: f64 = 50e-9;
 /// A process that lived for less of the run than this share need not be judged.
 pub const BRIEF_PROCESS: f64 = 1.0 / 3.0;
 /// A shell that only waits makes fewer allocations than this. A program that makes more must be seen at work.
@@ -46,7 +49,7 @@ pub fn novelty(known_frames: u64) -> u64 {
     (known_frames / 1000).max(32).min(known_frames / 16)
 }
 
-// The course of a curve.
+// The trend of a series.
 
 /// The early share that may still be warming up, and says nothing of the rate.
 pub const WARM_UP: f64 = 1.0 / 3.0;
@@ -56,22 +59,17 @@ pub const PLATEAU: f64 = 0.5;
 pub const PLATEAU_WITH_EVICTION: f64 = 1.0 / 3.0;
 /// A vector that doubles waits twice as long for each step, and a hash table may triple.
 pub const LONGEST_WAITS: f64 = 3.0;
-/// Steps within this factor of each other count as the same kind.
-pub const ALIKE_STEPS: f64 = 4.0;
 /// Growth is steady if its later rate keeps this share of its earlier one. A cache that fills slows down.
 pub const STEADY_RATE: f64 = 0.75;
-/// A list or a table is at least this large by the time that it is worth naming.
-pub const SMALLEST_CONTAINER: u64 = 512;
 /// A buffer that follows the largest input sets a few records by chance, but not this many.
 pub const MANY_STEPS: usize = 8;
 /// Steps that each add this share of all before them are a buffer that grows by a factor.
 pub const GEOMETRIC: f64 = 0.5;
 /// A site evicts if it has freed this share of its blocks after they had lasted.
 pub const TURNOVER: f64 = 1.0 / 8.0;
-/// A block counts as kept once it is this many times as old as any from its site that was freed.
+/// A block counts as kept once it is this many times as old as any from its site that was freed. By the same margin a
+/// later phase must be longer than an earlier one to have outlasted it.
 pub const OUTLIVED: f64 = 1.5;
-/// At a site that makes garbage, what survived from fewer readings than this is chance, and is not expected to go on.
-pub const LEAST_SURVIVING_COHORTS: usize = 3;
 /// No more than this many times the garbage that was found is taken for more of it. Beyond that, another search is due.
 pub const GARBAGE_REACH: u64 = 5;
 /// In a running program, blocks this many readings old may still be work in flight.
@@ -80,22 +78,18 @@ pub const READINGS_IN_FLIGHT: usize = 2;
 /// see the troughs of a slower sawtooth, and line up by chance more often.
 pub const EPOCHS: [(usize, f64); 4] = [(16, 1.0), (10, 1.25), (7, 2.0), (5, 4.0)];
 /// Growth within this many times the noise is level, and beyond the next it can be certain. They are set on
-/// the simulator for under one false alarm in a thousand.
+/// the simulator for under one false alarm in a thousand. The second is stated as the sensitivity.
 pub const WITHIN_NOISE: f64 = 4.0;
 pub const BEYOND_NOISE: f64 = 8.0;
-/// What is stated as the sensitivity. It leaves room for the noise to be worse in another run.
-pub const HIDDEN_BY_NOISE: f64 = 8.0;
 
 // Findings.
 
 /// Bounded growth is worth a finding from this many times the tolerance, and from a page.
 pub const NOTABLE: u64 = 4;
 pub const NOTABLE_BYTES: u64 = 4 << 10;
-/// A fault on a mapped file brings in its neighbours too, up to this much.
-pub const NOTABLE_FILE_BYTES: u64 = 64 << 10;
 /// Every allocator holds a little. Unless a purge has shown it, it is a finding from this share of RSS.
 pub const NOTABLE_RETENTION: f64 = 0.2;
-/// Growth this many times smaller than another in the same function is taken to go with it.
+/// Growth, or a step of it, that is this many times smaller than another is not of the same kind, and may go with it.
 pub const DWARFED: u64 = 4;
 /// A GPU's total grows by up to this many times its blocks, since the driver gives a block of over 1 MiB pages of 2 MiB.
 pub const GPU_ROUNDING: u64 = 2;
@@ -124,10 +118,9 @@ pub const LEAST_REQUESTS: u64 = 256;
 pub const SERVER_HORIZON: Horizon = Horizon { requests: 2500, steps: 0, tokens: 0, budget_share: 1.0 / 6.0 };
 pub const ENGINE_HORIZON: Horizon =
     Horizon { requests: 200, steps: 2000, tokens: 40_000, budget_share: 1.0 / 12.0 };
-/// The shares of the budget for which a user's own load is run: while nothing rises, while something rises
-/// steadily and may be a cache that fills, and while it is undecided.
+/// A user's own load may send any number of requests, so unless they have been counted only its time tells.
 #[cfg(feature = "cli")]
-pub const LOAD_SHARES: [f64; 3] = [1.0 / 60.0, 1.0 / 20.0, 1.0 / 6.0];
+pub const LOAD_HORIZON: Horizon = Horizon { budget_share: 1.0 / 20.0, ..SERVER_HORIZON };
 /// A subject that counts no tokens gets there by this many times the requests. Nothing runs further.
 pub const FURTHEST: u64 = 25;
 /// A trial stops before leaked threads or descriptors reach the usual limits.
@@ -146,5 +139,5 @@ pub struct Horizon {
 
 /// Each reading comes this share of the work so far after the last, so a run of any length takes few.
 pub const READING_STEP: f64 = 1.0 / 16.0;
-/// From this size on, it matters how much of a block has been touched.
+/// From this size on, it matters how much of a block has been touched, and what a phase kept is shown.
 pub const LARGE_BLOCK: usize = 1 << 20;

@@ -30,14 +30,24 @@ _LEAST_ROUNDS, _SECONDS = 12, 20
 _HARNESS_OPTIONS = {"tolerance": "--tolerance", "cache_limit": "--cache-limit"}
 # Growth at a line of these is no fault of the test.
 _RUNNER = ("/_pytest/", "/pluggy/", __file__)
-_NOT_LEAKS = {"bounded-cache", "high-water", "first-touch", "allocator-retention", "page-cache"}
+_NOT_LEAKS = {
+    "bounded-cache",
+    "high-water",
+    "first-touch",
+    "allocator-retention",
+    "page-cache",
+    "kept",
+    "garbage",
+    "copy-on-write",
+}
 
 _complaint = pytest.StashKey[str]()
 
 
 def pytest_configure(config: pytest.Config) -> None:
     config.addinivalue_line(
-        "markers", "plateau(rounds, tolerance, cache_limit): repeat the test, and fail it if it leaks memory"
+        "markers",
+        "plateau(rounds, tolerance, cache_limit, accept): repeat the test, and fail it if it leaks memory",
     )
 
 
@@ -46,11 +56,13 @@ def pytest_runtest_setup(item: pytest.Item) -> None:
     mark = item.get_closest_marker("plateau")
     if mark is None or _CHOSEN in os.environ:
         return
-    if mark.args or set(mark.kwargs) - {"rounds", *_HARNESS_OPTIONS}:
-        pytest.fail("the mark `plateau` takes rounds=, tolerance= and cache_limit=", pytrace=False)
+    if mark.args or set(mark.kwargs) - {"rounds", "accept", *_HARNESS_OPTIONS}:
+        pytest.fail("the mark `plateau` takes rounds=, tolerance=, cache_limit= and accept=", pytrace=False)
     options = [
         f"{flag}={mark.kwargs[name]}" for name, flag in _HARNESS_OPTIONS.items() if name in mark.kwargs
     ]
+    accepted = mark.kwargs.get("accept", [])
+    options += [f"--accept={pattern}" for pattern in ([accepted] if isinstance(accepted, str) else accepted)]
     item.stash[_complaint] = _watch(item, options)
 
 
@@ -98,7 +110,8 @@ def _command(item: pytest.Item) -> list[str]:
 
 
 def _passes(report: dict[str, Any]) -> bool:
-    growing = [each for each in report["findings"] + report["undecided"] if each["cause"] not in _NOT_LEAKS]
+    findings = report["findings"] + report["undecided"]
+    growing = [each for each in findings if each["cause"] not in _NOT_LEAKS and not each["accepted"]]
     are_the_runners = all(any(part in (each["location"] or "") for part in _RUNNER) for each in growing)
     return are_the_runners and not (report["gaps"] or report["failure"] or report["interrupted"])
 

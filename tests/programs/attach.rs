@@ -123,8 +123,8 @@ fn a_running_python_service_gives_its_line_and_its_holder() {
 #[test]
 fn a_full_cache_that_replaces_older_entries_is_not_called_a_leak() {
     let report = attach_under_load("ring");
-    assert!(report["undecided"].to_string().contains("may be a full cache"), "{:#}", report["findings"]);
-    assert_eq!(report["verdict"], "inconclusive");
+    let cache = finding(&report, "bounded-cache");
+    assert!(report["verdict"] == "clean" && cache["entries"] == cache["cap_entries"], "{cache:#}");
 }
 
 #[test]

@@ -1,8 +1,10 @@
 //! The two programs, end to end, with no network and no outside files.
 
+mod accept;
 mod attach;
 mod bad_input;
 mod bisect;
+mod containers;
 mod convert;
 mod downloads;
 mod gpu;

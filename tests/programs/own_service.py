@@ -1,4 +1,4 @@
-"""A service with an API of its own. usage: own_service.py PORT leak|flat|cache|fail|ring, or PORT load COUNT"""
+"""A service with an API of its own. usage: own_service.py PORT leak|flaky|flat|cache|fail|ring, or PORT load COUNT"""
 
 import collections
 import json
@@ -27,6 +27,10 @@ class Handler(BaseHTTPRequestHandler):
         text = json.loads(body)["text"]
         if FAULT == "leak":
             audit.append(bytes(5000))
+        elif FAULT == "flaky":
+            audit.append(bytes(5000))
+            if len(audit) % 300 == 0:
+                return 503, {"detail": "busy"}
         elif FAULT == "cache":
             by_text.setdefault(text, bytes(5000))
         elif FAULT == "ring":

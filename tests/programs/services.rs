@@ -42,6 +42,25 @@ fn any_endpoint_gets_the_controls_that_tell_a_leak_from_a_cache() {
 }
 
 #[test]
+fn a_server_that_drops_the_connection_on_a_body_that_is_cut_short_has_not_failed() {
+    let port = free_port();
+    let mut command =
+        harness(&format!("watch --json - --workload tiny --url 127.0.0.1:{port}/embed?v=2 --body"));
+    command.args([BODY, "--", "python3", SERVICE, &port.to_string(), "flat"]);
+    assert_eq!(command.json(0)["requests"]["failed"], 0);
+}
+
+#[test]
+fn a_few_failures_do_not_take_the_headline_from_a_leak() {
+    let report = with_body("/embed?v=2", BODY, "flaky").json(1);
+    assert!(
+        causes(&report) == ["leak", "failing-requests"] && report["failure"].is_null(),
+        "{:?}",
+        causes(&report)
+    );
+}
+
+#[test]
 fn the_servers_own_words_explain_a_failure() {
     with_body("/other", BODY, "flat").is_refused("HTTP 404: no such route");
     with_body("/embed?v=2", "{text: {prompt}}", "flat").is_refused("--body begins as JSON");

@@ -289,7 +289,7 @@ for number in range(int(sys.argv[2])):
         harness("watch --json - -- python3").arg(&script).args(arguments).json(code)
     };
     assert_eq!(watch(["on", "8"], 0)["verdict"], "clean");
-    assert!(watch(["on", "300"], 0)["notes"].to_string().contains("break the cycles"));
+    assert_eq!(causes(&watch(["on", "300"], 0)), ["garbage"]);
     assert_eq!(causes(&watch(["off", "8"], 1))[0], "leak");
 }
 

@@ -101,6 +101,15 @@ pub fn causes(report: &Value) -> Vec<&str> {
     report["findings"].as_array().unwrap().iter().map(|finding| finding["cause"].as_str().unwrap()).collect()
 }
 
+/// The entries of a report's balance add up to what the kernel counted, and its own audit has found no fault.
+#[track_caller]
+pub fn assert_balanced(report: &Value) {
+    let entries = report["balance"].as_array().unwrap();
+    let sum: u64 = entries.iter().map(|entry| entry["bytes"].as_u64().unwrap()).sum();
+    assert_eq!(report["balance_total_bytes"], sum, "{entries:#?}");
+    assert!(!report["gaps"].to_string().contains("the balance misses"), "{}", report["gaps"]);
+}
+
 /// The first finding with this cause.
 #[track_caller]
 pub fn finding<'a>(report: &'a Value, cause: &str) -> &'a Value {

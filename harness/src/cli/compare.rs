@@ -19,7 +19,7 @@ pub struct Compare {
     old: PathBuf,
     /// The run to judge
     new: PathBuf,
-    /// Accept findings with this text in a frame, where * stands for anything; may be repeated
+    /// Accept findings with this text in a frame or their holder, where * stands for anything; may be repeated
     #[arg(long, value_name = "PATTERN", value_parser = NonEmptyStringValueParser::new())]
     accept: Vec<String>,
     /// How much more peak anonymous memory passes

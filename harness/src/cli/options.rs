@@ -101,11 +101,11 @@ impl LoadArgs {
         }
     }
 
-    /// Whether any size of the load is not its default, apart from a number of rounds that is used.
-    pub fn has_sizes(&self, uses_rounds: bool) -> bool {
-        let (sizes, usual) =
-            (|workload: &Workload| (workload.to_string(), workload.requests), Hunt::new(Workload::new(1, 1)));
-        sizes(&self.workload(1, 1)) != sizes(&usual.workload) || !uses_rounds && self.rounds != usual.rounds
+    /// Whether any size of the load is not its default. A user's own load uses the numbers of rounds and requests.
+    pub fn has_sizes(&self, is_own_load: bool) -> bool {
+        let (asked, usual) = (self.workload(1, 1), Hunt::new(Workload::new(1, 1)));
+        let has_counts = self.requests.is_some() || self.rounds != usual.rounds;
+        asked.to_string() != usual.workload.to_string() || has_counts && !is_own_load
     }
 
     /// Gives a round of the documents workload four questions for each document that the pool holds.

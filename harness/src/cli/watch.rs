@@ -5,6 +5,7 @@ use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
 use anyhow::{Context, Result, anyhow, ensure};
+use clap::builder::NonEmptyStringValueParser;
 use clap::{ArgGroup, Args};
 use plateau_models::read_text;
 
@@ -15,6 +16,7 @@ use super::outputs::ReportArgs;
 use super::prompts;
 use crate::process::{Allocator, Program, guardian};
 use crate::report::Report;
+use crate::sensors::code;
 use crate::targets::address::Address;
 use crate::targets::server::{self, Body, Client, VOCABULARY};
 use crate::targets::{Hunt, loaded, script};
@@ -45,7 +47,7 @@ pub(super) struct Watched {
     /// POST this to exactly that URL, and not OpenAI's requests; {prompt} in it becomes each prompt
     #[arg(long, value_name = "TEXT|@FILE", requires = "url", conflicts_with = "model")]
     body: Option<String>,
-    /// Your own command that loads the program; each run of it is a round
+    /// Your own command that loads the program; each run of it is a round, of --requests requests if that is given
     #[arg(long = "load", value_name = "COMMAND", conflicts_with_all = ["body", "api_key", "header", "model"])]
     own_load: Option<OsString>,
     /// A header for each request; may be repeated
@@ -66,7 +68,13 @@ pub(super) struct Watched {
     /// Load the tracer into that process, for stacks and holders; for --duration or 40 s
     #[arg(long, requires = "pid", conflicts_with = "command")]
     attach: bool,
-    /// Say what is hooked, attached to and skipped
+    /// Accept a known finding with this text in a frame or its holder, where * stands for anything; may be repeated
+    #[arg(long, value_name = "PATTERN", value_parser = NonEmptyStringValueParser::new())]
+    accept: Vec<String>,
+    /// A file or folder that is your own code, though it is installed as a package; may be repeated
+    #[arg(long, value_name = "PATH")]
+    own_code: Vec<PathBuf>,
+    /// Say what is hooked, attached to and skipped, and which rule placed each part of the balance
     #[arg(short, long)]
     verbose: bool,
     /// The command to start
@@ -147,6 +155,10 @@ impl Watched {
         let (address, client) = (self.address()?, self.client()?);
         let words = Vec::from_iter(self.command.iter().map(|word| word.to_string_lossy().into_owned()));
         verbose::set(self.verbose);
+        let own = |path: &PathBuf| {
+            path.canonicalize().with_context(|| format!("cannot find --own-code {}", path.display()))
+        };
+        code::declare_own(self.own_code.iter().map(own).collect::<Result<_>>()?);
         let (program, subject) = match self.pid {
             Some(pid) => (
                 if self.attach { Program::Attach(pid) } else { Program::Pid(pid) },
@@ -156,9 +168,12 @@ impl Watched {
         };
         let mut report = match (&client, &self.own_load) {
             (Some(client), _) => server::watch(&program, client, hunt)?,
-            (_, Some(load)) => loaded::watch(&program, address.as_ref(), load, hunt)?,
+            (_, Some(load)) => {
+                loaded::watch(&program, address.as_ref(), load, self.load.requests.unwrap_or(0) as u64, hunt)?
+            }
             _ => script::watch(&program, hunt)?,
         };
+        report.accept(&self.accept);
         let is_timed = self.pid.is_some() || hunt.duration.is_some() || self.own_load.is_some();
         self.load.suggest_next_command(&mut report, is_timed);
         self.prompt_cache().inspect(|cache| cache.explain(&mut report));

@@ -1,4 +1,4 @@
-//! Matching the leaks of two reports, by their paths from the user's code.
+//! Matching the leaks of two reports, by their holders or their paths from the user's code.
 //!
 //! The innermost frame says nothing: any two leaks may share it. Lines and folders move between versions,
 //! so a path is its functions, and the text of its last line.
@@ -6,13 +6,11 @@
 use super::stored::{Stored, StoredFinding};
 use crate::judge::Verdict;
 use crate::names;
-use crate::thresholds::BLOCK_TOLERANCE;
+use crate::report::accept::{MINOR_PART, is_minor, matches};
 use crate::units::size;
 
 /// A vector that doubles seems to leak up to this many times faster in one run than in another.
 const RATE_TOLERANCE: f64 = 2.0;
-/// A path with less than one part in this many of its finding, and little in itself, comes and goes by chance.
-const MINOR_PART: u64 = 10;
 
 /// One path of a leak.
 struct Leak<'a> {
@@ -92,7 +90,17 @@ fn leaks(report: &Stored) -> Vec<Leak<'_>> {
 
 impl Leak<'_> {
     fn is_minor(&self) -> bool {
-        self.bytes * MINOR_PART < self.finding.bytes && self.bytes < BLOCK_TOLERANCE
+        is_minor(self.bytes, self.finding.bytes)
+    }
+
+    /// A variable names a holder across versions. The line that allocated a block does not.
+    fn has_same_holder(&self, other: &Self) -> bool {
+        let is_named = |steps: &&Vec<String>| {
+            steps.iter().any(|step| step.contains('`'))
+                && !steps.iter().any(|step| step.starts_with("a block from"))
+        };
+        let [own, others] = [self, other].map(|leak| leak.finding.held_by.as_ref().filter(is_named));
+        own.is_some() && own == others && self.finding.cause == other.finding.cause
     }
 
     fn has_same_calls(&self, other: &Self) -> bool {
@@ -114,8 +122,9 @@ impl Leak<'_> {
     fn continues(&self, before: &Self, present: &[Self]) -> bool {
         let is_still_there =
             || present.iter().any(|leak| leak.has_same_calls(before) && leak.code == before.code);
-        self.has_same_calls(before)
-            && (self.code == before.code || before.code.is_none() || !is_still_there())
+        self.has_same_holder(before)
+            || self.has_same_calls(before)
+                && (self.code == before.code || before.code.is_none() || !is_still_there())
     }
 
     fn rate(&self) -> Option<f64> {
@@ -124,10 +133,9 @@ impl Leak<'_> {
     }
 
     fn is_accepted_by(&self, pattern: &str) -> bool {
-        let found = |text: &String| {
-            pattern.split('*').try_fold(text.as_str(), |rest, part| Some(rest.split_once(part)?.1)).is_some()
-        };
-        self.stacks.iter().copied().flatten().chain(&self.finding.object).any(found)
+        let StoredFinding { object, held_by, .. } = self.finding;
+        let mut texts = self.stacks.iter().copied().flatten().chain(object).chain(held_by.iter().flatten());
+        texts.any(|text| matches(pattern, text))
     }
 
     fn describe(&self, state: &str) -> String {
@@ -158,7 +166,7 @@ pub(super) fn compare(old: &Stored, new: &Stored, accepted: &[String]) -> Vec<(b
         let is_faster = before.iter().all(|before| before.finding.per == leak.finding.per)
             && rates.is_some_and(|(now, then)| now > RATE_TOLERANCE * then);
         match before.first() {
-            _ if accepted.iter().any(|pattern| leak.is_accepted_by(pattern)) => {
+            _ if leak.finding.accepted || accepted.iter().any(|pattern| leak.is_accepted_by(pattern)) => {
                 (false, leak.describe("accepted"))
             }
             None => (true, leak.describe("new")),
@@ -174,7 +182,8 @@ pub(super) fn compare(old: &Stored, new: &Stored, accepted: &[String]) -> Vec<(b
             || leaks[..index].last().is_none_or(|before| !std::ptr::eq(before.finding, leaks[index].finding))
     };
     let is_gone = |before: &Leak| {
-        new.verdict != Verdict::Inconclusive && !present.iter().any(|leak| leak.has_same_calls(before))
+        new.verdict != Verdict::Inconclusive
+            && !present.iter().any(|leak| leak.has_same_calls(before) || leak.has_same_holder(before))
     };
     let gone = (0..known.len()).filter(|index| counts(&known, *index) && is_gone(&known[*index]));
     let lines =

@@ -132,6 +132,7 @@ mod tests {
     #[test]
     fn each_kind_of_regression_fails_and_nothing_else_does() {
         let leak = |frame: &str| json!({"verdict": "leak", "findings": [{"cause": "leak", "stack": [frame, "main at m.rs:1"]}]});
+        let held = |frame: &str, holder: &str| json!({"verdict": "leak", "findings": [{"cause": "leak", "stack": [frame], "held_by": [holder]}]});
         let wrapped = |callers: &[&str], bytes_per: u64| {
             let parts = Vec::from_iter(
                 callers.iter().map(|caller| json!({"stack": ["xmalloc", caller], "bytes": 1})),
@@ -172,6 +173,9 @@ mod tests {
             (at_lines(&["log(a)"]), at_lines(&["log(a)", "keep(b)"]), Outcome::Regression),
             (at_lines(&["log(a)"]), at_lines(&["log(renamed)"]), Outcome::Fine),
             (leak("keep at a.rs:1"), leak("hold at a.rs:1"), Outcome::Regression),
+            (held("keep at a.py:1", "`log`"), held("moved at b.py:1", "`log`"), Outcome::Fine),
+            (held("keep at a.py:1", "`log`"), held("moved at b.py:1", "`jobs`"), Outcome::Regression),
+            (json!({}), held("keep at a.py:1", "`masks`, a global of a.rs"), Outcome::Fine),
         ] {
             assert_eq!(outcome(old, new.clone(), "masks*a.rs"), expected, "{new}");
         }

@@ -34,6 +34,9 @@ pub(super) struct StoredFinding {
     #[serde(default)]
     pub parts: Vec<Part>,
     pub object: Option<String>,
+    pub held_by: Option<Vec<String>>,
+    #[serde(default)]
+    pub accepted: bool,
 }
 
 #[derive(Debug, Clone, Deserialize)]

@@ -1,5 +1,6 @@
 //! What was recorded of a subject. It is plain data, which sensors fill and the judge reads.
 
+mod holder;
 mod ledger;
 mod record;
 mod sample;
@@ -8,9 +9,10 @@ mod stacks;
 mod trial;
 mod work;
 
+pub(crate) use holder::{Container, Contents, Holder, Holding, Length, NoSearch};
 pub use ledger::{Buffer, KvSize, Ledger, LedgerEntry, MappingKind, MappingTotal, Stage};
 pub(crate) use record::{
-    Birth, Boundary, Cohort, Gauge, Holding, Quantity, Reading, Record, Retention, Runtime, Site,
+    Birth, Boundary, Cohort, Footprint, Gauge, Quantity, Reading, Record, Retention, Runtime, Site,
 };
 pub use sample::{ClassChange, HeapStats, RoundEnd, Sample, SizeClass, Throughput};
 pub(crate) use stacks::{Code, Frame, FrameId, StackId, Stacks};

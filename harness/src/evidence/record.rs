@@ -2,6 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
+use super::holder::{Contents, Holder, Holding, NoSearch};
 use super::stacks::StackId;
 use super::work::{Phase, Unit, Work};
 
@@ -15,6 +16,23 @@ pub(crate) enum Boundary {
     /// No particular point of the program's work.
     #[default]
     Unmarked,
+    /// The program has begun to exit.
+    End,
+}
+
+/// What the kernel, the tracer and the allocator counted at one reading.
+#[derive(Debug, Clone, Copy, Default, Serialize, Deserialize)]
+pub(crate) struct Footprint {
+    /// Anonymous and shared memory, resident or swapped out.
+    pub resident_bytes: u64,
+    /// Resident pages of programs, libraries and other files on disk.
+    pub file_bytes: u64,
+    /// What the traced blocks take of the resident bytes, with their allocator's headers and rounding.
+    pub block_bytes: u64,
+    /// The headers and rounding alone.
+    pub overhead_bytes: u64,
+    /// What the allocator, and an interpreter's pools, have free. Not all of it need be resident.
+    pub free_bytes: u64,
 }
 
 #[derive(Debug, Clone, Copy, Default, Serialize, Deserialize)]
@@ -35,6 +53,13 @@ pub(crate) struct Reading {
     /// Where a collector says: how often it has run, and how often on all its heap.
     #[serde(default)]
     pub collections: [u64; 2],
+    /// The CPU time of all its threads, and the time for which its main thread has waited for a CPU.
+    #[serde(default)]
+    pub cpu_seconds: f64,
+    #[serde(default)]
+    pub delayed_seconds: f64,
+    #[serde(default)]
+    pub footprint: Footprint,
 }
 
 impl Reading {
@@ -52,12 +77,21 @@ impl Reading {
 }
 
 /// Blocks that were first seen at the same reading, and first missed at the same one.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub(crate) struct Cohort {
     pub born: u32,
     pub died: Option<u32>,
     pub bytes: u64,
     pub blocks: u64,
+    /// The part of `bytes` that is in large blocks, and was not resident when they were first seen.
+    #[serde(default)]
+    pub untouched_bytes: u64,
+}
+
+impl Cohort {
+    pub fn is_live_at(&self, reading: usize) -> bool {
+        self.born as usize <= reading && self.died.is_none_or(|died| died as usize > reading)
+    }
 }
 
 /// Blocks that were made during one call, and are still live.
@@ -73,45 +107,33 @@ pub(crate) struct Birth {
 }
 
 /// Everything that one stack allocated and a reading saw.
-#[derive(Debug, Clone, Serialize, Deserialize)]
+#[derive(Debug, Clone, Default, Serialize, Deserialize)]
+#[serde(default)]
 pub(crate) struct Site {
     pub stack: StackId,
     pub is_mapping: bool,
     /// The number of the GPU that its blocks are on.
-    #[serde(default)]
     pub gpu: Option<u8>,
     /// Whether it is made in starting a thread.
     pub is_of_a_thread: bool,
     pub cohorts: Vec<Cohort>,
+    /// Its other blocks, which were in reference cycles and waiting for the collector.
+    pub garbage: Vec<Cohort>,
+    /// The garbage that collections at the program's marks have freed, which no reading saw.
+    pub collected_bytes: u64,
     /// Empty where calls are not known.
     pub births: Vec<Birth>,
-    #[serde(default)]
     pub holding: Option<Holding>,
+    /// An index into the record's holders.
+    pub holder: Option<usize>,
+    /// Whether its blocks are that holder's own array or table, which grows on the line that adds an entry.
+    pub is_holders_table: bool,
+    pub contents: Contents,
 }
 
-/// What keeps blocks alive.
-#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
-pub(crate) enum Holding {
-    Held {
-        /// The holders that most of them share, from the root on.
-        steps: Vec<String>,
-        /// Whether each is held by the next. That is a linked list, or else stale pointers in their padding.
-        is_chain: bool,
-    },
-    Lost,
-    /// Python objects that have more references than there are pointers to them.
-    LostReference,
-    /// Python objects that only hold each other.
-    Cycle,
-}
-
-impl Holding {
-    pub fn is_reachable(&self) -> bool {
-        matches!(self, Self::Held { .. })
-    }
-
-    pub fn steps(&self) -> &[String] {
-        if let Self::Held { steps, .. } = self { steps } else { &[] }
+impl Site {
+    pub fn is_lost(&self) -> bool {
+        matches!(self.holding, Some(Holding::Lost | Holding::LostReference))
     }
 }
 
@@ -147,6 +169,8 @@ pub(crate) enum Quantity {
     FreeChunks,
     /// What a collector has left in its heap, whose pages are then not counted.
     Survivors,
+    /// The pages that a forked process shared with its parent, and now has its own copy of.
+    Copied,
 }
 
 impl Quantity {
@@ -215,8 +239,14 @@ pub(crate) struct Record {
     pub package_folders: Vec<String>,
     /// Whether the run went on without it.
     pub has_ended_early: bool,
+    /// Whether it ended by itself, and was not stopped or left running.
+    pub has_exited: bool,
     pub readings: Vec<Reading>,
     pub sites: Vec<Site>,
+    /// The host's blocks of all other sites, which are small and changed only while code was being loaded.
+    pub other_blocks: Vec<Cohort>,
+    pub holders: Vec<Holder>,
+    pub no_search: Option<NoSearch>,
     pub gauges: Vec<Gauge>,
     pub retention: Retention,
 }
@@ -224,6 +254,10 @@ pub(crate) struct Record {
 impl Record {
     pub fn gauge(&self, quantity: Quantity) -> Option<&Gauge> {
         self.gauges.iter().find(|gauge| gauge.quantity == quantity)
+    }
+
+    pub fn holder_of(&self, site: &Site) -> Option<&Holder> {
+        site.holder.map(|index| &self.holders[index])
     }
 
     /// Whether it has the allocator's exact total in place of blocks.

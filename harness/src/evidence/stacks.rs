@@ -50,7 +50,7 @@ impl fmt::Display for Frame {
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub(crate) struct FrameId(u32);
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Default, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub(crate) struct StackId(u32);
 
 #[derive(Debug, Clone, Default, Serialize, Deserialize)]
@@ -106,6 +106,30 @@ impl Stacks {
             || Vec::from_iter(self.filtered(stack, |frame| frame.code == Code::Library && frame.has_name()));
         let nonempty = |path: Vec<FrameId>| Some(path).filter(|path| !path.is_empty());
         nonempty(own).or_else(|| nonempty(named())).unwrap_or_else(|| self.shown(stack))
+    }
+
+    /// The frames below the innermost line of the user's own code, or all of them if it has none.
+    fn below_own_code(&self, stack: StackId) -> impl Iterator<Item = &Frame> {
+        let frames = self.stacks[stack.0 as usize].iter().map(|frame| self.frame(*frame));
+        frames.take_while(|frame| frame.code != Code::Own)
+    }
+
+    /// Whether it is of loading a package that is not the user's.
+    pub fn is_of_an_import(&self, stack: StackId) -> bool {
+        self.below_own_code(stack).any(|frame| frame.file().starts_with("<frozen importlib"))
+    }
+
+    /// Whether the user's own line made the blocks, with no line of a library's between.
+    pub fn is_of_own_line(&self, stack: StackId) -> bool {
+        let is_a_librarys_line = |frame: &Frame| frame.code == Code::Library && frame.source.is_some();
+        self.line(stack).is_some_and(|line| self.frame(line).code == Code::Own)
+            && !self.is_of_an_import(stack)
+            && !self.below_own_code(stack).any(is_a_librarys_line)
+    }
+
+    /// The line that the user should open.
+    pub fn line(&self, stack: StackId) -> Option<FrameId> {
+        self.path(stack).first().copied()
     }
 
     /// The frame that asked for the memory.

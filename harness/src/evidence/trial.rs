@@ -56,6 +56,8 @@ pub(crate) enum InconclusiveReason {
     NoSteadyPart(Option<String>),
     /// The readings of this trial swing too much to bound growth by less than `bytes`.
     Noise { bytes: u64, workload: Option<usize>, experiment: Experiment },
+    /// A process's balance misses what was counted of it by this many bytes.
+    Unbalanced(u64),
     /// A collected heap had this much in memory from the start, and can fill that without a sign.
     CollectedHeap(u64),
 }

@@ -5,12 +5,16 @@ mod tests;
 
 use crate::evidence::{Evidence, Experiment, InconclusiveReason, Trial, Work};
 use crate::judge::{Case, Direction, Judgement, Verdict};
-use crate::thresholds::{CAP_SLACK, FURTHEST, Horizon, LEAST_REQUESTS, LEAST_ROUNDS, MOST_LEAKED_HANDLES};
+use crate::thresholds::{
+    CAP_SLACK, FURTHEST, Horizon, LEAST_REQUESTS, LEAST_ROUNDS, LONGEST_WAITS, MOST_LEAKED_HANDLES,
+};
 
 /// What a target allows.
 #[derive(Debug, Clone)]
 pub(crate) struct Scope {
     pub horizon: Horizon,
+    /// What is run first. A user's own load is `Observed`, and allows nothing else.
+    pub experiment: Experiment,
     /// For each workload, the rounds that it has before its inputs come round again.
     pub new_rounds: Vec<u64>,
     /// Judged rounds, after the one that warms up.
@@ -42,39 +46,13 @@ pub(crate) fn next(
 ) -> Option<Step> {
     let inquiry = Inquiry { scope, evidence, judgement, seconds_left };
     let Some(last) = evidence.trials.last() else {
-        return Some(Step::Begin {
-            workload: 0,
-            experiment: Experiment::NewInputs,
-            rounds: scope.rounds + 1,
-        });
+        return Some(Step::Begin { workload: 0, experiment: scope.experiment, rounds: scope.rounds + 1 });
     };
     if seconds_left <= 0.0 {
         return None;
     }
     let more = Some(last).filter(|_| can_continue).and_then(|last| inquiry.more_rounds(last));
     more.map(Step::Continue).or_else(|| inquiry.control(last.workload?)).or_else(|| inquiry.workload())
-}
-
-/// Whether to run a load of the user's again. Its work cannot be counted, so its time stands in for that.
-#[cfg(feature = "cli")]
-pub(crate) fn wants_more_load(scope: &Scope, trial: &Trial, judgement: &Judgement) -> bool {
-    use crate::thresholds::{LEAST_MARKED_READINGS, LOAD_SHARES};
-    let open = || judgement.findings.iter().filter(|case| case.direction != Direction::Level);
-    let (grown, rounds) = (open().map(|case| case.bytes).sum::<u64>(), trial.work.rounds);
-    let [when_flat, when_steady, when_undecided] =
-        LOAD_SHARES.map(|share| trial.seconds < share * scope.budget_seconds);
-    let has_many_handles = open().any(|case| case.source.is_count() && case.blocks > MOST_LEAKED_HANDLES);
-    let is_spent = trial.seconds >= scope.budget_seconds || grown >= scope.room_bytes || has_many_handles;
-    match () {
-        _ if rounds <= scope.rounds || rounds < LEAST_MARKED_READINGS as u64 => true,
-        _ if is_spent => false,
-        _ if rounds < LEAST_ROUNDS => true,
-        _ if open().any(|case| case.verdict() == Verdict::Leak) => when_steady,
-        _ if open().next().is_some() => when_undecided || rounds < 3 * LEAST_ROUNDS,
-        _ if is_noisy(trial, judgement) => when_undecided,
-        _ if judgement.below_tolerance.iter().any(|case| case.direction == Direction::Rising) => when_steady,
-        _ => when_flat,
-    }
 }
 
 /// Whether its swings rule out `clean`. More readings find more of its troughs, which bound growth more closely.
@@ -87,17 +65,19 @@ fn is_noisy(trial: &Trial, judgement: &Judgement) -> bool {
 struct Inquiry<'a> {
     scope: &'a Scope,
     evidence: &'a Evidence,
-    judgement: &'a Judgement,
+    judgement: &'a Judgement<'a>,
     seconds_left: f64,
 }
 
 impl Inquiry<'_> {
-    fn cases(
-        cases: &[Case],
+    fn cases<'c>(
+        cases: &'c [Case<'c>],
         workload: Option<usize>,
         experiment: Experiment,
-    ) -> impl Iterator<Item = &Case> + Clone {
-        cases.iter().filter(move |case| case.workload == workload && case.experiment == experiment)
+    ) -> impl Iterator<Item = &'c Case<'c>> + Clone {
+        cases
+            .iter()
+            .filter(move |case| case.trial.workload == workload && case.trial.experiment == experiment)
     }
 
     fn lacks(&self, workload: Option<usize>, control: Experiment) -> bool {
@@ -122,7 +102,8 @@ impl Inquiry<'_> {
                 .any(|case| case.cause.is_none()),
             None => self.evidence.trials[0].experiment != Experiment::Survey,
         };
-        (1..self.evidence.workloads.len()).chain([0]).filter(is_waiting)
+        let count = self.evidence.workloads.len();
+        (1..=count).map(move |next| next % count).filter(is_waiting)
     }
 
     fn workload(&self) -> Option<Step> {
@@ -140,12 +121,14 @@ impl Inquiry<'_> {
     fn more_rounds(&self, trial: &Trial) -> Option<u64> {
         let done = trial.work.rounds;
         // The other half of the new inputs is for the control.
-        let new_rounds = (self.scope.new_rounds[trial.workload?] / 2).saturating_sub(done);
+        let new_rounds =
+            trial.workload.map_or(0, |workload| self.scope.new_rounds[workload] / 2).saturating_sub(done);
         let (goes_on, available) = match trial.experiment {
             Experiment::NewInputs => (self.is_unsettled(trial), new_rounds),
             Experiment::Repeats => (self.lacks(trial.workload, Experiment::Repeats), u64::MAX),
             Experiment::LargestFirst => (self.lacks(trial.workload, Experiment::LargestFirst), new_rounds),
-            Experiment::Observed | Experiment::Survey => (false, 0),
+            Experiment::Observed => (done < LEAST_ROUNDS || self.is_unsettled(trial), u64::MAX),
+            Experiment::Survey => (false, 0),
         };
         let affordable = (self.seconds_left * done as f64 / trial.seconds) as u64;
         Some((done / 4).min(affordable).max(1).min(available)).filter(|rounds| goes_on && *rounds > 0)
@@ -154,8 +137,8 @@ impl Inquiry<'_> {
     fn is_unsettled(&self, trial: &Trial) -> bool {
         let Horizon { requests, budget_share, .. } = self.scope.horizon;
         let share = budget_share * self.scope.budget_seconds;
-        let open = Self::cases(&self.judgement.findings, trial.workload, Experiment::NewInputs)
-            .filter(|case| case.direction != Direction::Level);
+        let open = Self::cases(&self.judgement.findings, trial.workload, trial.experiment)
+            .filter(|case| case.is_open());
         let grown: u64 = open.clone().map(|case| case.bytes).sum();
         let has_many_handles =
             open.clone().any(|case| case.source.is_count() && case.blocks > MOST_LEAKED_HANDLES);
@@ -165,16 +148,19 @@ impl Inquiry<'_> {
         }
         let is_past_horizon =
             trial.work.rounds >= LEAST_ROUNDS && (self.is_reached(&trial.work) || trial.seconds >= share);
-        let can_go_further = trial.work.requests < FURTHEST * requests;
+        let is_timed = trial.experiment == Experiment::Observed;
+        let can_go_further =
+            trial.work.requests < FURTHEST * requests && (!is_timed || trial.seconds < LONGEST_WAITS * share);
         if open.clone().next().is_some() {
             let is_undecided = open.clone().any(|case| case.direction == Direction::Undecided);
             return !is_past_horizon || is_undecided && can_go_further || self.can_pass_cap(trial, grown);
         }
 
-        // What is merely faint or noisy must leave time for the other workloads.
+        // What is merely small or noisy must leave time for the other workloads.
         let fair_share = (self.seconds_left + trial.seconds) / (self.waiting().count() + 2) as f64;
-        let mut faint = Self::cases(&self.judgement.below_tolerance, trial.workload, Experiment::NewInputs);
-        if (faint.any(|case| case.direction == Direction::Rising) || is_noisy(trial, self.judgement))
+        let fair_share = if is_timed { share } else { fair_share };
+        let mut small = Self::cases(&self.judgement.below_tolerance, trial.workload, trial.experiment);
+        if (small.any(|case| case.direction == Direction::Rising) || is_noisy(trial, self.judgement))
             && !self.is_reached(&trial.work)
             && trial.seconds < fair_share
         {

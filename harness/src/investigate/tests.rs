@@ -14,6 +14,7 @@ type Keeps = fn(usize, Experiment, u64) -> f64;
 fn scope(budget_seconds: f64) -> Scope {
     Scope {
         horizon: SERVER_HORIZON,
+        experiment: Experiment::NewInputs,
         new_rounds: vec![u64::MAX; 2],
         rounds: 2,
         budget_seconds,
@@ -27,7 +28,7 @@ fn investigate(
     keeps: Keeps,
     seconds_per_request: f64,
     budget_seconds: f64,
-) -> (Judgement, Vec<(usize, Experiment, u64)>) {
+) -> (Judgement<'static>, Vec<(usize, Experiment, u64)>) {
     let scope = scope(budget_seconds);
     let mut evidence = Evidence::planning(["steady", "tiny"].into_iter());
     loop {
@@ -42,7 +43,7 @@ fn investigate(
                 .unwrap(),
             None => {
                 return (
-                    judgement,
+                    judge(Box::leak(evidence.clone().into()), Settings::default()),
                     evidence
                         .trials
                         .iter()

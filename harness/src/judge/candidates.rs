@@ -1,14 +1,15 @@
-//! Each site and gauge of a record, with its trend over one part of the run.
+//! Each site and gauge of a record, with its trend over one phase of the run.
 
 use std::collections::BTreeMap;
 
+use super::cause::Rule;
 use super::history::History;
 use super::trend::{self, Direction, Trend, TrendParameters};
-use super::window::{Part, Window};
+use super::window::{Window, Windows};
 use crate::evidence::{Boundary, Gauge, Quantity, Record, Runtime, Site, StackId, Stacks};
 use crate::thresholds::{
-    BLOCK_TOLERANCE, COLLECTED_TOLERANCE, HANDLES_IN_FLIGHT, LEAST_COLLECTIONS, MANY_STEPS, NEGLIGIBLE,
-    PAGE_TOLERANCE, PLATEAU, WARM_UP,
+    BLOCK_TOLERANCE, COLLECTED_TOLERANCE, HANDLES_IN_FLIGHT, LEAST_COLLECTIONS, LEAST_READINGS, MANY_STEPS,
+    NEGLIGIBLE, PAGE_TOLERANCE, WARM_UP,
 };
 
 /// The growth over a window that counts as none.
@@ -54,8 +55,9 @@ impl Tolerance {
     }
 }
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) enum Source {
+    #[default]
     Heap,
     Mapping,
     /// Blocks on the GPU of this number.
@@ -85,11 +87,12 @@ impl Source {
     }
 }
 
-#[derive(Debug, Clone)]
+#[derive(Debug, Clone, Default)]
 pub(super) struct Candidate<'a> {
     pub source: Source,
     pub stack: Option<StackId>,
-    pub site: Option<&'a Site>,
+    /// The largest first. A gauge has none.
+    pub sites: Vec<&'a Site>,
     pub gauge: Option<&'a Gauge>,
     pub trend: Trend,
     /// What it had kept for good at each reading, since the first.
@@ -98,10 +101,8 @@ pub(super) struct Candidate<'a> {
     /// All that it held at the end.
     pub level: f64,
     pub evicts: bool,
-    /// Whether it rose only at calls with more tokens than any before.
-    pub follows_largest_call: bool,
-    /// Whether the allocator has most of it as free.
-    pub is_freed: bool,
+    /// The rule that has overruled its trend, if one has.
+    pub rule: Option<Rule>,
 }
 
 impl Candidate<'_> {
@@ -110,15 +111,13 @@ impl Candidate<'_> {
     }
 }
 
-/// A program that drives itself allows no control, but its marks may show that something stepped up at
-/// each new largest call and stayed flat through a smaller one.
-fn follows_largest_call(window: &Window, kept: &[f64]) -> bool {
-    let is_largest =
-        |index: &usize| window.readings[*index].largest_call > window.readings[index - 1].largest_call;
-    let Some(first) = trend::steps(kept).into_iter().find(is_largest) else { return false };
-    let others = || (1..kept.len()).filter(|index| !is_largest(index));
+/// Whether something stepped up only at the readings that are `is_marked`, and was flat through some later one.
+pub(super) fn follows(kept: &[f64], is_marked: impl Fn(usize) -> bool) -> bool {
+    let Some(first) = trend::steps(kept).into_iter().find(|index| is_marked(*index)) else { return false };
+    let others = || (1..kept.len()).filter(|index| !is_marked(*index));
     let besides: f64 = others().map(|index| kept[index] - kept[index - 1]).sum();
-    others().any(|index| index > first) && besides <= NEGLIGIBLE * kept[kept.len() - 1]
+    let expected = kept[kept.len() - 1] * others().count() as f64 / kept.len() as f64;
+    others().any(|index| index > first) && besides <= NEGLIGIBLE * expected
 }
 
 /// `measure` makes a candidate from a window. If `values` collapse at the end, it is judged up to there too.
@@ -132,8 +131,11 @@ fn measured<'a>(
         .filter(|before| before.trend.direction == Direction::Rising)
         .unwrap_or_else(|| measure(window));
     candidate.kept.resize(window.len(), candidate.bytes());
-    if follows_largest_call(window, &candidate.kept) {
-        (candidate.trend, candidate.follows_largest_call) = (Trend::default(), true);
+    // A program that drives itself allows no control, but its marks may show a buffer that follows the largest call.
+    let is_largest =
+        |index: usize| window.readings[index].largest_call > window.readings[index - 1].largest_call;
+    if candidate.blocks < MANY_STEPS as f64 && follows(&candidate.kept, is_largest) {
+        (candidate.trend, candidate.rule) = (Trend::default(), Some(Rule::LargestCall));
     }
     candidate
 }
@@ -147,15 +149,13 @@ pub(super) fn of_sites<'a>(sites: &[&'a Site], window: &Window) -> Candidate<'a>
         Candidate {
             source: Source::of(sites[0]),
             stack: Some(sites[0].stack),
-            site: Some(sites[0]),
-            gauge: None,
+            sites: sites.into(),
             trend,
             kept,
             blocks: blocks[last] - blocks[0],
             level: history.bytes[last],
             evicts: history.evicts(),
-            follows_largest_call: false,
-            is_freed: false,
+            ..Candidate::default()
         }
     })
 }
@@ -166,12 +166,7 @@ fn of_gauge<'a>(gauge: &'a Gauge, window: &Window) -> Candidate<'a> {
         let (values, last) = (&values[..window.len()], window.len() - 1 - window.in_flight);
         let floor = trend::floor(values);
         let settled = [&values[..last], &floor[last..=last]].concat();
-        let parameters = TrendParameters {
-            plateau: PLATEAU,
-            may_be_one_buffer: true,
-            epoch_readings: window.in_flight + 1,
-            least_noise: 0.0,
-        };
+        let parameters = TrendParameters { epoch_readings: window.in_flight + 1, ..TrendParameters::EXACT };
         let trend = trend::series(&window.until(last).progress, &settled, parameters);
         let kept =
             Vec::from_iter(floor.iter().map(|value| (value - floor[0]).min(trend.gain.unwrap_or(f64::MAX))));
@@ -179,15 +174,12 @@ fn of_gauge<'a>(gauge: &'a Gauge, window: &Window) -> Candidate<'a> {
         Candidate {
             source: Source::Gauge(gauge.quantity),
             stack: gauge.stack,
-            site: None,
             gauge: Some(gauge),
             trend,
             blocks: if gauge.quantity.is_count() { total } else { 0.0 },
             kept,
             level: values[values.len() - 1],
-            evicts: false,
-            follows_largest_call: false,
-            is_freed: false,
+            ..Candidate::default()
         }
     })
 }
@@ -209,13 +201,14 @@ fn of_one_allocator<'a>(mut sites: Vec<(&'a Site, History)>, window: &Window) ->
     vec![Candidate { trend: Trend { hidden, sees_survivors: false, ..together.trend }, ..together }]
 }
 
-pub(super) fn sites<'a>(record: &'a Record, window: &Window, stacks: &Stacks) -> Vec<Candidate<'a>> {
+pub(super) fn sites<'a>(record: &'a Record, windows: &Windows, stacks: &Stacks) -> Vec<Candidate<'a>> {
+    let window = windows.for_sites();
     let mut by_allocator: BTreeMap<_, Vec<_>> = BTreeMap::new();
     for site in &record.sites {
         let history = History::new(&[site], window);
         if history.has_changed() {
             by_allocator
-                .entry((Source::of(site), stacks.allocator(site.stack)))
+                .entry((Source::of(site), site.holder, stacks.allocator(site.stack)))
                 .or_default()
                 .push((site, history));
         }
@@ -223,13 +216,25 @@ pub(super) fn sites<'a>(record: &'a Record, window: &Window, stacks: &Stacks) ->
     let mut candidates =
         Vec::from_iter(by_allocator.into_values().flat_map(|sites| of_one_allocator(sites, window)));
 
+    // A burst of allocations can be most of the work, so what a site never frees must have levelled off by the clock too.
+    if let Some(by_time) = windows.by_time.as_ref().filter(|_| windows.by_work.is_some()) {
+        let is_in_doubt = |candidate: &&mut Candidate| {
+            !candidate.trend.is_open() && !candidate.evicts && candidate.bytes() > PAGE_TOLERANCE as f64
+        };
+        for candidate in candidates.iter_mut().filter(is_in_doubt) {
+            candidate.trend = Some(of_sites(&candidate.sites, by_time).trend)
+                .filter(Trend::is_open)
+                .unwrap_or(candidate.trend);
+        }
+    }
+
     // A growing table that is rebuilt by different callers moves between sites, and is level at each.
     let mut level = Vec::from_iter(
-        candidates.iter().filter(|candidate| !candidate.trend.is_open() && !candidate.follows_largest_call),
+        candidates.iter().filter(|candidate| !candidate.trend.is_open() && candidate.rule.is_none()),
     );
     level.sort_by(|a, b| b.level.total_cmp(&a.level));
     let mut swinging: BTreeMap<Option<u8>, Vec<&Site>> = BTreeMap::new();
-    for site in level.iter().filter_map(|candidate| candidate.site) {
+    for site in level.iter().flat_map(|candidate| &candidate.sites) {
         if History::new(&[site], window).has_freed() {
             swinging.entry(site.gpu).or_default().push(site);
         }
@@ -257,16 +262,16 @@ fn of_peaks<'a>(gauge: &'a Gauge, window: &Window) -> Option<Candidate<'a>> {
     })
 }
 
-pub(super) fn gauges<'a>(record: &'a Record, part: &Part) -> Vec<Candidate<'a>> {
-    let window = part.for_gauges();
+pub(super) fn gauges<'a>(record: &'a Record, windows: &Windows) -> Vec<Candidate<'a>> {
+    let window = windows.for_gauges();
     let judge = |gauge: &'a Gauge| {
         let mut candidate = of_gauge(gauge, window);
         // A server that has gone idle is flat by the clock, and not by its work. A collected runtime's calls of
         // `malloc` are mostly its compiler's, and no measure of work.
-        let by_work = part
+        let by_work = windows
             .by_work
             .as_ref()
-            .filter(|_| part.by_time.is_some() && record.runtime != Runtime::Collected)
+            .filter(|_| windows.by_time.is_some() && record.runtime != Runtime::Collected)
             .map(|window| of_gauge(gauge, window).trend);
         candidate.trend =
             by_work.filter(|trend| trend.direction == Direction::Rising).unwrap_or(candidate.trend);
@@ -282,7 +287,7 @@ pub(super) fn gauges<'a>(record: &'a Record, part: &Part) -> Vec<Candidate<'a>> 
         if gauge.quantity == Quantity::Survivors && window.collections()[1] < LEAST_COLLECTIONS {
             candidate.trend.direction = candidate.trend.direction.min(Direction::Undecided);
         }
-        // Pages that the warm-up touched are part of the story, though not of the direction.
+        // Pages that the warm-up touched are part of the story, though not of the trend.
         if matches!(gauge.quantity, Quantity::Touched | Quantity::MappedFile)
             && record.readings[0].boundary == Boundary::Start
         {
@@ -295,7 +300,9 @@ pub(super) fn gauges<'a>(record: &'a Record, part: &Part) -> Vec<Candidate<'a>> 
         record
             .gauges
             .iter()
-            .filter(|gauge| !matches!(gauge.quantity, Quantity::Peaks | Quantity::FreeChunks))
+            .filter(|gauge| {
+                !matches!(gauge.quantity, Quantity::Peaks | Quantity::FreeChunks | Quantity::Copied)
+            })
             .map(judge),
     );
     let are_troughs_level = candidates
@@ -304,13 +311,21 @@ pub(super) fn gauges<'a>(record: &'a Record, part: &Part) -> Vec<Candidate<'a>> 
     let peaks = record.gauge(Quantity::Peaks).filter(|_| are_troughs_level && !record.sees_heap);
     candidates.extend(peaks.and_then(|peaks| of_peaks(peaks, window)));
 
+    // A pool starts another thread when two jobs first overlap.
+    let is_a_pool = |threads: &&mut Candidate| {
+        let is_rare =
+            trend::steps(&threads.kept).len() < LEAST_READINGS && threads.bytes() <= HANDLES_IN_FLIGHT as f64;
+        threads.source == Source::Gauge(Quantity::Threads) && is_rare && !record.is_survey()
+    };
+    candidates.iter_mut().filter(is_a_pool).for_each(|threads| threads.trend = Trend::default());
+
     // Growth that is mostly free chunks is fragmentation, or else a leak that leaves holes.
     let freed = record.gauge(Quantity::FreeChunks).map_or(0.0, |free| of_gauge(free, window).bytes());
     for candidate in
         candidates.iter_mut().filter(|candidate| candidate.source == Source::Gauge(Quantity::Resident))
     {
         if candidate.trend.is_open() && 2.0 * freed > candidate.bytes() {
-            (candidate.trend.direction, candidate.is_freed) = (Direction::Undecided, true);
+            (candidate.trend.direction, candidate.rule) = (Direction::Undecided, Some(Rule::FreeChunks));
         }
     }
 

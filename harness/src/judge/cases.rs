@@ -1,17 +1,24 @@
-//! Candidates that are at one line of the user's code, grouped and weighed against the tolerance.
+//! Candidates that have one holder, or else are at one line of the user's code, weighed against the tolerance.
 
 use std::collections::BTreeMap;
 
 use super::candidates::{Candidate, Source, Tolerance};
-use super::cause::{Cause, Verdict};
-use super::history::outgrown_container;
-use super::trend::{self, Direction, TrendParameters};
-use super::unit::{phase_of_births, unit_of_births, unit_of_phase, unit_of_readings};
+use super::cause::{Cause, Rule, Verdict};
+use super::trend::{self, Direction, Trend, TrendParameters};
 use super::window::Window;
-use crate::evidence::{Birth, Experiment, FrameId, Phase, Quantity, Record, StackId, Stacks, Unit};
+use super::{structure, unit};
+use crate::evidence::{Evidence, Experiment, FrameId, Holder, Quantity, Record, Site, StackId, Trial, Unit};
 use crate::thresholds::{
-    DWARFED, MAJORITY, NOTABLE, NOTABLE_BYTES, NOTABLE_FILE_BYTES, PLATEAU, PLATEAU_WITH_EVICTION,
+    BLOCK_TOLERANCE, DWARFED, LARGE_BLOCK, MAJORITY, NOTABLE, NOTABLE_BYTES, PLATEAU, PLATEAU_WITH_EVICTION,
 };
+
+/// What the user has said, and the memory that the machine has left.
+#[derive(Debug, Clone, Copy, Default)]
+pub(crate) struct Settings {
+    pub tolerance: Option<u64>,
+    pub cache_limit: Option<u64>,
+    pub memory_bytes: Option<u64>,
+}
 
 /// One stack's part in a case.
 #[derive(Debug, Clone, Copy, PartialEq)]
@@ -22,23 +29,19 @@ pub(crate) struct Share {
 
 /// Something that grew, and all that is known of it.
 #[derive(Debug, Clone)]
-pub(crate) struct Case {
+pub(crate) struct Case<'a> {
+    pub trial: &'a Trial,
+    /// The process of its largest part, and the names of all that it is in.
+    pub record: &'a Record,
+    pub processes: Vec<String>,
+    /// Its numbers in its trial, by which the balances refer to it. It has several once others are merged into it.
+    pub numbers: Vec<usize>,
     pub source: Source,
     pub direction: Direction,
+    pub rule: Rule,
     /// `None` while the evidence does not settle it.
     pub cause: Option<Cause>,
-    /// Still open, but within the tolerance.
-    pub is_below_tolerance: bool,
-    /// It was still rising when the program went on to a longer phase.
-    pub is_of_an_earlier_phase: bool,
-    /// As many blocks from before the tracer went as it kept, so it may be a full cache that replaces them.
-    pub may_replace: bool,
-    /// It began to rise so late that the run ended before it could be judged.
-    pub is_cut_short: bool,
-    pub follows_largest_call: bool,
-    pub is_freed: bool,
     pub evicts: bool,
-    pub is_of_a_thread: bool,
     /// What the controls showed; `None` for one that was not run, or not finished.
     pub rises_on_repeats: Option<bool>,
     pub rises_after_largest: Option<bool>,
@@ -49,26 +52,20 @@ pub(crate) struct Case {
     pub over_cap: Option<u64>,
 
     pub bytes: u64,
-    /// What it would have kept at its late rate, if most of its bytes came early.
-    pub late_bytes: Option<u64>,
+    /// The part that its rate is taken from: what it kept in the window, or would have at its late rate.
+    pub steady_bytes: f64,
     /// Blocks, mappings, threads or descriptors.
     pub blocks: u64,
     /// All that its sites held at the end.
     pub level: u64,
-    /// What a purge gave back of it.
-    pub purged_bytes: Option<u64>,
     /// Largest first.
     pub shares: Vec<Share>,
-    /// The largest list or table that grows with it, which is likely to be what keeps the rest.
-    pub container: Option<Share>,
+    pub sites: Vec<&'a Site>,
+    pub holder: Option<&'a Holder>,
+    /// The reading at which its size, and its holder's length, were taken.
+    pub last_reading: usize,
     pub object: Option<String>,
-    pub processes: Vec<String>,
-    pub workload: Option<usize>,
-    pub experiment: Experiment,
-    pub first_call: Option<u64>,
-    pub phase: Option<Phase>,
-    /// What it is proportional to, and how many of those it was seen over.
-    pub per: (Unit, f64),
+    pub timing: unit::Timing,
     /// The length of the window, in its own unit and in seconds.
     pub span: (Unit, f64),
     pub seconds: f64,
@@ -79,38 +76,49 @@ pub(crate) struct Case {
     pub wait: f64,
 }
 
-impl Case {
+impl Case<'_> {
     pub fn verdict(&self) -> Verdict {
         match self.cause.filter(|_| self.under_cap.is_none()) {
-            _ if self.is_below_tolerance => Verdict::Clean,
+            _ if self.rule == Rule::BelowTolerance => Verdict::Clean,
             cause => cause.map_or(Verdict::Inconclusive, Cause::verdict),
         }
     }
 
-    /// The bytes that its rate is taken from.
-    pub fn steady_bytes(&self) -> f64 {
-        self.late_bytes.unwrap_or(self.bytes) as f64
+    pub fn is_open(&self) -> bool {
+        self.direction != Direction::Level
     }
 
     pub fn stack(&self) -> Option<StackId> {
         self.shares.first().map(|share| share.stack)
     }
+
+    /// The same, with its trend overruled.
+    pub(super) fn ruled(self, rule: Rule, direction: Direction, cause: Option<Cause>) -> Self {
+        Self { rule, direction, cause, ..self }
+    }
 }
 
-/// Where the candidates of one window come from.
-pub(super) struct Context<'a> {
+/// The process and the window that some candidates come from.
+#[derive(Clone, Copy)]
+pub(super) struct Context<'a, 'w> {
+    pub evidence: &'a Evidence,
+    pub trial: &'a Trial,
     pub record: &'a Record,
-    pub window: &'a Window,
-    pub unit: Unit,
-    pub workload: Option<usize>,
-    pub experiment: Experiment,
+    pub settings: Settings,
     pub tolerance: Tolerance,
-    pub stacks: &'a Stacks,
+    /// For each of the record's holders, the one that stands for it.
+    pub leaders: &'w [usize],
+    pub window: &'w Window,
+    pub unit: Unit,
+    /// The reading at which the balance is drawn.
+    pub end: usize,
 }
 
-/// The line that the user should open.
-pub(super) fn line(stacks: &Stacks, stack: StackId) -> Option<FrameId> {
-    stacks.path(stack).first().copied()
+#[derive(PartialEq, Eq, PartialOrd, Ord)]
+pub(super) enum Group<'a> {
+    Holder(usize),
+    Line(FrameId),
+    Object(Option<&'a str>),
 }
 
 fn rate(candidates: &[Candidate]) -> f64 {
@@ -122,91 +130,151 @@ fn exceeds(open: &[Candidate], tolerance: f64) -> bool {
     rate(open) > tolerance && open.iter().map(Candidate::bytes).sum::<f64>() >= tolerance
 }
 
-impl Context<'_> {
-    pub fn cases(&self, candidates: Vec<Candidate>) -> Vec<Case> {
-        let mut by_source: BTreeMap<Source, BTreeMap<_, Vec<Candidate>>> = BTreeMap::new();
+impl<'a> Context<'a, '_> {
+    pub fn grouped(
+        &self,
+        candidates: Vec<Candidate<'a>>,
+    ) -> BTreeMap<(Source, Group<'a>), Vec<Candidate<'a>>> {
+        let mut groups: BTreeMap<_, Vec<_>> = BTreeMap::new();
         for candidate in candidates {
-            let line = candidate.stack.and_then(|stack| line(self.stacks, stack));
-            let object = candidate.gauge.filter(|_| line.is_none()).and_then(|gauge| gauge.object.as_deref());
-            by_source.entry(candidate.source).or_default().entry((line, object)).or_default().push(candidate);
+            let holder =
+                candidate.sites.first().and_then(|site| Some(Group::Holder(self.leaders[site.holder?])));
+            let line = || Some(Group::Line(self.evidence.stacks.line(candidate.stack?)?));
+            let object = Group::Object(candidate.gauge.and_then(|gauge| gauge.object.as_deref()));
+            groups
+                .entry((candidate.source, holder.or_else(line).unwrap_or(object)))
+                .or_default()
+                .push(candidate);
         }
-        by_source
-            .into_iter()
-            .flat_map(|(source, lines)| self.of_source(source, lines.into_values()))
-            .collect()
+        groups
     }
 
-    fn of_source<'a>(&self, source: Source, lines: impl Iterator<Item = Vec<Candidate<'a>>>) -> Vec<Case> {
-        let tolerance = self.tolerance.for_source(source);
-        let (mut cases, mut below_tolerance) = (Vec::new(), Vec::new());
-        for mut candidates in lines {
-            // The page cache is no leak however it goes.
-            let is_page_cache = source == Source::Gauge(Quantity::MappedFile);
-            // The table of a cache that is full stopped doubling when the cache did.
-            let full: f64 = candidates
-                .iter()
-                .filter(|candidate| candidate.evicts && !candidate.trend.is_open())
-                .map(Candidate::bytes)
-                .sum();
-            let late = trend::index_at(&self.window.progress, 1.0 - PLATEAU_WITH_EVICTION);
-            let is_its_table = |candidate: &Candidate| {
-                candidate.kept[late] == candidate.bytes() && candidate.bytes() * (DWARFED as f64) < full
-            };
-            let is_open = |candidate: &mut Candidate| {
-                candidate.trend.is_open() && !is_page_cache && !is_its_table(candidate)
-            };
-            let open = Vec::from_iter(candidates.extract_if(.., is_open));
-            if exceeds(&open, tolerance) {
-                cases.push(self.case(&open, self.direction(&open)));
-            } else {
+    pub fn cases(&self, candidates: Vec<Candidate<'a>>) -> Vec<Case<'a>> {
+        let (mut cases, mut small) = (Vec::new(), BTreeMap::<_, Vec<Vec<Candidate>>>::new());
+        for ((source, group), mut candidates) in self.grouped(candidates) {
+            let bound = self.bound(&group, &candidates);
+            let open = self.take_open(&mut candidates, bound);
+            let mut sites = open.iter().flat_map(|candidate| &candidate.sites).peekable();
+            let may_be_settling =
+                sites.peek().is_some() && sites.all(|site| structure::may_be_settling(self.record, site));
+            if exceeds(&open, self.tolerance_of(&open, may_be_settling)) {
+                let case = self.case(&open, self.direction(&open));
+                // What else a leaking holder has is part of the same finding.
+                let is_whole = matches!(group, Group::Holder(_)) && case.direction == Direction::Rising;
+                let rest = Vec::from_iter(
+                    candidates.extract_if(.., |rest| is_whole && !rest.evicts && rest.bytes() > 0.0),
+                );
+                cases.push(Case {
+                    steady_bytes: case.steady_bytes,
+                    ..self.case(&[open, rest].concat(), case.direction)
+                });
+            } else if !open.is_empty() {
                 candidates.extend(open.iter().cloned());
-                below_tolerance.extend(Some(open).filter(|open| !open.is_empty()));
+                small.entry((source, may_be_settling)).or_default().push(open);
             }
             cases.extend(self.bounded(source, candidates));
         }
         // Growth can be spread too thinly to count at any one line.
-        let all = below_tolerance.concat();
-        if exceeds(&all, tolerance) && cases.iter().all(|case| case.direction == Direction::Level) {
-            cases.push(self.case(&all, self.direction(&all)));
-        } else {
-            cases.extend(
-                below_tolerance
+        for ((source, may_be_settling), groups) in small {
+            let (all, is_found) = (
+                groups.concat(),
+                cases
                     .iter()
-                    .map(|open| Case { is_below_tolerance: true, ..self.case(open, self.direction(open)) }),
+                    .any(|case| case.source == source && case.is_open() && case.rule != Rule::BelowTolerance),
             );
+            if exceeds(&all, self.tolerance_of(&all, may_be_settling)) && !is_found {
+                cases.push(self.case(&all, self.direction(&all)));
+            } else {
+                let case = |open: &Vec<_>| Case {
+                    rule: Rule::BelowTolerance,
+                    ..self.case(open, self.direction(open))
+                };
+                cases.extend(groups.iter().map(case));
+            }
         }
         cases
     }
 
-    /// A case for what rose and then stopped, if that is worth telling.
-    fn bounded(&self, source: Source, mut candidates: Vec<Candidate>) -> Option<Case> {
-        let least = match source {
-            Source::Heap | Source::Mapping | Source::Gpu(_) | Source::Gauge(Quantity::SharedFiles) => {
-                (NOTABLE * self.tolerance.blocks).max(NOTABLE_BYTES)
+    /// The rule by which a group's holder bounds it, if there is one.
+    pub fn bound(&self, group: &Group, candidates: &[Candidate<'a>]) -> Option<Rule> {
+        let Group::Holder(index) = group else { return None };
+        let sites = Vec::from_iter(candidates.iter().flat_map(|candidate| &candidate.sites).copied());
+        structure::bound(
+            self.record,
+            &self.record.holders[*index],
+            &sites,
+            self.window,
+            self.settings.memory_bytes,
+        )
+    }
+
+    /// Takes out those that have not been shown to have a bound.
+    fn take_open(&self, candidates: &mut Vec<Candidate<'a>>, bound: Option<Rule>) -> Vec<Candidate<'a>> {
+        let is_full = |candidate: &&Candidate| candidate.evicts && !candidate.trend.is_open();
+        let full_bytes: f64 = candidates.iter().filter(is_full).map(Candidate::bytes).sum();
+        let late = trend::index_at(&self.window.progress, 1.0 - PLATEAU_WITH_EVICTION);
+        for candidate in candidates.iter_mut() {
+            // The table of a cache that is full stopped doubling when the cache did.
+            let is_its_table = candidate.kept[late] == candidate.bytes()
+                && candidate.bytes() * (DWARFED as f64) < full_bytes;
+            let is_a_lazy_import = candidate.trend.direction == Direction::Undecided
+                && candidate.stack.is_some_and(|stack| self.evidence.stacks.is_of_an_import(stack));
+            let rule = match () {
+                _ if bound.is_some() || !candidate.trend.is_open() => bound,
+                _ if is_a_lazy_import => Some(Rule::Import),
+                _ if is_its_table || candidate.source == Source::Gauge(Quantity::MappedFile) => {
+                    Some(Rule::Plateau)
+                }
+                _ => structure::follows_new_threads(self.record, candidate, self.window)
+                    .then_some(Rule::NewThread),
+            };
+            if rule.is_some() {
+                (candidate.trend, candidate.rule) = (Trend::default(), rule);
             }
-            Source::Gauge(
-                Quantity::Resident | Quantity::Touched | Quantity::Device | Quantity::Survivors,
-            ) => self.tolerance.pages,
-            Source::Gauge(Quantity::MappedFile) if self.record.is_survey() => NOTABLE_FILE_BYTES,
-            Source::Gauge(Quantity::MappedFile) => self.tolerance.pages,
-            Source::Gauge(_) => return None,
+        }
+        candidates.extract_if(.., |candidate| candidate.trend.is_open()).collect()
+    }
+
+    /// Small growth needs to be steady, to be lost or to lengthen a container, unless readings are exact.
+    fn tolerance_of(&self, open: &[Candidate], may_be_settling: bool) -> f64 {
+        let tolerance = open.first().map_or(0.0, |first| self.tolerance.for_source(first.source));
+        let is_lenient = may_be_settling && self.settings.tolerance.is_none() && self.tolerance.blocks > 0;
+        if is_lenient && self.direction(open) != Direction::Rising {
+            tolerance.max(structure::allowance(self.record))
+        } else {
+            tolerance
+        }
+    }
+
+    /// A case for what rose and then stopped, if that is worth telling.
+    fn bounded(&self, source: Source, mut candidates: Vec<Candidate<'a>>) -> Option<Case<'a>> {
+        use Quantity::{Device, MappedFile, Resident, SharedFiles, Survivors, Touched};
+        let least = match source {
+            // A fault on a mapped file brings in its neighbours too.
+            Source::Gauge(MappedFile) if self.record.is_survey() => NOTABLE * BLOCK_TOLERANCE,
+            Source::Gauge(Resident | Touched | Device | Survivors | MappedFile) => self.tolerance.pages,
+            Source::Gauge(quantity) if quantity != SharedFiles => return None,
+            _ => (NOTABLE * self.tolerance.blocks).max(NOTABLE_BYTES),
         };
         // What was there for the last readings alone is work in flight.
         let settled = trend::index_at(&self.window.progress, 1.0 - PLATEAU);
-        candidates.retain(|candidate| {
-            candidate.kept[settled] > 0.0 || candidate.follows_largest_call || candidate.evicts
-        });
-        let gain: f64 = candidates
-            .iter()
-            .map(|candidate| {
-                candidate.kept[settled].max(if candidate.follows_largest_call {
-                    candidate.bytes()
-                } else {
-                    0.0
-                })
-            })
-            .sum();
-        (gain >= least as f64 && gain > 0.0).then(|| self.case(&candidates, Direction::Level))
+        // A cache of the user's may have been full before the first reading.
+        let is_own_cache = |candidate: &Candidate| {
+            let is_own = candidate.stack.is_some_and(|stack| self.evidence.stacks.is_of_own_line(stack));
+            is_own
+                && candidate.evicts
+                && candidate.level >= LARGE_BLOCK as f64
+                && self.trial.experiment == Experiment::Observed
+        };
+        let gain = |candidate: &Candidate| match candidate.rule {
+            _ if is_own_cache(candidate) => candidate.level,
+            Some(Rule::Import) => 0.0,
+            Some(_) => candidate.bytes(),
+            None => candidate.kept[settled],
+        };
+        candidates.retain(|candidate| gain(candidate) > 0.0 || candidate.evicts);
+        (candidates.iter().map(gain).sum::<f64>() >= least.max(1) as f64)
+            .then(|| self.case(&candidates, Direction::Level))
     }
 
     fn kept(&self, candidates: &[Candidate]) -> Vec<f64> {
@@ -217,111 +285,121 @@ impl Context<'_> {
 
     /// Sites that each step now and then may be steady together.
     fn direction(&self, open: &[Candidate]) -> Direction {
-        let rising: f64 = open
-            .iter()
-            .filter(|candidate| candidate.trend.direction == Direction::Rising)
-            .map(|candidate| candidate.trend.rate)
-            .sum();
+        let rate_of = |is_it: fn(&Trend) -> bool| -> f64 {
+            open.iter().map(|candidate| candidate.trend).filter(is_it).map(|trend| trend.rate).sum()
+        };
         let are_steady_together = || {
             let last = self.window.len() - 1 - self.window.in_flight;
-            let parameters = TrendParameters {
-                plateau: PLATEAU,
-                may_be_one_buffer: true,
-                epoch_readings: 1,
-                least_noise: 0.0,
-            };
+            let trend = trend::staircase(
+                &self.window.until(last).progress,
+                &self.kept(open)[..=last],
+                TrendParameters::EXACT,
+            );
             // An estimate is straight by construction.
-            let is_estimate = |candidate: &&Candidate| candidate.trend.is_estimate;
-            let estimated: f64 = open.iter().filter(is_estimate).map(|candidate| candidate.trend.rate).sum();
-            let trend =
-                trend::staircase(&self.window.until(last).progress, &self.kept(open)[..=last], parameters);
+            let is_measured = rate_of(|trend| trend.is_estimate) <= (1.0 - MAJORITY) * rate(open);
             trend.direction == Direction::Rising
-                && !open.iter().any(|candidate| candidate.is_freed)
-                && estimated <= (1.0 - MAJORITY) * rate(open)
+                && is_measured
+                && open.iter().all(|candidate| candidate.rule.is_none())
         };
-        if rising >= MAJORITY * rate(open) || open.len() > 1 && are_steady_together() {
+        let is_mostly_rising = rate_of(|trend| trend.direction == Direction::Rising) >= MAJORITY * rate(open);
+        if is_mostly_rising || open.len() > 1 && are_steady_together() {
             Direction::Rising
         } else {
             Direction::Undecided
         }
     }
 
-    pub fn case(&self, candidates: &[Candidate], direction: Direction) -> Case {
-        // A cache that was partly full at the first reading is as large as all that it holds.
+    /// Whether as many blocks from before the tracer went as were kept, so that it may be a full cache that replaces them.
+    fn may_replace(&self, blocks: f64) -> bool {
+        let (readings, half) = (&self.window.readings, trend::index_at(&self.window.progress, 1.0 - PLATEAU));
+        let replaced = readings[readings.len() - 1].older_freed - readings[half].older_freed;
+        replaced > 0 && replaced as f64 >= MAJORITY * blocks * (1.0 - self.window.progress[half])
+    }
+
+    pub fn case(&self, candidates: &[Candidate<'a>], direction: Direction) -> Case<'a> {
+        // A cache is as large as all that it holds. A holder goes on keeping outside the window, and in its last readings.
+        let (first, last) = (self.window.indices[0], self.window.last());
+        let held_at = |reading: &usize| {
+            candidates
+                .iter()
+                .flat_map(|candidate| &candidate.sites)
+                .map(|site| structure::live_bytes(site, *reading))
+                .sum::<u64>()
+        };
+        let last_reading =
+            if self.unit == Unit::Second { std::cmp::max_by_key(last, self.end, held_at) } else { last };
         let bytes = |candidate: &Candidate| {
-            if direction == Direction::Level && candidate.evicts {
-                candidate.level
-            } else {
-                candidate.bytes()
+            let live_at = |reading| {
+                candidate.sites.iter().map(|site| structure::live_bytes(site, reading)).sum::<u64>() as f64
+            };
+            let is_searched = !candidate.sites.is_empty()
+                && candidate.sites.iter().all(|site| site.holder.is_some() || site.is_lost());
+            match direction {
+                Direction::Level if candidate.rule == Some(Rule::Cap) => {
+                    live_at(last_reading).max(candidate.level)
+                }
+                Direction::Level if candidate.evicts => candidate.level,
+                _ if direction == Direction::Level || !is_searched => candidate.bytes(),
+                _ => candidate.bytes().max(
+                    live_at(last_reading) - if self.unit == Unit::Second { 0.0 } else { live_at(first) },
+                ),
             }
         };
-        let total = |figure: &dyn Fn(&Candidate) -> f64| candidates.iter().map(figure).sum::<f64>() as u64;
-        let main =
-            candidates.iter().max_by(|a, b| bytes(a).total_cmp(&bytes(b))).expect("a case has a candidate");
-        let share =
-            |candidate: &Candidate| Some(Share { stack: candidate.stack?, bytes: bytes(candidate) as u64 });
-        let mut shares = Vec::from_iter(candidates.iter().filter_map(share));
-        shares.sort_by_key(|share| std::cmp::Reverse(share.bytes));
-
-        let sites = candidates.iter().filter_map(|candidate| candidate.site);
-        let containers = sites.filter_map(|site| {
-            Some(Share { stack: site.stack, bytes: outgrown_container(site, self.window)? })
-        });
-
-        let (kept, first) = (self.kept(candidates), self.window.readings[0].work);
-        let births: &[Birth] = main.site.map_or(&[], |site| &site.births);
-        let first_cohort = main
-            .site
-            .and_then(|site| site.cohorts.iter().min_by_key(|cohort| (cohort.born, cohort.died.is_some())));
-        let has_its_first_block = first_cohort.is_some_and(|cohort| cohort.died.is_none());
-        let judged = &births[births.partition_point(|birth| birth.work.steps <= first.steps)..];
-        let phase = phase_of_births(judged);
-        let fitted = || {
-            (unit_of_births(judged).or(phase.map(unit_of_phase)))
-                .or_else(|| unit_of_readings(&self.window.readings, &kept))
-        };
-        let per = Some(()).filter(|()| self.unit == Unit::Request).and_then(|()| fitted());
-        let per = per.filter(|unit| self.window.span(*unit) > 0.0).unwrap_or(self.unit);
-        let half = trend::index_at(&self.window.progress, 1.0 - PLATEAU);
-        let replaced =
-            self.window.readings[self.window.len() - 1].older_freed - self.window.readings[half].older_freed;
-        let late_blocks = total(&|candidate| candidate.blocks) as f64 * (1.0 - self.window.progress[half]);
-        let may_replace = main.site.is_some()
+        let total = |figure: &dyn Fn(&Candidate) -> f64| candidates.iter().map(figure).sum::<f64>();
+        let mut candidates = Vec::from_iter(candidates);
+        candidates.sort_by_cached_key(|candidate| std::cmp::Reverse(bytes(candidate) as u64));
+        let (main, gain) = (candidates[0], total(&|candidate| candidate.bytes()));
+        let (blocks, late_gain) =
+            (total(&|candidate| candidate.blocks), total(&|candidate| candidate.trend.rate));
+        let kept =
+            Vec::from_iter((0..self.window.len()).map(|index| total(&|candidate| candidate.kept[index])));
+        // A container whose length is seen to grow replaces nothing.
+        let holder =
+            main.sites.first().and_then(|site| Some(&self.record.holders[self.leaders[site.holder?]]));
+        let lengthens = holder.is_some_and(|holder| holder.entries_at(last_reading) > holder.entries_at(0));
+        let may_replace = !main.sites.is_empty()
             && direction == Direction::Rising
-            && replaced > 0
-            && replaced as f64 >= MAJORITY * late_blocks;
+            && !lengthens
+            && self.may_replace(blocks);
+        let rule = match direction {
+            _ if may_replace => Rule::MayReplace,
+            Direction::Level => main.rule.unwrap_or(Rule::Plateau),
+            Direction::Undecided => main.rule.unwrap_or(Rule::Unsteady),
+            Direction::Rising => Rule::SteadyRise,
+        };
+        let share =
+            |candidate: &&Candidate| Some(Share { stack: candidate.stack?, bytes: bytes(candidate) as u64 });
         Case {
+            trial: self.trial,
+            record: self.record,
+            processes: self.record.process.iter().cloned().collect(),
+            numbers: Vec::new(),
             source: main.source,
             direction: if may_replace { Direction::Undecided } else { direction },
-            cause: None,
-            is_below_tolerance: false,
-            is_of_an_earlier_phase: false,
-            is_cut_short: false,
-            may_replace,
-            follows_largest_call: main.follows_largest_call,
-            is_freed: main.is_freed,
+            rule,
+            cause: (matches!(rule, Rule::Cap | Rule::FullContainer | Rule::StaticArray | Rule::NewThread)
+                && !main.sites.is_empty())
+            .then_some(Cause::BoundedCache),
             evicts: main.evicts,
-            is_of_a_thread: main.site.is_some_and(|site| site.is_of_a_thread),
             rises_on_repeats: None,
             rises_after_largest: None,
             missing_control: None,
             under_cap: None,
             over_cap: None,
-            bytes: if main.source.is_count() { 0 } else { total(&bytes) },
-            late_bytes: Some(rate(candidates) as u64)
-                .filter(|rate| direction == Direction::Rising && rate * DWARFED < total(&bytes)),
-            blocks: total(&|candidate| candidate.blocks),
-            level: total(&|candidate| candidate.level),
-            purged_bytes: None,
-            container: containers.max_by_key(|share| share.bytes).filter(|_| direction != Direction::Level),
-            shares,
+            bytes: if main.source.is_count() { 0 } else { total(&bytes) as u64 },
+            steady_bytes: if direction == Direction::Rising && late_gain * (DWARFED as f64) < gain {
+                late_gain
+            } else {
+                gain
+            },
+            blocks: blocks as u64,
+            level: total(&|candidate| candidate.level) as u64,
+            shares: candidates.iter().filter_map(share).collect(),
+            sites: candidates.iter().flat_map(|candidate| &candidate.sites).copied().collect(),
+            holder,
+            last_reading,
             object: main.gauge.and_then(|gauge| gauge.object.clone()),
-            processes: self.record.process.iter().cloned().collect(),
-            workload: self.workload,
-            experiment: self.experiment,
-            first_call: births.first().filter(|_| has_its_first_block).map(|birth| birth.call),
-            phase,
-            per: (per, self.window.span(per)),
+            timing: unit::Timing::of(main.sites.first().copied(), self.window, self.unit, &kept),
             span: (self.unit, self.window.span(self.unit)),
             seconds: self.window.span(Unit::Second),
             kept,

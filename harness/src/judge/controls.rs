@@ -1,10 +1,10 @@
 //! Naming a case's cause, from its direction and from what the control runs showed beside it.
 
 use super::candidates::{self, Candidate, Source};
-use super::cases::{Case, line};
-use super::cause::Cause;
+use super::cases::Case;
+use super::cause::{Cause, Rule};
 use super::trend::{self, Direction};
-use super::window::{self, Window};
+use super::window::{Window, Windows};
 use crate::evidence::{Evidence, Experiment, Quantity, Site, Stacks, Trial, Unit};
 use crate::thresholds::{LONGEST_WAITS, MANY_STEPS, RATE_IN_CONTROL, WARM_UP};
 
@@ -14,12 +14,12 @@ fn counterparts<'a>(
     control: &'a Trial,
     stacks: &Stacks,
 ) -> Vec<(Window, Option<Candidate<'a>>)> {
-    let place = |stack| (line(stacks, stack), stacks.allocator(stack));
+    let place = |stack| (stacks.line(stack), stacks.allocator(stack));
     let places = std::collections::BTreeSet::from_iter(case.shares.iter().map(|share| place(share.stack)));
     let counterpart = |record: &'a crate::evidence::Record| {
-        let part = window::parts(record).pop()?;
+        let windows = Windows::of_marks(record)?;
         let candidate = match case.source {
-            Source::Gauge(_) => candidates::gauges(record, &part).into_iter().find(|candidate| {
+            Source::Gauge(_) => candidates::gauges(record, &windows).into_iter().find(|candidate| {
                 candidate.source == case.source
                     && candidate.stack.is_none_or(|stack| places.contains(&place(stack)))
             }),
@@ -29,10 +29,10 @@ fn counterparts<'a>(
                     site.gpu.is_some() == case.source.is_on_a_gpu() && places.contains(&place(site.stack))
                 };
                 let sites = Vec::from_iter(record.sites.iter().filter(is_alike));
-                (!sites.is_empty()).then(|| candidates::of_sites(&sites, part.for_sites()))
+                (!sites.is_empty()).then(|| candidates::of_sites(&sites, windows.for_sites()))
             }
         };
-        Some((part.for_sites().clone(), candidate))
+        Some((windows.for_sites().clone(), candidate))
     };
     control.records.iter().filter_map(counterpart).collect()
 }
@@ -80,11 +80,15 @@ fn rises_in(case: &Case, control: &Trial, stacks: &Stacks) -> Option<bool> {
     (has_risen || share >= needed).then_some(has_risen)
 }
 
-/// Fills in the controls and the cause.
+/// Fills in the controls and the cause, unless a rule has named that.
 pub(super) fn name(case: &mut Case, evidence: &Evidence) {
-    let control = |experiment| rises_in(case, evidence.trial(case.workload, experiment)?, &evidence.stacks);
-    let is_controlled = case.experiment == Experiment::NewInputs
-        && !case.is_below_tolerance
+    if case.cause.is_some() {
+        return;
+    }
+    let control =
+        |experiment| rises_in(case, evidence.trial(case.trial.workload, experiment)?, &evidence.stacks);
+    let is_controlled = case.trial.experiment == Experiment::NewInputs
+        && case.rule != Rule::BelowTolerance
         && !case.source.is_count()
         && !matches!(
             case.source,
@@ -102,20 +106,25 @@ pub(super) fn name(case: &mut Case, evidence: &Evidence) {
         (case.rises_on_repeats, case.rises_after_largest) = (repeats, largest);
     }
     case.cause = cause(case);
+    if case.cause.is_some() && case.rises_on_repeats.or(case.rises_after_largest).is_some() {
+        case.rule = Rule::Control;
+    }
 }
 
 fn cause(case: &Case) -> Option<Cause> {
     use Quantity::{AddressSpace, MappedFile, StrayFiles, Touched, Unexplained};
     let is_mapping = matches!(case.source, Source::Mapping | Source::Gauge(AddressSpace | Unexplained));
     // A program that drives itself allows no control, so its steady growth is a leak as far as can be told.
-    let repeats = case.rises_on_repeats.or((case.experiment == Experiment::Observed).then_some(true));
+    let repeats = case.rises_on_repeats.or((case.trial.experiment == Experiment::Observed).then_some(true));
     match (case.source, case.direction, repeats, case.rises_after_largest) {
-        _ if case.is_of_an_earlier_phase => None,
+        _ if case.rule == Rule::RivalPhase => None,
         (Source::Gauge(MappedFile), ..) => Some(Cause::PageCache),
         (Source::Gauge(Touched), Direction::Level, ..) => Some(Cause::FirstTouch),
         // A buffer that is still being touched may be an arena with a leak inside, or may yet be reused.
         (Source::Gauge(Touched | StrayFiles), ..) => None,
-        (_, Direction::Rising, ..) if case.source.is_count() && case.experiment != Experiment::Survey => {
+        (_, Direction::Rising, ..)
+            if case.source.is_count() && case.trial.experiment != Experiment::Survey =>
+        {
             Some(Cause::ResourceLeak)
         }
         (_, Direction::Rising, Some(true), _) | (_, Direction::Rising, _, Some(true))
@@ -129,7 +138,7 @@ fn cause(case: &Case) -> Option<Cause> {
         (_, Direction::Rising, Some(true), _) => Some(Cause::Leak),
         (.., Some(false)) => Some(Cause::HighWater),
         (_, Direction::Rising, Some(false), Some(true)) => Some(Cause::GrowingCache),
-        (_, Direction::Level, ..) if case.follows_largest_call => Some(Cause::HighWater),
+        (_, Direction::Level, ..) if case.rule == Rule::LargestCall => Some(Cause::HighWater),
         (_, Direction::Level, ..) => Some(Cause::BoundedCache),
         _ => None,
     }

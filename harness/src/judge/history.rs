@@ -2,10 +2,8 @@
 
 use super::trend::{self, Direction, Trend, TrendParameters};
 use super::window::Window;
-use crate::evidence::{Cohort, Site};
-use crate::thresholds::{
-    OUTLIVED, PLATEAU, PLATEAU_WITH_EVICTION, READINGS_IN_FLIGHT, SMALLEST_CONTAINER, TURNOVER, WARM_UP,
-};
+use crate::evidence::Site;
+use crate::thresholds::{OUTLIVED, PLATEAU, PLATEAU_WITH_EVICTION, READINGS_IN_FLIGHT, TURNOVER, WARM_UP};
 
 /// What some cohorts did within a window. Each vector has a value for each of its readings.
 pub(super) struct History {
@@ -32,24 +30,19 @@ impl History {
             (window.len(), |reading: u32| window.indices.partition_point(|index| *index < reading as usize));
         let [mut bytes, mut blocks, mut survivors] = std::array::from_fn(|_| vec![0.0; count]);
         let (mut lifespan, mut evicted, mut is_lasting) = (0.0, 0.0, false);
-        // What new code allocates on its first run, and keeps, is start-up whenever that is.
+        // What new code allocates on its first run, and keeps, is start-up whenever that is. That run can span readings.
         let first_run = |site: &Site| {
-            site.cohorts
-                .iter()
-                .map(|cohort| place(cohort.born))
-                .min()
-                .filter(|first| window.is_novel.get(*first) == Some(&true))
+            let first = site.cohorts.iter().map(|cohort| place(cohort.born)).min().unwrap_or(0).min(count);
+            first..first + window.is_novel[first..].iter().take_while(|is_novel| **is_novel).count()
         };
-        let cohorts = sites
-            .iter()
-            .map(|site| (site, first_run(site)))
-            .flat_map(|(site, first)| site.cohorts.iter().map(move |cohort| (cohort, first)));
+        let cohorts =
+            sites.iter().flat_map(|site| site.cohorts.iter().zip(std::iter::repeat(first_run(site))));
         for (cohort, first_run) in cohorts {
             let (born, died) = (place(cohort.born), cohort.died.map_or(count, place));
             if born >= died {
                 continue;
             }
-            let born = if first_run == Some(born) && died == count { 0 } else { born };
+            let born = if first_run.contains(&born) && died == count { 0 } else { born };
             bytes[born] += cohort.bytes as f64;
             blocks[born] += cohort.blocks as f64;
             is_lasting |= died > born + 1;
@@ -118,12 +111,7 @@ impl History {
         if length < PLATEAU || last < READINGS_IN_FLIGHT {
             return None;
         }
-        let parameters = TrendParameters {
-            plateau: PLATEAU,
-            may_be_one_buffer: false,
-            epoch_readings: 1,
-            least_noise: 0.0,
-        };
+        let parameters = TrendParameters { may_be_one_buffer: false, ..TrendParameters::EXACT };
         let trend = trend::staircase(&window.until(last).progress, &self.survivors[..=last], parameters);
         Some((Trend { rate: trend.rate / length, ..trend }, self.survivors[last] / length))
     }
@@ -199,16 +187,4 @@ impl History {
         let fallen = Vec::from_iter(self.bytes.iter().map(|bytes| peak - bytes));
         trend::series(&window.progress, &fallen, self.parameters(window)).rate
     }
-}
-
-/// The size of the last block in a line of ever larger ones that a site has made and freed, as a list or a
-/// table does when it outgrows itself.
-pub(super) fn outgrown_container(site: &Site, window: &Window) -> Option<u64> {
-    let is_outgrown = |cohort: &&Cohort| {
-        cohort.blocks == 1
-            && cohort.bytes >= SMALLEST_CONTAINER
-            && cohort.died.is_some_and(|died| died as usize > window.indices[0])
-    };
-    let sizes = Vec::from_iter(site.cohorts.iter().filter(is_outgrown).map(|cohort| cohort.bytes));
-    sizes.last().copied().filter(|_| sizes.len() >= 2 && sizes.is_sorted_by(|earlier, later| earlier < later))
 }

@@ -4,8 +4,8 @@ use std::cmp::Reverse;
 use std::collections::BTreeSet;
 
 use super::candidates::Source;
-use super::cases::{Case, Share};
-use super::cause::{Cause, Verdict};
+use super::cases::Case;
+use super::cause::{Cause, Rule, Verdict};
 use super::trend::Direction;
 use crate::evidence::{Code, Experiment, FrameId, Quantity, Stacks};
 use crate::thresholds::{DWARFED, GPU_ROUNDING, GPU_SEGMENT_BYTES, THREAD_RECORD_BYTES};
@@ -14,8 +14,24 @@ fn path(case: &Case, stacks: &Stacks) -> Vec<FrameId> {
     case.stack().map(|stack| stacks.path(stack)).unwrap_or_default()
 }
 
-/// Whether `small` is part of what makes `large` grow, going by where their calls part.
+/// Whether `case` has the holder of `main`, or one inside an entry of that. A cap says nothing of what grows inside an entry.
+fn is_within_holder(case: &Case, main: &Case) -> bool {
+    case.holder.zip(main.holder).is_some_and(|(own, outer)| {
+        let is_inside =
+            own.steps.starts_with(&outer.steps) && !outer.lengths.is_empty() && case.bytes <= main.bytes;
+        (own.steps == outer.steps && own.cap == outer.cap || is_inside)
+            && (case.verdict() < main.verdict() || case.cause == main.cause)
+    })
+}
+
+/// Whether `small` is part of what makes `large` grow, going by where their calls part. Two containers of the user's
+/// are two things to mend, wherever their entries are made.
 fn share_a_cause(large: &Case, small: &Case, stacks: &Stacks) -> bool {
+    let is_own_container =
+        |case: &Case| case.holder.is_some_and(|holder| holder.is_own && !holder.lengths.is_empty());
+    if is_own_container(large) && is_own_container(small) {
+        return false;
+    }
     let (own, other) = (path(large, stacks), path(small, stacks));
     let (Some(&own_line), Some(&other_line)) = (own.first(), other.first()) else {
         return own == other
@@ -38,6 +54,10 @@ fn share_a_cause(large: &Case, small: &Case, stacks: &Stacks) -> bool {
     is_one_function && own.len() > 1 || own.iter().any(meets) && small.bytes * DWARFED <= large.bytes
 }
 
+fn is_of_a_thread(case: &Case) -> bool {
+    case.sites.first().is_some_and(|site| site.is_of_a_thread)
+}
+
 fn is_leaked_threads(case: &Case) -> bool {
     case.source == Source::Gauge(Quantity::Threads) && case.verdict() == Verdict::Leak
 }
@@ -45,7 +65,7 @@ fn is_leaked_threads(case: &Case) -> bool {
 /// Blocks on a GPU come with small records on the host, and the GPU's total shows them a second time.
 fn belongs_to_gpu_blocks(case: &Case, main: &Case, stacks: &Stacks) -> bool {
     let is_no_worse = case.verdict() <= main.verdict();
-    let is_alike = (case.direction == Direction::Level) == (main.direction == Direction::Level);
+    let is_alike = case.is_open() == main.is_open();
     match (main.source, case.source) {
         (Source::Gpu(_), Source::Gauge(Quantity::Device)) => {
             is_no_worse
@@ -63,11 +83,22 @@ fn belongs_to_gpu_blocks(case: &Case, main: &Case, stacks: &Stacks) -> bool {
 /// Whether `case` is only another view of `main`, or goes with it.
 fn belongs_to(case: &Case, main: &Case, stacks: &Stacks) -> bool {
     use Quantity::{AddressSpace, Resident, Touched, Unexplained};
-    let is_open = |case: &Case| case.direction != Direction::Level;
-    if is_leaked_threads(main) && is_open(case) {
+    // Garbage is made on the same lines as what is kept.
+    if [case.rule, main.rule].contains(&Rule::NeverCollected) {
+        return case.rule == main.rule;
+    }
+    if is_leaked_threads(main) && case.is_open() {
         // A thread's stack, its name, or the closure that it runs.
         let is_one_for_each = case.blocks == main.blocks && case.bytes <= THREAD_RECORD_BYTES * case.blocks;
-        return case.is_of_a_thread
+        // What is made on the line that starts them, or by each before it reaches the user's code.
+        let line = case.stack().and_then(|stack| stacks.line(stack));
+        let is_starter =
+            case.record.sites.iter().any(|site| site.is_of_a_thread && stacks.line(site.stack) == line);
+        let is_runtimes = line.is_some_and(|line| stacks.frame(line).code != Code::Own)
+            && case.blocks.is_multiple_of(main.blocks);
+        return is_of_a_thread(case)
+            || is_starter
+            || is_runtimes
             || is_one_for_each
             || matches!(case.source, Source::Gauge(AddressSpace | Unexplained));
     }
@@ -76,7 +107,7 @@ fn belongs_to(case: &Case, main: &Case, stacks: &Stacks) -> bool {
     }
     // An allocator's overhead grows with a leak, and so do the pages of a leaked buffer.
     let is_shadow = matches!(case.source, Source::Gauge(Unexplained | Touched | Resident | AddressSpace))
-        && is_open(case)
+        && case.is_open()
         && main.verdict() == Verdict::Leak
         && case.processes.iter().all(|process| main.processes.contains(process))
         && !matches!(main.source, Source::Gauge(_))
@@ -86,50 +117,43 @@ fn belongs_to(case: &Case, main: &Case, stacks: &Stacks) -> bool {
     let is_like = case.cause == main.cause
         || is_plain_leak(case) && is_plain_leak(main)
         || case.cause.is_none() && main.verdict() == Verdict::Leak && case.bytes <= main.bytes;
-    is_shadow || is_like && is_open(case) == is_open(main) && share_a_cause(main, case, stacks)
+    is_shadow || is_like && case.is_open() == main.is_open() && share_a_cause(main, case, stacks)
 }
 
-/// A library's table may be anybody's, and one at a line of the user's is the likely holder.
-fn own_container(case: &Case, stacks: &Stacks) -> Option<Share> {
-    case.container.filter(|share| {
-        stacks.path(share.stack).first().is_some_and(|line| stacks.frame(*line).code == Code::Own)
-    })
-}
-
-fn absorb(main: &mut Case, other: Case, stacks: &Stacks) {
+fn absorb<'a>(main: &mut Case<'a>, other: Case<'a>) {
+    main.numbers.extend(other.numbers);
     let is_same_memory =
         matches!(other.source, Source::Gauge(_)) && other.source != main.source && !main.source.is_count();
-    if is_same_memory {
+    if is_same_memory || main.source.is_on_a_gpu() != other.source.is_on_a_gpu() {
         return;
     }
-    main.container =
-        main.container.into_iter().chain(own_container(&other, stacks)).max_by_key(|share| share.bytes);
-    if main.source.is_on_a_gpu() != other.source.is_on_a_gpu() {
-        return;
-    }
-    main.late_bytes =
-        main.late_bytes.or(other.late_bytes).map(|_| (main.steady_bytes() + other.steady_bytes()) as u64);
+    main.steady_bytes += if main.direction == Direction::Level || other.direction != Direction::Level {
+        other.steady_bytes
+    } else {
+        0.0
+    };
     main.bytes += other.bytes;
     main.level += other.level;
     main.blocks += if main.source.is_count() == other.source.is_count() { other.blocks } else { 0 };
-    if main.shares.is_empty() && other.is_of_a_thread {
-        (main.first_call, main.phase) = (other.first_call, other.phase);
+    if main.shares.is_empty() && other.sites.first().is_some_and(|site| site.is_of_a_thread) {
+        (main.timing.first_call, main.timing.phase) = (other.timing.first_call, other.timing.phase);
     }
     if main.kept.len() == other.kept.len() && main.source == other.source {
         main.kept.iter_mut().zip(&other.kept).for_each(|(own, other)| *own += other);
     }
     main.shares.extend(other.shares);
-    main.processes.extend(
-        other.processes.into_iter().filter(|process| !main.processes.contains(process)).collect::<Vec<_>>(),
-    );
+    main.sites.extend(other.sites);
+    let new = Vec::from_iter(other.processes.into_iter().filter(|process| !main.processes.contains(process)));
+    main.processes.extend(new);
 }
 
-/// Merges the cases of one trial. A list of pointers grows too little to count, so it is sought among the `below_tolerance`.
-pub(super) fn within_trial(mut cases: Vec<Case>, below_tolerance: &[Case], stacks: &Stacks) -> Vec<Case> {
+/// Merges the cases of one trial. A list of pointers may grow too little to count, so cases below the tolerance come
+/// along, and stay apart unless they have the holder of another.
+pub(super) fn within_trial<'a>(mut cases: Vec<Case<'a>>, stacks: &Stacks) -> Vec<Case<'a>> {
     // Threads that end and are never joined leave the count flat, and their memory behind.
     if !cases.iter().any(is_leaked_threads)
         && let Some(unjoined) =
-            cases.iter_mut().find(|case| case.is_of_a_thread && case.verdict() == Verdict::Leak)
+            cases.iter_mut().find(|case| is_of_a_thread(case) && case.verdict() == Verdict::Leak)
     {
         (unjoined.source, unjoined.cause) = (Source::Gauge(Quantity::Threads), Some(Cause::ResourceLeak));
         unjoined.object = Some("threads that have ended and were never joined".into());
@@ -141,32 +165,29 @@ pub(super) fn within_trial(mut cases: Vec<Case>, below_tolerance: &[Case], stack
     });
     let mut merged: Vec<Case> = Vec::new();
     for case in cases {
-        match merged.iter_mut().find(|main| belongs_to(&case, main, stacks)) {
-            Some(main) => absorb(main, case, stacks),
+        let belongs = |main: &&mut Case| match case.rule {
+            _ if main.rule == Rule::BelowTolerance => false,
+            Rule::BelowTolerance => main.is_open() && is_within_holder(&case, main),
+            _ => is_within_holder(&case, main) || belongs_to(&case, main, stacks),
+        };
+        match merged.iter_mut().find(belongs) {
+            Some(main) => absorb(main, case),
             None => merged.push(case),
         }
-    }
-    for main in
-        merged.iter_mut().filter(|main| main.direction != Direction::Level && main.container.is_none())
-    {
-        let beside = below_tolerance.iter().filter(|case| share_a_cause(main, case, stacks));
-        main.container =
-            beside.filter_map(|case| own_container(case, stacks)).max_by_key(|share| share.bytes);
     }
     merged
 }
 
 /// Adds the cases of one trial to the findings of those before it.
-pub(super) fn across_trials(findings: &mut Vec<Case>, mut cases: Vec<Case>, stacks: &Stacks) {
+pub(super) fn across_trials<'a>(findings: &mut Vec<Case<'a>>, mut cases: Vec<Case<'a>>, stacks: &Stacks) {
     cases.retain(|case| !findings.iter().any(|known| is_told_by(case, known, stacks)));
     // A later workload may settle what an earlier one left open.
-    let is_open =
-        |known: &Case| known.direction != Direction::Level && known.experiment != Experiment::Survey;
+    let is_open = |known: &Case| known.is_open() && known.trial.experiment != Experiment::Survey;
     findings.retain(|known| !is_open(known) || !cases.iter().any(|case| is_told_by(known, case, stacks)));
     for case in cases {
         let is_at_same_line = |known: &&mut Case| {
             let lines = [known, &case].map(|case| path(case, stacks).first().copied());
-            known.workload != case.workload
+            known.trial.workload != case.trial.workload
                 && known.cause == case.cause
                 && lines[0].is_some()
                 && lines[0] == lines[1]

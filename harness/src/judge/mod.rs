@@ -1,17 +1,23 @@
 //! From evidence to a judgement, by one pure function. It knows no program, library or runtime.
 //!
-//! `window` picks the readings to judge. `curve` and `survivors` give each gauge and site a trend, and
-//! `candidates` collects them. `cases` groups those by line, for each process of a `trial`. `controls` names
-//! their causes, `merge` makes one finding of each, and `verdict` puts it all together.
+//! `phases` finds the main work of each process, and `window` the readings to judge it by. `trend` and `history`
+//! give each gauge and site a trend, and `candidates` collects them. `cases` groups those by holder, where `structure`
+//! may overrule their trends. `sensed` adds those that need no trend, and `controls` names their causes. `balance` then places every byte, and makes cases
+//! of what is left, and `audit` checks its sums. `trial` does this for each process, `merge` makes one finding of each cause, and `verdict` decides.
 
+mod audit;
+mod balance;
 mod candidates;
 mod cases;
 mod cause;
 mod controls;
 mod history;
 mod merge;
+mod phases;
+mod sensed;
 #[cfg(test)]
 pub(crate) mod simulator;
+mod structure;
 #[cfg(test)]
 mod tests;
 mod trend;
@@ -20,9 +26,10 @@ mod unit;
 mod verdict;
 mod window;
 
+pub(crate) use balance::Balance;
 pub(crate) use candidates::Source;
-pub(crate) use cases::{Case, Share};
-pub use cause::{Cause, Verdict};
+pub(crate) use cases::{Case, Settings, Share};
+pub use cause::{Cause, Kind, Rule, Verdict};
 pub(crate) use trend::Direction;
 pub(crate) use trial::Sensitivity;
-pub(crate) use verdict::{Judgement, Settings, judge};
+pub(crate) use verdict::{Judgement, judge};

@@ -227,20 +227,13 @@ impl Program {
                     died: (died < times.len()).then_some(died as u32),
                     bytes: block.bytes.ceil() as u64,
                     blocks: 1,
+                    untouched_bytes: 0,
                 };
                 sites.entry(block.line).or_default().push(cohort);
             }
         }
         let values = self.resident(times, end, rng);
-        let site = |(line, cohorts)| Site {
-            stack: stack(stacks, &[line]),
-            is_mapping: false,
-            gpu: None,
-            is_of_a_thread: false,
-            cohorts,
-            births: Vec::new(),
-            holding: None,
-        };
+        let site = |(line, cohorts)| Site { stack: stack(stacks, &[line]), cohorts, ..Site::default() };
         let (is_traced, is_paused) = (mode != Mode::Proc, matches!(mode, Mode::Marks(_)));
         let reading = |time: &f64| Reading {
             boundary: if is_paused { Boundary::Round } else { Boundary::Unmarked },

@@ -9,8 +9,8 @@ use crate::evidence::{Evidence, InconclusiveReason, Quantity, Record, Runtime};
 const MODES: [Mode; 4] =
     [Mode::Marks(Runtime::Native), Mode::Marks(Runtime::Interpreted), Mode::NoMarks, Mode::Proc];
 
-fn judged(program: &Program, mode: Mode, seed: u64) -> Judgement {
-    judge(&program.evidence(mode, &mut Rng::with_seed(seed)), Settings::default())
+fn judged(program: &Program, mode: Mode, seed: u64) -> Judgement<'static> {
+    judge(Box::leak(program.evidence(mode, &mut Rng::with_seed(seed)).into()), Settings::default())
 }
 
 fn flat_program(mode: Mode, rng: &mut Rng) -> Program {
@@ -101,12 +101,15 @@ fn anything_that_was_not_seen_or_not_run_rules_out_clean() {
 #[test]
 fn the_tolerance_and_a_declared_cap_change_the_verdict() {
     let evidence = leaking_at(&[1], Mode::Marks(Runtime::Interpreted));
-    let with = |tolerance, cache_limit| causes(&evidence, Settings { tolerance, cache_limit });
+    let with =
+        |tolerance, cache_limit| causes(&evidence, Settings { tolerance, cache_limit, memory_bytes: None });
     assert_eq!(with(Some(900_000), None), (Verdict::Leak, vec![Some(Cause::Leak)]));
     assert_eq!(with(Some(1_100_000), None), (Verdict::Clean, vec![]));
     assert_eq!(with(None, Some(2_000_000)), (Verdict::Inconclusive, vec![None]));
     assert_eq!(
-        judge(&evidence, Settings { tolerance: None, cache_limit: Some(500_000) }).findings[0].over_cap,
+        judge(&evidence, Settings { tolerance: None, cache_limit: Some(500_000), memory_bytes: None })
+            .findings[0]
+            .over_cap,
         Some(500_000)
     );
 }
@@ -115,7 +118,7 @@ fn the_tolerance_and_a_declared_cap_change_the_verdict() {
 fn a_leak_too_thin_to_count_at_any_line_is_added_up() {
     let evidence = leaking_at(&Vec::from_iter(1..=20), Mode::NoMarks);
     assert_eq!(
-        causes(&evidence, Settings { tolerance: Some(5_000_000), cache_limit: None }),
+        causes(&evidence, Settings { tolerance: Some(5_000_000), ..Settings::default() }),
         (Verdict::Leak, vec![Some(Cause::Leak)])
     );
 }
@@ -238,7 +241,7 @@ fn a_leak_after_a_large_warm_up_has_its_own_rate() {
         program.keep(1, f64::from(request) + 0.5, None, if request < 10 { 1e6 } else { 1e4 });
     }
     let case = &judged(&program, Mode::Marks(Runtime::Native), 1).findings[0];
-    assert_eq!((case.steady_bytes() / case.per.1).round(), 1e4);
+    assert_eq!((case.steady_bytes / case.timing.per.1).round(), 1e4);
 }
 
 #[test]
@@ -251,7 +254,8 @@ fn a_few_early_survivors_among_long_lives_are_not_blown_up_into_a_leak() {
             program.keep(line, f64::from(request), Some(f64::from(request) + 5.0), 100.0)
         });
     }
-    let judgement = judge(&closely_read(&program, Mode::NoMarks), Settings::default());
+    let evidence = closely_read(&program, Mode::NoMarks);
+    let judgement = judge(&evidence, Settings::default());
     assert_ne!(judgement.verdict, Verdict::Leak);
     assert!(judgement.findings.iter().map(|case| case.bytes).sum::<u64>() < 100_000);
 }

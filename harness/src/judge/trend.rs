@@ -1,8 +1,8 @@
 //! Whether a series of values keeps rising. `progress` runs from 0 to 1, with one entry for each value.
 
 use crate::thresholds::{
-    ALIKE_STEPS, BEYOND_NOISE, EPOCHS, GEOMETRIC, HIDDEN_BY_NOISE, LONGEST_WAITS, MANY_STEPS, NEGLIGIBLE,
-    PLATEAU, STEADY_RATE, WARM_UP, WITHIN_NOISE,
+    BEYOND_NOISE, DWARFED, EPOCHS, GEOMETRIC, LONGEST_WAITS, MANY_STEPS, NEGLIGIBLE, PLATEAU, STEADY_RATE,
+    WARM_UP, WITHIN_NOISE,
 };
 
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord)]
@@ -56,6 +56,12 @@ pub(super) struct TrendParameters {
     pub least_noise: f64,
 }
 
+impl TrendParameters {
+    /// For values that have no noise.
+    pub const EXACT: Self =
+        Self { plateau: PLATEAU, may_be_one_buffer: true, epoch_readings: 1, least_noise: 0.0 };
+}
+
 /// For each value, the lowest from there on: what had been kept for good by then.
 pub(super) fn floor(values: &[f64]) -> Vec<f64> {
     let mut floor = values.to_vec();
@@ -81,7 +87,7 @@ pub(super) fn staircase(progress: &[f64], values: &[f64], parameters: TrendParam
 
     // An earlier step counts too while the next of its kind is not yet overdue.
     for (count, &step) in steps.iter().enumerate().filter(|(_, step)| **step <= late) {
-        let alike = steps[..=count].iter().filter(|other| height(**other) * ALIKE_STEPS >= height(step));
+        let alike = steps[..=count].iter().filter(|other| height(**other) * DWARFED as f64 >= height(step));
         let wait = longest_wait(progress, [0].into_iter().chain(alike.copied()));
         if 1.0 - progress[step] < LONGEST_WAITS * wait - 1e-9 {
             rate = rate.max(height(step) / wait.max(1.0 - progress[step]));
@@ -201,7 +207,7 @@ pub(super) fn series(progress: &[f64], values: &[f64], parameters: TrendParamete
     // The foot of the next tooth is low too, but it has begun a climb that is much faster than the floor's.
     let is_steep = |to: usize| {
         values[to] - values[to - 1]
-            > ALIKE_STEPS * (kept[last] - kept[0]) * (progress[to] - progress[to - 1]) / length
+            > DWARFED as f64 * (kept[last] - kept[0]) * (progress[to] - progress[to - 1]) / length
     };
     let is_trough = |&index: &usize| {
         [0, last].contains(&index)
@@ -214,7 +220,7 @@ pub(super) fn series(progress: &[f64], values: &[f64], parameters: TrendParamete
         gain: Some((kept[last] - kept[0]) / length),
         ..staircase(&at, &troughs, TrendParameters { least_noise: noise, ..parameters })
     };
-    let (rate, hidden) = (trend.rate / length, HIDDEN_BY_NOISE * noise / length);
+    let (rate, hidden) = (trend.rate / length, BEYOND_NOISE * noise / length);
     match trend.direction {
         // An envelope that never falls may be a leak that comes in lumps, however crooked it is.
         _ if trend.rate <= WITHIN_NOISE * dip => trend.dismissed(hidden),
@@ -243,13 +249,7 @@ mod tests {
         let values = Vec::from_iter(values.into_iter().map(|value| value as f64));
         let progress =
             Vec::from_iter((0..values.len()).map(|index| index as f64 / (values.len() - 1) as f64));
-        let parameters = TrendParameters {
-            plateau: PLATEAU,
-            may_be_one_buffer: true,
-            epoch_readings: 1,
-            least_noise: 0.0,
-        };
-        series(&progress, &values, parameters).direction
+        series(&progress, &values, TrendParameters::EXACT).direction
     }
 
     #[test]
@@ -272,12 +272,7 @@ mod tests {
 
     #[test]
     fn a_ramp_under_a_sawtooth_is_rising_wherever_the_readings_fall() {
-        let parameters = TrendParameters {
-            plateau: PLATEAU,
-            may_be_one_buffer: true,
-            epoch_readings: 3,
-            least_noise: 0.0,
-        };
+        let parameters = TrendParameters { epoch_readings: 3, ..TrendParameters::EXACT };
         let is_missed = |seed: &u64| {
             // A reading has the lowest value since the one before, which may miss a trough by a tick.
             let (mut rng, mut readings) = (fastrand::Rng::with_seed(*seed), vec![(0, 0.0)]);

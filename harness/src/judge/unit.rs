@@ -1,6 +1,40 @@
-//! What growth is proportional to.
+//! When growth began, and what it is proportional to.
 
-use crate::evidence::{Birth, Phase, Reading, Unit, Work};
+use super::window::Window;
+use crate::evidence::{Birth, Phase, Reading, Site, Unit, Work};
+
+#[derive(Debug, Clone, Copy)]
+pub(crate) struct Timing {
+    pub first_call: Option<u64>,
+    pub phase: Option<Phase>,
+    /// What it is proportional to, and how many of those it was seen over.
+    pub per: (Unit, f64),
+}
+
+impl Timing {
+    /// `site` has most of the growth, which was `kept` at the readings of a window that is told in `unit`.
+    pub(super) fn of(site: Option<&Site>, window: &Window, unit: Unit, kept: &[f64]) -> Self {
+        let births: &[Birth] = site.map_or(&[], |site| &site.births);
+        let first = site
+            .and_then(|site| site.cohorts.iter().min_by_key(|cohort| (cohort.born, cohort.died.is_some())));
+        let has_its_first_block = first.is_some_and(|cohort| cohort.died.is_none());
+        let judged =
+            &births[births.partition_point(|birth| birth.work.steps <= window.readings[0].work.steps)..];
+        let phase = phase_of_births(judged);
+        let fitted = || {
+            unit_of_births(judged)
+                .or(phase.map(unit_of_phase))
+                .or_else(|| unit_of_readings(&window.readings, kept))
+        };
+        let per = (unit == Unit::Request)
+            .then(fitted)
+            .flatten()
+            .filter(|per| window.span(*per) > 0.0)
+            .unwrap_or(unit);
+        let first_call = births.first().filter(|_| has_its_first_block).map(|birth| birth.call);
+        Self { first_call, phase, per: (per, window.span(per)) }
+    }
+}
 
 type Counter = fn(&Work) -> u64;
 
@@ -36,20 +70,20 @@ fn best_fit(gains: &[(Work, [f64; 2])]) -> Option<Unit> {
 }
 
 /// `None` if there are too few births to tell, as for a vector that grows in place.
-pub(super) fn unit_of_births(births: &[Birth]) -> Option<Unit> {
+fn unit_of_births(births: &[Birth]) -> Option<Unit> {
     let gains: Vec<_> =
         births.iter().map(|birth| (birth.work, [birth.bytes as f64, birth.blocks as f64])).collect();
     best_fit(&gains).filter(|_| gains.len() > 3)
 }
 
 /// `kept` is what had been kept at each of the readings.
-pub(super) fn unit_of_readings(readings: &[Reading], kept: &[f64]) -> Option<Unit> {
+fn unit_of_readings(readings: &[Reading], kept: &[f64]) -> Option<Unit> {
     let gain = |index: usize| (readings[index].work, [kept[index] - kept[index.saturating_sub(1)]; 2]);
     best_fit(&Vec::from_iter((0..kept.len()).map(gain).filter(|(_, gain)| gain[0] != 0.0)))
 }
 
 /// The phase in which all were born. Steps of both kinds are just steps.
-pub(super) fn phase_of_births(births: &[Birth]) -> Option<Phase> {
+fn phase_of_births(births: &[Birth]) -> Option<Phase> {
     let is_step = |phase: Phase| phase >= Phase::Step;
     let last = births.last()?.phase?;
     // A vector that grows in place has one birth, which says little of when it grows.
@@ -57,7 +91,7 @@ pub(super) fn phase_of_births(births: &[Birth]) -> Option<Phase> {
     Some(if is_step(last) && !is_always { Phase::Step } else { last })
 }
 
-pub(super) fn unit_of_phase(phase: Phase) -> Unit {
+fn unit_of_phase(phase: Phase) -> Unit {
     match phase {
         Phase::Load => Unit::Reload,
         Phase::Cancel => Unit::Cancel,

@@ -4,7 +4,6 @@
 mod attach;
 mod coverage;
 mod ending;
-mod garbage_note;
 mod guarded;
 pub(crate) mod guardian;
 mod launch;

@@ -9,7 +9,6 @@ use std::time::Instant;
 
 use plateau_tracer::protocol::Message;
 
-use super::garbage_note::Garbage;
 use super::obstacle::Obstacle;
 use super::program::Contents;
 use super::watched::{Attached, WatchedProcess};
@@ -20,7 +19,7 @@ use crate::sensors::mappings::Mappings;
 use crate::sensors::process::{Process, Status};
 use crate::sensors::sockets;
 use crate::sensors::symbols::Symbols;
-use crate::thresholds::{BRIEF_PROCESS, LEAST_MARKED_READINGS, SHUTDOWN};
+use crate::thresholds::{BRIEF_PROCESS, LEAST_READINGS, SHUTDOWN};
 use crate::verbose::verbose;
 
 /// Sums over the processes at one moment.
@@ -62,8 +61,9 @@ pub(crate) struct Tree {
     ended: Vec<(Record, f64)>,
     /// Why processes are not traced, each with the longest that such a process has lived.
     untraced: BTreeMap<String, f64>,
-    garbage: Garbage,
     gpu_reader: Option<u32>,
+    /// Whether the watch is over or interrupted, so that a process which ends now has not finished its work.
+    pub is_stopping: bool,
     pub peak_table_bytes: Option<u64>,
     /// Each attach lasts as long as its connection.
     pub(super) lifelines: Vec<UnixStream>,
@@ -82,8 +82,8 @@ impl Tree {
             symbols,
             ended,
             untraced,
-            garbage: Garbage::default(),
             gpu_reader: None,
+            is_stopping: false,
             peak_table_bytes: None,
             lifelines: Vec::new(),
         }
@@ -159,15 +159,18 @@ impl Tree {
     fn retire(&mut self, pid: u32) {
         let Some(mut watched) = self.processes.remove(&pid) else { return };
         let ([start, end], now) = (watched.seconds, self.seconds());
-        if watched.readings().len() >= LEAST_MARKED_READINGS
+        if watched.readings().len() >= LEAST_READINGS
             || watched.makes_marks
             || end - start >= BRIEF_PROCESS * now
         {
             verbose!("process {pid} has ended or become another program");
-            self.ended.push((watched.record(&mut self.symbols, self.has_guardian), end));
+            let record = Record {
+                has_exited: !self.is_stopping,
+                ..watched.record(&mut self.symbols, self.has_guardian)
+            };
+            self.ended.push((record, end));
             note_untraced(&mut self.untraced, &watched, self.has_guardian);
         }
-        watched.add_garbage_to(&mut self.garbage, &mut self.symbols);
         self.gpu_reader.take_if(|reader| *reader == pid);
         if let Some(oldest) = self.processes.values_mut().min_by_key(|watched| watched.serial) {
             oldest.files.adopt(watched.files);
@@ -242,6 +245,7 @@ impl Tree {
     pub fn read(&mut self, pids: &[u32], reading: Reading) {
         let devices = Devices::read();
         for pid in pids {
+            self.estimate_copies(*pid);
             let seconds = self.seconds();
             if let Some(watched) = self.processes.get_mut(pid) {
                 watched.seconds[1] = seconds;
@@ -255,11 +259,28 @@ impl Tree {
         }
     }
 
-    /// For a process that stands still meanwhile.
-    pub fn find_holders_in(&mut self, pid: u32) {
+    fn estimate_copies(&mut self, pid: u32) {
+        let parent =
+            |child: &mut WatchedProcess| child.may_have_copied_more().then(|| child.process.parent())?;
+        let parent = self.processes.get_mut(&pid).and_then(parent);
+        if let Some((parent_pid, mut parent)) = parent.and_then(|parent| self.processes.remove_entry(&parent))
+        {
+            self.processes
+                .entry(pid)
+                .and_modify(|child| child.estimate_copies(&mut parent, &mut self.symbols));
+            self.processes.insert(parent_pid, parent);
+        }
+    }
+
+    /// For a process that stands still meanwhile, and may not be `at_work` yet.
+    pub fn find_holders_in(&mut self, pid: u32, is_at_work: bool) {
         if let Some(watched) = self.processes.get_mut(&pid) {
             let began = Instant::now();
-            watched.find_holders(if watched.makes_marks { Moment::AtMark } else { Moment::Running });
+            match (is_at_work, watched.makes_marks) {
+                (false, _) => watched.find_holders_early(),
+                (true, true) => watched.find_holders(Moment::AtMark),
+                (true, false) => watched.find_holders(Moment::Running),
+            }
             watched.stopped_seconds += began.elapsed().as_secs_f64();
         }
     }
@@ -384,7 +405,7 @@ impl Tree {
             .sum()
     }
 
-    pub fn notes(&mut self) -> Vec<String> {
+    pub fn notes(&self) -> Vec<String> {
         let mut untraced = self.untraced.clone();
         for watched in
             self.processes.values().filter(|watched| !watched.has_shim() && watched.obstacle.is_none())
@@ -400,11 +421,7 @@ impl Tree {
                  touch or from pages that its allocator keeps."
             )
         });
-        let (notes, mut garbage) = (Vec::from_iter(notes), self.garbage.clone());
-        self.processes
-            .values_mut()
-            .for_each(|watched| watched.add_garbage_to(&mut garbage, &mut self.symbols));
-        notes.into_iter().chain(garbage.note()).collect()
+        notes.collect()
     }
 
     fn longest_life(&self) -> f64 {

@@ -10,11 +10,14 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
 use plateau_tracer::protocol::{Flag, Message, Shared};
+use plateau_tracer::sys::page_size;
 
-use super::garbage_note::Garbage;
 use super::obstacle::{Obstacle, no_table};
 use super::program::{Collector, Contents};
-use crate::evidence::{Boundary, Ledger, MappingKind, Quantity, Reading, Record, Retention, Runtime};
+use crate::evidence::{
+    Boundary, Footprint, Ledger, MappingKind, NoSearch, Quantity, Reading, Record, Retention, Runtime, Site,
+    StackId,
+};
 use crate::sensors::calls::Calls;
 use crate::sensors::gpu::Use;
 use crate::sensors::holders::{Heap, Moment, Places};
@@ -25,8 +28,8 @@ use crate::sensors::process::{Process, Status};
 use crate::sensors::recorder::{Of, Recorder};
 use crate::sensors::shared_files::{Held, SharedFiles, StrayFiles};
 use crate::sensors::symbols::{Resolved, Resolver, Symbols};
-use crate::sensors::{glibc, ledger};
-use crate::thresholds::{BLOCK_TOLERANCE, NOTABLE, PAGE_TOLERANCE};
+use crate::sensors::{copied_pages, glibc, ledger};
+use crate::thresholds::{BLOCK_TOLERANCE, LARGE_BLOCK, NOTABLE, PAGE_TOLERANCE};
 
 /// The memory that a shim shares.
 pub(super) struct Attached {
@@ -82,6 +85,8 @@ pub(crate) struct WatchedProcess {
     package_folders: BTreeSet<String>,
     /// glibc's share of its memory, and the seconds spent on counting that.
     free_chunks: (Option<f64>, f64),
+    /// What it has copied of its parent's sites, and its count of faults when that was estimated.
+    copied: (Vec<(StackId, u64)>, u64),
 }
 
 impl WatchedProcess {
@@ -125,6 +130,7 @@ impl WatchedProcess {
             jvm: Jvm::default(),
             package_folders: BTreeSet::new(),
             free_chunks: (None, 0.0),
+            copied: (Vec::new(), 0),
         }
     }
 
@@ -181,6 +187,8 @@ impl WatchedProcess {
             collections: jvm
                 .as_ref()
                 .map_or([0; 2], |(counters, _)| [counters.collections, counters.old_collections]),
+            cpu_seconds: self.process.cpu_seconds().unwrap_or(0.0),
+            delayed_seconds: self.process.delayed_seconds().unwrap_or(0.0),
             ..reading
         };
         let is_traced = self.traced().is_some();
@@ -196,6 +204,8 @@ impl WatchedProcess {
             status.anonymous_bytes + status.shared_bytes,
             std::mem::replace(&mut self.lowest_bytes, u64::MAX),
         );
+        let mut footprint =
+            Footprint { resident_bytes: resident, file_bytes: status.file_bytes, ..Footprint::default() };
         let resident = resident.saturating_sub(jvm.as_ref().map_or(0, |(_, heap_bytes)| *heap_bytes));
         if let Some((counters, _)) = &jvm {
             recorder.set(Quantity::Survivors, Of::Process, counters.used_bytes as i64).object =
@@ -219,10 +229,21 @@ impl WatchedProcess {
                 count.used_bytes + count.pooled_bytes,
                 free + (pools - count.pooled_bytes as i64).max(0) as u64,
             );
+            footprint = Footprint {
+                block_bytes: used,
+                overhead_bytes: count.overhead_bytes,
+                free_bytes: free,
+                ..footprint
+            };
             self.heap = Some([shared.table.blocks.heap_bytes(), free]);
             recorder.set(Quantity::Unexplained, Of::Process, unexplained).object =
                 Some("memory that came from neither malloc nor mmap".into());
             self.retained_bytes = [self.retained_bytes[1], free.min(resident.saturating_sub(used))];
+        }
+
+        recorder.set_footprint(footprint);
+        for (stack, bytes) in &self.copied.0 {
+            recorder.set(Quantity::Copied, Of::Stack(*stack), *bytes as i64);
         }
 
         let held = self.files.read(&self.process, &mappings);
@@ -282,8 +303,39 @@ impl WatchedProcess {
         });
     }
 
-    /// A collected heap is not made of blocks, so pointers in it cannot be followed.
+    /// Whether it is a fork that has faulted in enough pages since the last estimate of what it has copied.
+    pub(super) fn may_have_copied_more(&mut self) -> bool {
+        let is_fork =
+            self.shared().is_some_and(|shared| shared.has(Flag::Late) && !shared.has(Flag::Attached));
+        let faults = is_fork.then(|| self.process.minor_faults()).flatten();
+        let is_much =
+            |faults: &u64| faults.saturating_sub(self.copied.1) * page_size() as u64 > PAGE_TOLERANCE;
+        faults.filter(is_much).inspect(|faults| self.copied.1 = *faults).is_some()
+    }
+
+    pub(super) fn estimate_copies(&mut self, parent: &mut Self, symbols: &mut Symbols) {
+        let Some(shared) = parent.traced() else { return };
+        let sites = copied_pages::of(&self.process, parent.recorder.census(), &shared.table);
+        if let Some(mut resolver) = parent.resolver(symbols) {
+            self.copied.0 =
+                sites.into_iter().map(|(origin, bytes)| (resolver.stack(origin).0, bytes)).collect();
+        }
+    }
+
     pub fn find_holders(&mut self, moment: Moment) {
+        self.search(moment, if self.makes_marks { 0 } else { BLOCK_TOLERANCE / NOTABLE });
+    }
+
+    /// A native program cannot be searched as it exits, when its `main` has let go of everything. So it is searched as soon
+    /// as it has kept much, in case it ends before it has been at work for long.
+    pub(super) fn find_holders_early(&mut self) {
+        if self.shared().is_some_and(|shared| !shared.has(Flag::Python)) {
+            self.search(Moment::Running, LARGE_BLOCK as u64);
+        }
+    }
+
+    /// A collected heap is not made of blocks, so pointers in it cannot be followed.
+    fn search(&mut self, moment: Moment, least_bytes: u64) {
         let is_searchable = self.traced().is_some() && self.contents.collector.is_none();
         let Some(Attached { shared, .. }) = self.attached.as_ref().filter(|_| is_searchable) else { return };
         let places = Places {
@@ -301,8 +353,7 @@ impl WatchedProcess {
             age: Duration::from_secs_f64(self.seconds[1] - self.seconds[0]),
             places,
         };
-        let least_bytes = if self.makes_marks { 0 } else { BLOCK_TOLERANCE / NOTABLE };
-        if !shared.has(Flag::Finalizing) {
+        if !shared.has(Flag::Finalizing) || moment == Moment::AtExit {
             self.recorder.find_holders(&heap, least_bytes, moment);
         }
     }
@@ -317,10 +368,20 @@ impl WatchedProcess {
         self.files.closing(&self.process.path(format!("fd/{}", message.number)), stack);
     }
 
-    pub(super) fn add_garbage_to(&mut self, garbage: &mut Garbage, symbols: &mut Symbols) {
-        let collected = self.shared().into_iter().flat_map(|shared| shared.collected.by_origin());
-        let found = Vec::from_iter(self.recorder.garbage().chain(collected));
-        self.resolver(symbols).into_iter().for_each(|resolver| garbage.add(found.iter().copied(), resolver));
+    /// The collector runs before each reading at a mark, so only the shim has seen this garbage.
+    fn add_collected_garbage(&mut self, sites: &mut Vec<Site>, symbols: &mut Symbols) {
+        let collected =
+            Vec::from_iter(self.traced().into_iter().flat_map(|shared| shared.collected.by_origin()));
+        if let Some(mut resolver) = self.resolver(symbols) {
+            let large = collected.into_iter().filter(|(_, bytes)| *bytes >= BLOCK_TOLERANCE);
+            for (origin, bytes) in large {
+                let stack = resolver.stack(origin).0;
+                match sites.iter_mut().find(|site| site.stack == stack) {
+                    Some(site) => site.collected_bytes += bytes,
+                    None => sites.push(Site { stack, collected_bytes: bytes, ..Site::default() }),
+                }
+            }
+        }
     }
 
     pub(super) fn add_to(&self, ledger: &mut Ledger) {
@@ -340,17 +401,19 @@ impl WatchedProcess {
             program: &self.program,
         });
         let mut record = self.recorder.record(resolver, &self.calls);
+        self.add_collected_garbage(&mut record.sites, symbols);
         if !sees_heap {
             // Python's own allocator shows only once it has started.
             record.gauges.retain(|gauge| gauge.quantity != Quantity::Unexplained);
-            record
-                .readings
-                .iter_mut()
-                .for_each(|reading| (reading.allocations, reading.known_frames) = (0, 0));
+            record.readings.iter_mut().for_each(|reading| {
+                let Footprint { resident_bytes, file_bytes, .. } = reading.footprint;
+                reading.footprint = Footprint { resident_bytes, file_bytes, ..Footprint::default() };
+                (reading.allocations, reading.known_frames) = (0, 0);
+            });
         }
         let runtime = match () {
             _ if self.contents.collector.is_some() => Runtime::Collected,
-            _ if shared.is_some_and(|shared| shared.has(Flag::Python)) => Runtime::Interpreted,
+            _ if self.traced().is_some_and(|shared| shared.has(Flag::Python)) => Runtime::Interpreted,
             _ => Runtime::Native,
         };
         let pid = if was_started_here { "$(pgrep -n java)".into() } else { self.process.pid.to_string() };
@@ -370,10 +433,11 @@ impl WatchedProcess {
                 None
             },
             is_paused: self.makes_marks,
+            no_search: self.contents.collector.map(|_| NoSearch::CollectedHeap).or(record.no_search),
             runtime,
             seconds: self.seconds[1] - self.seconds[0],
-            allocations: shared.map_or(0, |shared| shared.table.allocations()),
-            dropped: shared.map_or(0, |shared| shared.table.dropped()),
+            allocations: self.traced().map_or(0, |shared| shared.table.allocations()),
+            dropped: self.traced().map_or(0, |shared| shared.table.dropped()),
             // The last reading alone may have caught it freeing everything.
             retention: Retention {
                 bytes: self.retained_bytes[0].min(self.retained_bytes[1]),

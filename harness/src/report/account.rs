@@ -5,6 +5,7 @@ use serde::Serialize;
 use super::chart::sparkline;
 use super::finding::{CallPath, Finding};
 use super::holding;
+use super::location::file_first;
 use crate::judge::Verdict;
 use crate::units::{count, number, rough_time, size};
 
@@ -25,25 +26,13 @@ pub(super) struct Account<'a> {
     /// Who holds it, in a line, and as the steps from the root.
     pub holder: Option<String>,
     pub held_by: &'a [String],
+    /// The holder's length and cap, and the objects by type.
+    pub contents: Vec<String>,
     pub stack: &'a [String],
     pub details: Vec<String>,
     /// The points of a small plot.
     pub history: String,
     pub advice: &'a str,
-}
-
-/// `f at /x/site-packages/a/b.py:3` gives `a/b.py:3 in f`.
-fn file_first(frame: &str) -> String {
-    let Some((function, file)) = frame.split_once(" at ") else { return frame.into() };
-    let here = std::env::current_dir().map_or(String::new(), |folder| format!("{}/", folder.display()));
-    let in_package = file
-        .rsplit_once("-packages/")
-        .or(file.rsplit_once("/lib/").filter(|(_, rest)| rest.starts_with("python3")))
-        .map(|(_, rest)| rest);
-    format!(
-        "{} in {function}",
-        in_package.or(file.strip_prefix(&here).filter(|_| here != "//")).unwrap_or(file)
-    )
 }
 
 fn place(finding: &Finding, is_for_terminal: bool) -> Vec<String> {
@@ -68,12 +57,7 @@ fn place(finding: &Finding, is_for_terminal: bool) -> Vec<String> {
     [file_first(&first.frames[0])]
         .into_iter()
         .chain(code.iter().map(|code| format!("    {code}")))
-        .chain(
-            finding
-                .container
-                .iter()
-                .map(|line| format!("a list or table grows with it at {}", file_first(line))),
-        )
+        .chain(finding.container.iter().map(|line| format!("added to its holder at {}", file_first(line))))
         .chain(libraries.map(|(line, bytes)| format!("allocated by {}{}", file_first(line), share(*bytes))))
         .chain(callers)
         .chain(others.iter().filter(|path| is_notable(path.bytes)).take(OTHER_PATHS).map(other))
@@ -97,6 +81,7 @@ impl<'a> Account<'a> {
             finding.workload.as_ref().map(|workload| format!("under the {workload} workload")),
         ];
         let details = [
+            finding.accepted.then(|| "accepted with --accept, so it does not count for the verdict".into()),
             finding.object.clone(),
             when.into_iter().flatten().reduce(|all, part| format!("{all}, {part}")),
             Some(finding.evidence.clone()),
@@ -109,7 +94,8 @@ impl<'a> Account<'a> {
             verdict: finding.verdict(),
             summary: &finding.summary,
             place: place(finding, is_for_terminal),
-            holder: finding.holding.as_ref().map(holding::words),
+            holder: finding.holder.clone(),
+            contents: holding::contents(finding),
             held_by: finding.held_by.as_deref().unwrap_or_default(),
             stack: &finding.stack,
             details: details.into_iter().flatten().collect(),

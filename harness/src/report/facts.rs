@@ -1,6 +1,7 @@
 //! What a report says, in the lines that every form of it shares.
 
 use super::account::Account;
+use super::finding::Finding;
 use super::result::Report;
 use super::run::Run;
 use crate::judge::Verdict;
@@ -13,6 +14,15 @@ const NAMED_CALLS: usize = 3;
 impl Report {
     /// What follows the verdict on the first line.
     pub(crate) fn headline(&self) -> String {
+        let gross = self.sensitivity.and_then(|limit| limit.gross_bytes_per_hour);
+        let gross = gross.filter(|_| self.verdict == Verdict::Clean && self.failure.is_none());
+        self.outcome()
+            + &gross.map_or(String::new(), |bytes| {
+                format!("; only a leak of {} an hour would have shown", size(bytes))
+            })
+    }
+
+    fn outcome(&self) -> String {
         let first = self.accounts(false).into_iter().next();
         match (&self.failure, self.verdict, first) {
             (Some(failure), ..) => {
@@ -27,6 +37,11 @@ impl Report {
                 "nothing kept growing by more than the tolerance".into()
             }
             (_, Verdict::Clean, None) => "nothing grew".into(),
+            (_, Verdict::Clean, _)
+                if self.findings.iter().chain(&self.undecided).any(|finding| finding.accepted) =>
+            {
+                "nothing leaks besides what was accepted".into()
+            }
             (_, Verdict::Clean, Some(_)) => "memory grew, but none of it is a leak".into(),
             (_, Verdict::Leak, Some(first)) if first.name == "leak" => first.summary.into(),
             (_, Verdict::Inconclusive, Some(first)) if first.name == "undecided" => {
@@ -92,7 +107,8 @@ impl Report {
             ),
             ("Speed", self.speed()),
             ("Documents", self.runs.first().and_then(documents)),
-            ("Memory", self.memory()),
+            // The ledger of the built-in hunt names each buffer, which says more than kinds do.
+            if self.stages.is_empty() { ("Balance", self.balance_line()) } else { ("Memory", self.memory()) },
             ("Also run", names(others.collect())),
             ("Not run", names(self.skipped.clone())),
             (
@@ -101,7 +117,7 @@ impl Report {
                     .filter(|_| self.verdict == Verdict::Clean)
                     .map(|limit| size(limit.tolerance_bytes)),
             ),
-            ("Sensitivity", self.detection_limit.clone()),
+            ("Sensitivity", self.detection_limit.clone().filter(|_| !self.has_finding_below_sensitivity())),
         ];
         let gaps = self
             .gaps
@@ -113,6 +129,15 @@ impl Report {
             .chain(gaps)
             .chain([("To settle", shown(&self.private.next_command, &self.next_command))]);
         all.filter_map(|(label, text)| Some((label, text?))).collect()
+    }
+
+    /// The sensitivity is that of the noisiest site, so a quiet one can show less. Both on one screen would only puzzle.
+    fn has_finding_below_sensitivity(&self) -> bool {
+        let is_below = |finding: &Finding| {
+            let limit = self.sensitivity.filter(|limit| finding.per == Some(limit.per) && finding.bytes > 0);
+            limit.is_some_and(|limit| finding.bytes_per < Some(limit.bytes_per))
+        };
+        self.findings.iter().chain(&self.undecided).any(is_below)
     }
 
     fn python(&self) -> Option<String> {

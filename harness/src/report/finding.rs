@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use crate::evidence::{Holding, Phase, Unit};
+use crate::evidence::{Phase, Unit};
 use crate::judge::{Cause, Verdict};
 
 #[derive(Debug, Clone, Default, Serialize)]
@@ -15,6 +15,8 @@ pub struct Finding {
     /// Whether it may be a cache that has yet to reach a declared cap.
     #[serde(skip)]
     pub(crate) is_under_cap: bool,
+    /// Whether `--accept` has taken it out of the verdict.
+    pub accepted: bool,
     /// What grew and how fast, in a sentence.
     pub summary: String,
     /// What the run and its controls showed.
@@ -35,8 +37,16 @@ pub struct Finding {
     pub reachable: Option<bool>,
     /// From the root to the block: names where there are any, and otherwise the line that allocated each holder.
     pub held_by: Option<Vec<String>>,
+    /// The same in a line, or why it is not known.
     #[serde(skip)]
-    pub(super) holding: Option<Holding>,
+    pub(super) holder: Option<String>,
+    /// The holder's length at the end, and its cap.
+    pub entries: Option<u64>,
+    pub cap_entries: Option<u64>,
+    /// What it will take when it has reached that cap.
+    pub bytes_when_full: Option<u64>,
+    /// What grew, largest count first. Tasks and threads are types.
+    pub objects: Vec<ObjectCount>,
     /// Each way through the user's own code that is part of it, largest first.
     pub paths: Vec<CallPath>,
     /// Each stack that is part of it, largest first.
@@ -55,12 +65,18 @@ pub struct Finding {
     /// The lines of libraries under the location that hold most, with their bytes.
     #[serde(skip)]
     pub(super) library_lines: Vec<(String, u64)>,
-    /// Where a list or a table grows with it, if that is not the location.
+    /// The line that adds entries to its holder, if that is not the location.
     #[serde(skip)]
     pub(super) container: Option<String>,
     /// What it had kept by each share of the run that judged it.
     #[serde(skip)]
     pub(super) history: Vec<(f64, f64)>,
+}
+
+#[derive(Debug, Clone, Serialize)]
+pub struct ObjectCount {
+    pub r#type: String,
+    pub count: u64,
 }
 
 #[derive(Debug, Clone, Serialize, Deserialize)]

@@ -7,6 +7,7 @@ use super::chart::Chart;
 use super::flame::Node;
 use super::result::Report;
 use super::run::Run;
+use super::stacked_chart::StackedChart;
 
 impl Report {
     pub fn to_html(&self) -> String {
@@ -29,6 +30,7 @@ impl Report {
             accounts => Serde(self.accounts(false)),
             facts => Serde(self.facts(false)),
             notes => Serde(&self.notes),
+            balance => Serde(StackedChart::of(&self.balance_history)),
             plots => Serde(plots),
             flame => Serde(Node::of(self.findings.iter().chain(&self.undecided))),
             tables => Serde(self.tables()),

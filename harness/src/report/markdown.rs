@@ -45,6 +45,7 @@ impl Report {
                 account
                     .holder
                     .iter()
+                    .chain(&account.contents)
                     .chain(&account.details)
                     .map(|detail| escape(detail))
                     .chain([escape(account.advice)]),

@@ -1,7 +1,11 @@
 //! The result of a hunt in words, and its forms: terminal, Markdown, HTML, and JSON through serde.
 
+pub(crate) mod accept;
 mod account;
+mod advice;
+mod balance;
 mod chart;
+mod describe;
 mod facts;
 mod finding;
 mod flame;
@@ -13,11 +17,13 @@ mod packages;
 mod provenance;
 mod result;
 mod run;
+mod stacked_chart;
 mod tables;
 pub(crate) mod text;
 mod wording;
 
-pub use finding::{CallPath, Finding, Part};
+pub use balance::BalanceEntry;
+pub use finding::{CallPath, Finding, ObjectCount, Part};
 pub use provenance::Provenance;
 pub(crate) use result::Rerun;
 pub use result::{Report, Requests, SCHEMA_VERSION, Sensitivity, Steps};

@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
+use super::balance::{BalanceEntry, Moment};
 use super::finding::Finding;
 use super::provenance::Provenance;
 use super::run::Run;
@@ -39,6 +40,8 @@ pub struct Sensitivity {
     pub bytes_per: u64,
     /// The same for memory outside `malloc`, or a buffer that grows among others that swing.
     pub any_bytes_per: u64,
+    /// `bytes_per` for an hour of the same work, where that is so much that only a gross leak would have shown.
+    pub gross_bytes_per_hour: Option<u64>,
 }
 
 /// What would settle an inconclusive run.
@@ -66,6 +69,15 @@ pub struct Report {
     pub findings: Vec<Finding>,
     /// Growth whose cause the run could not settle.
     pub undecided: Vec<Finding>,
+    /// What each process held, in the first run of the load that was asked for.
+    pub balance: Vec<BalanceEntry>,
+    /// The kernel's count of the same.
+    pub balance_total_bytes: u64,
+    #[serde(skip)]
+    pub(super) balance_history: Vec<Moment>,
+    /// Whether everything was seen and run, so that only its findings can keep it from being clean.
+    #[serde(skip)]
+    pub(super) is_complete: bool,
     /// Why the subject failed, if it did.
     pub failure: Option<String>,
     pub interrupted: bool,
@@ -114,6 +126,10 @@ impl Report {
             verdict: Verdict::Inconclusive,
             findings: Vec::new(),
             undecided: Vec::new(),
+            balance: Vec::new(),
+            balance_total_bytes: 0,
+            balance_history: Vec::new(),
+            is_complete: false,
             failure: None,
             interrupted: false,
             gaps: Vec::new(),

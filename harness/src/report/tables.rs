@@ -28,7 +28,8 @@ impl Table {
 
 impl Report {
     pub(super) fn tables(&self) -> Vec<Table> {
-        let mut tables = Vec::from_iter(self.marked_calls(LISTED_CALLS));
+        let mut tables =
+            Vec::from_iter([self.balance_table()].into_iter().chain(self.marked_calls(LISTED_CALLS)));
         if let Some(ledger) = &self.ledger {
             let share = |bytes: Option<u64>| {
                 bytes.map_or(String::new(), |bytes| {

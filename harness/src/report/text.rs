@@ -5,6 +5,7 @@ pub(crate) use super::tables::Table;
 use crate::judge::Verdict;
 use crate::printable::printable;
 use crate::units::count;
+use crate::verbose;
 
 /// Findings that are shown in full.
 const FINDINGS: usize = 3;
@@ -42,6 +43,7 @@ impl Report {
                 if index == 0 || account.verdict != Verdict::Clean { usize::MAX } else { BRIEF_PLACE };
             lines.extend(account.place.iter().take(shown).map(|line| format!("    {line}")));
             lines.extend(account.holder.iter().map(|holder| format!("  {holder}")));
+            lines.extend(account.contents.iter().map(|contents| format!("  {contents}")));
             lines.extend(account.details.iter().map(|detail| format!("  {detail}")));
             if accounts[..index].iter().all(|earlier| earlier.advice != account.advice) {
                 lines.push(format!("  {}", account.advice));
@@ -61,6 +63,7 @@ impl Report {
         lines.push(String::new());
         lines.extend(self.facts(true).iter().map(|(label, text)| format!("{label:12}{text}")));
         lines.extend(self.notes.iter().map(|note| format!("{:12}{note}", "Note")));
+        lines.extend(verbose::is_on().then(|| format!("\n{}", self.balance_table().to_text().trim_end())));
         printable(&lines.join("\n")) + "\n"
     }
 }

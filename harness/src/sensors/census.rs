@@ -15,9 +15,10 @@ use crate::thresholds::LARGE_BLOCK;
 
 /// What glibc adds to a block, on average.
 const BLOCK_OVERHEAD: u64 = 16;
-/// In place of a group: the slot is free, or its block is garbage and counts for no site.
+/// In place of a group: the slot is free.
 const FREE: u32 = 0;
-const DISCARDED: u32 = u32::MAX;
+/// A site that gains this much between two readings is followed even during start-up, so that it can be shown.
+const FOLLOWED_BYTES: u64 = 64 << 10;
 /// In place of the kind of a small block, which is otherwise on the heap.
 const POOLED: u32 = 1 << 30;
 const ON_GPU: u32 = 1 << 31;
@@ -30,7 +31,7 @@ pub(crate) struct Key {
 }
 
 impl Key {
-    fn of(block: &Block) -> Self {
+    pub fn of(block: &Block) -> Self {
         Self { origin: block.origin, is_mapping: block.kind == Kind::Mapping, gpu: block.kind.gpu() }
     }
 }
@@ -68,12 +69,68 @@ pub(super) struct Group {
     pub born: u32,
     pub bytes: u64,
     pub blocks: u64,
+    untouched_bytes: u64,
     largest: u64,
+    is_garbage: bool,
+}
+
+impl Group {
+    fn emptied(self) -> Self {
+        Self { bytes: 0, blocks: 0, untouched_bytes: 0, largest: 0, ..self }
+    }
+
+    fn add(&mut self, weight: Weight) {
+        self.bytes += weight.bytes;
+        self.blocks += 1;
+        self.untouched_bytes += weight.untouched_bytes;
+        self.largest = self.largest.max(weight.size);
+    }
+
+    fn cohort(&self, died: Option<u32>) -> Cohort {
+        let Self { born, bytes, blocks, untouched_bytes, .. } = *self;
+        Cohort { born, died, bytes, blocks, untouched_bytes }
+    }
+}
+
+/// What one block counts for. A mapping may be mostly address space, so its `bytes` are what was resident of its `size`.
+#[derive(Clone, Copy)]
+struct Weight {
+    bytes: u64,
+    untouched_bytes: u64,
+    size: u64,
+}
+
+/// The blocks of a site at all readings.
+#[derive(Clone, Default)]
+pub(crate) struct Cohorts {
+    pub in_use: Vec<Cohort>,
+    pub garbage: Vec<Cohort>,
+}
+
+impl Cohorts {
+    fn push(&mut self, group: &Group, died: Option<u32>) {
+        if group.is_garbage { &mut self.garbage } else { &mut self.in_use }.push(group.cohort(died));
+    }
+}
+
+/// Cohorts of any site, added up by the readings of their birth and death.
+#[derive(Clone, Default)]
+struct CohortSums(HashMap<(u32, Option<u32>), Cohort>);
+
+impl CohortSums {
+    fn add(&mut self, group: &Group, died: Option<u32>) {
+        if group.key.gpu.is_none() {
+            let sum = self.0.entry((group.born, died)).or_insert(group.emptied().cohort(died));
+            sum.bytes += group.bytes;
+            sum.blocks += group.blocks;
+            sum.untouched_bytes += group.untouched_bytes;
+        }
+    }
 }
 
 #[derive(Default)]
 struct Site {
-    dead: Vec<Cohort>,
+    dead: Cohorts,
     largest_freed: Option<u64>,
     last_born: u32,
     garbage: Garbage,
@@ -90,11 +147,14 @@ pub(crate) struct Census {
     /// Number 0 is never used.
     groups: Vec<Group>,
     unused_groups: Vec<u32>,
-    /// The sites that changed outside start-up. No other can be judged, and they are few.
+    /// The sites that changed outside start-up, or by much. They are few.
     sites: HashMap<Key, Site>,
+    dead_of_other_sites: CohortSums,
     /// What the small blocks take of `malloc`'s memory, and of an interpreter's pools.
     heap_bytes: u64,
     pooled_bytes: u64,
+    /// What they asked for of both.
+    asked_bytes: u64,
 }
 
 /// What one reading found.
@@ -103,6 +163,8 @@ pub(crate) struct Count {
     /// The host's memory that the blocks and mappings take outside an interpreter's pools, as far as can be told.
     pub used_bytes: u64,
     pub pooled_bytes: u64,
+    /// The part of those two that is headers and rounding.
+    pub overhead_bytes: u64,
     /// For each site with large blocks: what has been touched of them since they were first seen, and their size.
     pub touched: HashMap<Key, (i64, u64)>,
 }
@@ -112,6 +174,8 @@ pub(crate) struct Count {
 pub(super) struct Kept {
     /// With all that has been found to be garbage.
     pub bytes: u64,
+    /// The part that it has had since start-up or since an earlier phase.
+    pub early_bytes: u64,
     /// What it has kept since start-up, if it seems to grow: by blocks of many ages, or by a larger one than ever.
     pub rising_bytes: u64,
     /// What it has kept since the last search.
@@ -141,28 +205,27 @@ impl Census {
             if seen.group != FREE && block.as_ref().is_some_and(is_same) {
                 continue;
             }
-            if let Some((group, bytes, size)) = self.remove(slot) {
-                let dead = died.entry(group).or_insert(Group {
-                    bytes: 0,
-                    blocks: 0,
-                    largest: 0,
-                    ..self.groups[group as usize]
-                });
-                (dead.bytes, dead.blocks, dead.largest) =
-                    (dead.bytes + bytes, dead.blocks + 1, dead.largest.max(size));
+            if let Some((group, weight)) = self.remove(slot) {
+                died.entry(group).or_insert(self.groups[group as usize].emptied()).add(weight);
             }
             if let Some(block) = block {
                 let group = *born.entry(Key::of(&block)).or_insert_with_key(|key| self.new_group(*key));
                 self.add(slot, block, group, mappings);
             }
         }
-        for key in born.into_keys().chain(died.values().map(|dead| dead.key)).filter(|_| is_steady) {
+        let is_followed = |number: &u32| is_steady || self.groups[*number as usize].bytes >= FOLLOWED_BYTES;
+        let gained = born.into_iter().filter(|(_, number)| is_followed(number)).map(|(key, _)| key);
+        for key in gained.chain(died.values().map(|dead| dead.key).filter(|_| is_steady)) {
             self.sites.entry(key).or_default();
         }
-        for (number, Group { key, born, bytes, blocks, largest }) in died {
-            if let Some(site) = self.sites.get_mut(&key) {
-                site.dead.push(Cohort { born, died: Some(reading), bytes, blocks });
-                site.largest_freed = site.largest_freed.max(Some(largest));
+        for (number, dead) in died {
+            match self.sites.get_mut(&dead.key) {
+                Some(site) => {
+                    site.dead.push(&dead, Some(reading));
+                    site.largest_freed =
+                        site.largest_freed.max(Some(dead.largest).filter(|_| !dead.is_garbage));
+                }
+                None => self.dead_of_other_sites.add(&dead, Some(reading)),
             }
             self.unused_groups.extend((self.groups[number as usize].blocks == 0).then_some(number));
         }
@@ -174,6 +237,10 @@ impl Census {
     fn new_group(&mut self, key: Key) -> u32 {
         let group = Group { key, born: self.readings(), ..Group::default() };
         self.sites.entry(key).and_modify(|site| site.last_born = group.born);
+        self.insert_group(group)
+    }
+
+    fn insert_group(&mut self, group: Group) -> u32 {
         let number = self
             .unused_groups
             .pop()
@@ -188,40 +255,39 @@ impl Census {
             self.large.insert(slot, Large { block, first_used: used_bytes(&block, mappings) });
         }
         self.count_small(shape(&block), 1);
-        let ((bytes, size), group) = (self.weigh(slot), &mut self.groups[group as usize]);
-        (group.bytes, group.blocks, group.largest) =
-            (group.bytes + bytes, group.blocks + 1, group.largest.max(size));
+        let weight = self.weigh(slot);
+        self.groups[group as usize].add(weight);
     }
 
-    /// Frees a slot. Gives the group that its block counted for, with that block's weight and size.
-    fn remove(&mut self, slot: usize) -> Option<(u32, u64, u64)> {
-        let Seen { shape, .. } = Some(self.slots[slot]).filter(|seen| seen.group != FREE)?;
-        let left = self.leave_group(slot, FREE);
+    /// Frees a slot. Gives the group that its block counted for, with that block's weight.
+    fn remove(&mut self, slot: usize) -> Option<(u32, Weight)> {
+        let Seen { shape, group, .. } = Some(self.slots[slot]).filter(|seen| seen.group != FREE)?;
+        let weight = self.leave_group(slot, FREE);
         self.count_small(shape, -1);
         if shape == LARGE_BLOCK as u32 {
             self.large.remove(&slot);
         }
-        left
+        Some((group, weight))
     }
 
-    fn leave_group(&mut self, slot: usize, instead: u32) -> Option<(u32, u64, u64)> {
-        let ((bytes, size), number) =
-            (self.weigh(slot), std::mem::replace(&mut self.slots[slot].group, instead));
-        let group = self.groups.get_mut(number as usize)?;
-        (group.bytes, group.blocks) = (group.bytes - bytes, group.blocks - 1);
-        Some((number, bytes, size))
+    fn leave_group(&mut self, slot: usize, instead: u32) -> Weight {
+        let weight = self.weigh(slot);
+        let group = &mut self.groups[std::mem::replace(&mut self.slots[slot].group, instead) as usize];
+        group.bytes -= weight.bytes;
+        group.blocks -= 1;
+        group.untouched_bytes -= weight.untouched_bytes;
+        weight
     }
 
-    /// What a block counts for, and its size. A mapping may be mostly address space, so it weighs what was resident of it.
-    fn weigh(&self, slot: usize) -> (u64, u64) {
+    fn weigh(&self, slot: usize) -> Weight {
         let size = u64::from(self.slots[slot].shape % POOLED);
-        match (size == LARGE_BLOCK as u64).then(|| &self.large[&slot]) {
-            Some(Large { block: Block { kind: Kind::Mapping, size, .. }, first_used }) => {
-                (*first_used.max(&(page_size() as u64)), *size as u64)
-            }
-            Some(Large { block, .. }) => (block.size as u64, block.size as u64),
-            None => (size, size),
-        }
+        let Some(Large { block, first_used }) = (size == LARGE_BLOCK as u64).then(|| &self.large[&slot])
+        else {
+            return Weight { bytes: size, untouched_bytes: 0, size };
+        };
+        let size = block.size as u64;
+        let bytes = if block.kind == Kind::Mapping { *first_used.max(&(page_size() as u64)) } else { size };
+        Weight { bytes, untouched_bytes: bytes.saturating_sub(*first_used), size }
     }
 
     fn count_small(&mut self, shape: u32, change: i64) {
@@ -233,11 +299,16 @@ impl Census {
             _ => (&mut self.heap_bytes, size + BLOCK_OVERHEAD),
         };
         *total = total.wrapping_add_signed(change * bytes as i64);
+        self.asked_bytes = self.asked_bytes.wrapping_add_signed(change * size as i64);
     }
 
     fn count(&self, mappings: &Mappings) -> Count {
-        let mut count =
-            Count { used_bytes: self.heap_bytes, pooled_bytes: self.pooled_bytes, ..Count::default() };
+        let mut count = Count {
+            used_bytes: self.heap_bytes,
+            pooled_bytes: self.pooled_bytes,
+            overhead_bytes: self.heap_bytes + self.pooled_bytes - self.asked_bytes,
+            ..Count::default()
+        };
         for Large { block, first_used } in
             self.large.values().filter(|large| large.block.kind.gpu().is_none())
         {
@@ -249,19 +320,19 @@ impl Census {
         count
     }
 
-    /// The groups of the sites that can be judged, by their numbers.
+    /// The groups of the sites that are followed, by their numbers, without garbage.
     fn live(&self) -> impl Iterator<Item = (u32, &Group, &Site)> {
-        let groups = (0..).zip(&self.groups).filter(|(_, group)| group.blocks > 0);
+        let groups = (0..).zip(&self.groups).filter(|(_, group)| group.blocks > 0 && !group.is_garbage);
         groups.filter_map(|(number, group)| Some((number, group, self.sites.get(&group.key)?)))
     }
 
-    /// Those that were made during the work, and have lasted. A buffer that grows is new each time. In a program that is
+    /// Those that have lasted. A buffer that grows is new each time. In a program that is
     /// at rest, everything has lasted.
     pub(super) fn kept_groups(&self, is_at_rest: bool) -> impl Iterator<Item = (u32, &Group, bool)> {
         self.live().filter_map(move |(number, group, site)| {
             let has_outgrown = site.largest_freed.is_some_and(|freed| group.largest > freed);
             let has_lasted = is_at_rest || has_outgrown || group.born + 1 < self.readings();
-            (group.born > 0 && has_lasted).then_some((number, group, has_outgrown))
+            has_lasted.then_some((number, group, has_outgrown))
         })
     }
 
@@ -272,6 +343,7 @@ impl Census {
             let garbage = || Kept { bytes: self.sites[&group.key].garbage.bytes, ..Kept::default() };
             let (kept, first, last) = sites.entry(group.key).or_insert_with(|| (garbage(), u32::MAX, 0));
             kept.bytes += group.bytes;
+            kept.early_bytes += if group.born <= self.steady_since { group.bytes } else { 0 };
             kept.new_bytes += if group.born > searched.max(self.steady_since) { group.bytes } else { 0 };
             if group.born > self.steady_since {
                 let since = if has_outgrown { self.steady_since } else { group.born };
@@ -287,39 +359,41 @@ impl Census {
         sites.into_iter().map(finish).collect()
     }
 
-    /// Each slot that is in use, with the number of its group.
+    /// The group of the block in a slot, unless that is free or garbage.
+    fn group_in(&self, slot: u32) -> Option<&Group> {
+        let number = Some(self.slots.get(slot as usize)?.group).filter(|number| *number != FREE)?;
+        Some(&self.groups[number as usize]).filter(|group| !group.is_garbage)
+    }
+
+    /// Each slot that is in use and is no garbage, with the number of its group.
     pub(super) fn slots(&self) -> impl Iterator<Item = (usize, u32)> {
         self.slots
             .iter()
             .map(|seen| seen.group)
             .enumerate()
-            .filter(|(_, group)| ![FREE, DISCARDED].contains(group))
+            .filter(|(slot, _)| self.group_in(*slot as u32).is_some())
     }
 
     pub(super) fn is_of_a_site_that_frees(&self, slot: u32) -> bool {
-        let group = self.slots.get(slot as usize).and_then(|seen| self.groups.get(seen.group as usize));
-        group.and_then(|group| self.sites.get(&group.key)).is_some_and(|site| !site.dead.is_empty())
+        let site = self.group_in(slot).and_then(|group| self.sites.get(&group.key));
+        site.is_some_and(|site| !site.dead.in_use.is_empty())
     }
 
     /// Whether any of these slots has a block that was made during the work, after this reading.
     pub(super) fn has_any_born_after(&self, slots: &[u32], reading: u32) -> bool {
-        let mut groups =
-            slots.iter().filter_map(|slot| self.groups.get(self.slots.get(*slot as usize)?.group as usize));
+        let mut groups = slots.iter().filter_map(|slot| self.group_in(*slot));
         groups.any(|group| group.born > reading.max(self.steady_since))
     }
 
-    /// Takes blocks out of their sites as if they had never been seen. A search that began after reading `examined` has
+    /// Moves blocks to the garbage of their sites. A search that began after reading `examined` has
     /// found them to be garbage. Only those of sites that have made blocks since reading `active_since` go, and the slots
     /// of the others are left in `slots`.
     pub(super) fn discard(&mut self, slots: &mut Vec<u32>, examined: u32, active_since: u32) {
         let (mut found, mut waiting) = (HashMap::new(), HashSet::default());
+        // For each site and reading of birth, the group of its garbage.
+        let mut garbage_groups = HashMap::new();
         slots.retain(|slot| {
-            let number = self.slots.get(*slot as usize).map_or(FREE, |seen| seen.group);
-            let group = self
-                .groups
-                .get(number as usize)
-                .filter(|group| number != FREE && group.born <= examined)
-                .copied();
+            let group = self.group_in(*slot).filter(|group| group.born <= examined).copied();
             let Some((group, site)) = group.and_then(|group| Some((group, self.sites.get(&group.key)?)))
             else {
                 return false;
@@ -329,7 +403,13 @@ impl Census {
                 return true;
             }
             let (bytes, youngest) = found.entry(group.key).or_insert((0, 0));
-            *bytes += self.leave_group(*slot as usize, DISCARDED).map_or(0, |(_, bytes, _)| bytes);
+            let number = self.slots[*slot as usize].group;
+            let garbage = *garbage_groups
+                .entry((group.key, group.born))
+                .or_insert_with(|| self.insert_group(Group { is_garbage: true, ..group.emptied() }));
+            let weight = self.leave_group(*slot as usize, garbage);
+            self.groups[garbage as usize].add(weight);
+            *bytes += weight.bytes;
             *youngest = group.born.max(*youngest);
             self.unused_groups.extend((self.groups[number as usize].blocks == 0).then_some(number));
             false
@@ -344,19 +424,36 @@ impl Census {
         }
     }
 
-    /// The bytes that have been found to be garbage.
-    pub fn garbage(&self) -> impl Iterator<Item = (Origin, u64)> {
-        self.sites.iter().map(|(key, site)| (key.origin, site.garbage.bytes)).filter(|(_, bytes)| *bytes > 0)
+    pub(super) fn large_blocks(&self) -> impl Iterator<Item = &Block> {
+        self.large.values().map(|large| &large.block)
     }
 
-    /// Each site's cohorts, without its garbage.
-    pub fn cohorts(&self) -> HashMap<Key, Vec<Cohort>> {
-        let mut sites = HashMap::from_iter(self.sites.iter().map(|(key, site)| (*key, site.dead.clone())));
-        for (_, &Group { key, born, bytes, blocks, .. }, _) in self.live() {
-            sites.entry(key).or_default().push(Cohort { born, died: None, bytes, blocks });
-        }
-        sites.iter_mut().for_each(|(key, cohorts)| self.sites[key].garbage.leave_out(cohorts));
+    /// What each site that is followed has in use.
+    pub(super) fn live_bytes(&self) -> HashMap<Key, u64> {
+        let mut sites = HashMap::new();
+        self.live().for_each(|(_, group, _)| *sites.entry(group.key).or_default() += group.bytes);
         sites
+    }
+
+    /// All that has been found to be garbage.
+    pub(super) fn garbage_bytes(&self) -> u64 {
+        self.sites.values().map(|site| site.garbage.bytes).sum()
+    }
+
+    /// The cohorts of each site that is followed, and those of all other sites on the host together.
+    pub fn cohorts(&self) -> (HashMap<Key, Cohorts>, Vec<Cohort>) {
+        let mut sites = HashMap::from_iter(self.sites.iter().map(|(key, site)| (*key, site.dead.clone())));
+        let mut others = self.dead_of_other_sites.clone();
+        for group in self.groups.iter().filter(|group| group.blocks > 0) {
+            match sites.get_mut(&group.key) {
+                Some(cohorts) => cohorts.push(group, None),
+                None => others.add(group, None),
+            }
+        }
+        for (key, Cohorts { in_use, garbage }) in &mut sites {
+            garbage.extend(self.sites[key].garbage.split_off(in_use));
+        }
+        (sites, others.0.into_values().collect())
     }
 
     /// The site, the birth and the weight of each live block of those sites.
@@ -365,7 +462,7 @@ impl Census {
             let Group { key, born, .. } = self.groups[group as usize];
             let seen_at = self.clock[born as usize];
             let birth = seen_at.saturating_sub((seen_at as u32).wrapping_sub(self.slots[slot].birth).into());
-            self.sites.contains_key(&key).then(|| (key, birth, self.weigh(slot).0))
+            self.sites.contains_key(&key).then(|| (key, birth, self.weigh(slot).bytes))
         })
     }
 }

@@ -1,6 +1,9 @@
 //! Whose code a frame is in: the user's, a library's, or plumbing.
 
-use std::path::Path;
+use std::collections::{BTreeMap, BTreeSet};
+use std::fs;
+use std::path::{Path, PathBuf};
+use std::sync::{Mutex, RwLock};
 
 use crate::evidence::Code;
 use crate::names;
@@ -29,8 +32,42 @@ const INSTALLED: [&str; 7] = [
     "/git/checkouts/",
 ];
 
+/// The files and folders that the user has said are their own code.
+static OWN_PATHS: RwLock<Vec<PathBuf>> = RwLock::new(Vec::new());
+/// For each folder that has been looked into, the files and folders that packages' metadata lists in it.
+static PACKAGED: Mutex<BTreeMap<PathBuf, BTreeSet<PathBuf>>> = Mutex::new(BTreeMap::new());
+
+#[cfg(feature = "cli")]
+pub(crate) fn declare_own(paths: Vec<PathBuf>) {
+    *OWN_PATHS.write().expect("nothing panics under the lock") = paths;
+}
+
+fn is_declared_own(file: &str) -> bool {
+    let own = OWN_PATHS.read().expect("nothing panics under the lock");
+    !own.is_empty() && fs::canonicalize(file).is_ok_and(|file| own.iter().any(|path| file.starts_with(path)))
+}
+
 fn is_installed(file: &str) -> bool {
-    INSTALLED.iter().any(|folder| file.contains(folder))
+    !is_declared_own(file)
+        && (INSTALLED.iter().any(|folder| file.contains(folder)) || is_packaged(Path::new(file)))
+}
+
+/// Wherever pip installs a package, it puts a list of its files beside it, in `NAME-VERSION.dist-info/RECORD`.
+fn is_packaged(file: &Path) -> bool {
+    let listed_in = |folder: &PathBuf| {
+        let entries = fs::read_dir(folder).into_iter().flatten().flatten().map(|entry| entry.path());
+        let metadata = entries.filter(|path| path.extension().is_some_and(|ending| ending == "dist-info"));
+        let records =
+            Vec::from_iter(metadata.filter_map(|path| fs::read_to_string(path.join("RECORD")).ok()));
+        let names =
+            records.iter().flat_map(|record| record.lines()).filter_map(|line| line.split(['/', ',']).next());
+        names.map(|name| folder.join(name)).collect()
+    };
+    let mut known = PACKAGED.lock().expect("nothing panics under the lock");
+    let mut inner_and_folder = file.ancestors().zip(file.ancestors().skip(1));
+    file.is_absolute()
+        && inner_and_folder
+            .any(|(inner, folder)| known.entry(folder.into()).or_insert_with_key(listed_in).contains(inner))
 }
 
 /// Native code is the user's if its source is on this machine, outside any package.
@@ -53,9 +90,9 @@ pub(super) fn of_python(function: &str, file: &str) -> Code {
         Path::new(file).parent().is_some_and(|folder| folder.ends_with("bin")) && !file.ends_with(".py");
     match (function, file) {
         // The interpreter puts a frame of its own wherever C calls Python.
-        ("<shim>" | "<interpreter trampoline>", _) => Code::Plumbing,
+        ("<shim>" | "<interpreter trampoline>", _) | ("__init__", "__init__") => Code::Plumbing,
         _ if file.starts_with("<frozen importlib") => Code::Plumbing,
-        (_, "<stdin>") => Code::Own,
+        _ if file == "<stdin>" || file.starts_with("<ipython-input-") || is_declared_own(file) => Code::Own,
         _ if file.starts_with('<') || is_installed(file) || is_launcher => Code::Library,
         _ => Code::Own,
     }
@@ -70,6 +107,18 @@ pub(super) fn starts_a_thread(function: &str) -> bool {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn a_package_is_told_by_its_metadata_in_any_folder() {
+        let folder = tempfile::tempdir().unwrap();
+        fs::create_dir(folder.path().join("six-1.0.dist-info")).unwrap();
+        fs::write(folder.path().join("six-1.0.dist-info/RECORD"), "six.py,sha256=x,9\nlib/a.py,,\n").unwrap();
+        let code = |file: &str| of_python("f", folder.path().join(file).to_str().unwrap());
+        assert_eq!(
+            ["six.py", "lib/deep/b.py", "app.py"].map(code),
+            [Code::Library, Code::Library, Code::Own]
+        );
+    }
 
     #[test]
     fn the_users_code_is_told_from_packages_and_plumbing() {
@@ -95,6 +144,7 @@ mod tests {
             ("forward", "/app/.venv/lib/python3.12/site-packages/torch/nn/linear.py", Code::Library),
             ("<module>", "/app/.venv/bin/uvicorn", Code::Library),
             ("__init__", "<string>", Code::Library),
+            ("__init__", "__init__", Code::Plumbing),
             ("_find_and_load", "<frozen importlib._bootstrap>", Code::Plumbing),
         ] {
             assert_eq!(of_python(function, file), code, "{file}");

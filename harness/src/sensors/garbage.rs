@@ -4,7 +4,7 @@
 //! and the site goes on making more.
 
 use crate::evidence::Cohort;
-use crate::thresholds::{GARBAGE_REACH, LEAST_SURVIVING_COHORTS};
+use crate::thresholds::{GARBAGE_REACH, LEAST_READINGS};
 
 #[derive(Default)]
 pub(super) struct Garbage {
@@ -34,18 +34,17 @@ impl Garbage {
     }
 
     /// Of the blocks that were too young to tell or have been freed, as many count as survived among the older ones.
-    pub fn leave_out(&self, cohorts: &mut Vec<Cohort>) {
+    /// The rest are taken out of `cohorts` and returned.
+    pub fn split_off(&self, cohorts: &mut Vec<Cohort>) -> Vec<Cohort> {
+        let mut garbage = Vec::new();
         if self.bytes == 0 {
-            return;
+            return garbage;
         }
         let is_told = |cohort: &Cohort| cohort.died.is_none() && cohort.born < self.first_untold;
         let survivors = || cohorts.iter().filter(|cohort| is_told(cohort) && cohort.born > 0);
         let kept: u64 = survivors().map(|cohort| cohort.bytes).sum();
-        let share = if survivors().count() < LEAST_SURVIVING_COHORTS {
-            0.0
-        } else {
-            kept as f64 / (kept + self.bytes) as f64
-        };
+        let share =
+            if survivors().count() < LEAST_READINGS { 0.0 } else { kept as f64 / (kept + self.bytes) as f64 };
         // A little garbage says little of much that follows it.
         let untold: u64 = cohorts
             .iter()
@@ -54,10 +53,20 @@ impl Garbage {
             .sum();
         let share = f64::max(share, 1.0 - (GARBAGE_REACH * self.bytes) as f64 / untold as f64);
         for cohort in cohorts.iter_mut().filter(|cohort| !is_told(cohort)) {
-            [cohort.bytes, cohort.blocks] =
-                [cohort.bytes, cohort.blocks].map(|all| (all as f64 * share).ceil() as u64);
+            let take = |all: &mut u64| {
+                let taken = *all - (*all as f64 * share).ceil() as u64;
+                *all -= taken;
+                taken
+            };
+            garbage.push(Cohort {
+                bytes: take(&mut cohort.bytes),
+                blocks: take(&mut cohort.blocks),
+                untouched_bytes: take(&mut cohort.untouched_bytes),
+                ..*cohort
+            });
         }
         cohorts.retain(|cohort| cohort.blocks > 0);
+        garbage
     }
 }
 
@@ -66,10 +75,10 @@ mod tests {
     use super::*;
 
     fn left(survivors: std::ops::Range<u32>, garbage: u64) -> Vec<u64> {
-        let cohort = |born, bytes| Cohort { born, died: None, bytes, blocks: 1 };
+        let cohort = |born, bytes| Cohort { born, bytes, blocks: 1, ..Cohort::default() };
         let mut cohorts =
             Vec::from_iter(survivors.map(|born| cohort(born, 10)).chain([cohort(5, 100), cohort(6, 100)]));
-        Garbage { bytes: garbage, first_untold: 5, last_found: 5 }.leave_out(&mut cohorts);
+        Garbage { bytes: garbage, first_untold: 5, last_found: 5 }.split_off(&mut cohorts);
         cohorts.iter().map(|cohort| cohort.bytes).collect()
     }
 

@@ -2,7 +2,9 @@
 
 pub(crate) mod calls;
 pub(crate) mod census;
-mod code;
+pub(crate) mod code;
+#[cfg(feature = "cli")]
+pub(crate) mod copied_pages;
 mod garbage;
 pub(crate) mod glibc;
 #[cfg(feature = "cli")]

@@ -6,7 +6,7 @@ use std::io;
 use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 
-use procfs::process::{MemoryMaps, Stat};
+use procfs::process::{MemoryMaps, Schedstat, Stat};
 use procfs::{FromBufRead, FromRead};
 
 use crate::evidence::Quantity;
@@ -103,6 +103,16 @@ impl Process {
                 && libc::clock_gettime(clock, &mut time) == 0
         };
         is_read.then_some(time.tv_sec as f64 + time.tv_nsec as f64 / 1e9)
+    }
+
+    /// How long its main thread has been ready to run and has had to wait. Not every kernel counts it.
+    pub fn delayed_seconds(&self) -> Option<f64> {
+        Some(Schedstat::from_file(self.path("schedstat")).ok()?.run_delay as f64 / 1e9)
+    }
+
+    /// The faults that needed no disk, which include each copy of a page that was shared.
+    pub fn minor_faults(&self) -> Option<u64> {
+        Some(Stat::from_file(self.path("stat")).ok()?.minflt)
     }
 
     pub fn entries(&self, folder: &str) -> Vec<PathBuf> {

@@ -7,12 +7,12 @@ use plateau_tracer::Table;
 use plateau_tracer::table::Origin;
 
 use super::calls::Calls;
-use super::census::{Census, Count, Key};
+use super::census::{Census, Cohorts, Count};
 use super::holders::{Heap, Holders, Moment};
 use super::mappings::Mappings;
 use super::process::{Process, Status};
 use super::symbols::Resolver;
-use crate::evidence::{Gauge, Quantity, Reading, Record, Site, StackId};
+use crate::evidence::{Footprint, Gauge, Quantity, Reading, Record, Site, StackId};
 use crate::thresholds::novelty;
 use crate::units::size;
 
@@ -56,6 +56,7 @@ impl Recorder {
             || known_frames - before <= novelty(known_frames);
         let count = self.census.take(table, mappings, is_steady);
         self.holders.wait(&mut self.census, Duration::ZERO);
+        self.holders.read_lengths(&self.census);
         for (key, &(touched, bytes)) in &count.touched {
             let of = Of::Site(key.origin);
             if touched != 0 || self.gauges.contains_key(&(Quantity::Touched, of.clone())) {
@@ -64,6 +65,14 @@ impl Recorder {
             }
         }
         count
+    }
+
+    pub fn set_footprint(&mut self, footprint: Footprint) {
+        self.readings.last_mut().expect("a reading has begun").footprint = footprint;
+    }
+
+    pub fn census(&self) -> &Census {
+        &self.census
     }
 
     /// Adds to a gauge's value at the current reading. It is 0 at any reading that does not.
@@ -109,10 +118,6 @@ impl Recorder {
         self.holders.wait(&mut self.census, Duration::MAX);
     }
 
-    pub fn garbage(&self) -> impl Iterator<Item = (Origin, u64)> {
-        self.census.garbage()
-    }
-
     /// Without a resolver there are no sites, and no gauges of sites.
     pub fn record(&self, mut resolver: Option<Resolver>, calls: &Calls) -> Record {
         let gauge = |((_, of), gauge): (&(Quantity, Of), &Gauge)| {
@@ -125,23 +130,29 @@ impl Recorder {
         };
         let mut gauges = Vec::from_iter(self.gauges.iter().filter_map(gauge));
         gauges.sort_by(|a, b| (a.quantity, a.stack, &a.object).cmp(&(b.quantity, b.stack, &b.object)));
-        let mut sites = resolver.map_or(Vec::new(), |mut resolver| {
-            let mut births = calls.births(self.census.births());
-            let site = |(key, cohorts): (Key, _)| {
-                let (stack, is_of_a_thread) = resolver.stack(key.origin);
-                Site {
-                    stack,
-                    is_mapping: key.is_mapping,
-                    gpu: key.gpu,
-                    is_of_a_thread,
-                    cohorts,
-                    births: births.remove(&key).unwrap_or_default(),
-                    holding: self.holders.of(key, &mut resolver),
-                }
-            };
-            self.census.cohorts().into_iter().map(site).collect()
-        });
-        sites.sort_by_key(|site| site.stack);
-        Record { readings: self.readings.clone(), sites, gauges, ..Record::default() }
+        let mut record = Record { readings: self.readings.clone(), gauges, ..Record::default() };
+        let Some(mut resolver) = resolver else { return record };
+        let ((cohorts, other_blocks), mut births) =
+            (self.census.cohorts(), calls.births(self.census.births()));
+        for (key, Cohorts { in_use, garbage }) in cohorts {
+            let (stack, is_of_a_thread) = resolver.stack(key.origin);
+            record.sites.push(Site {
+                stack,
+                is_mapping: key.is_mapping,
+                gpu: key.gpu,
+                is_of_a_thread,
+                cohorts: in_use,
+                garbage,
+                births: births.remove(&key).unwrap_or_default(),
+                ..self.holders.site(key, &mut resolver)
+            });
+        }
+        record.sites.sort_by_key(|site| site.stack);
+        Record {
+            other_blocks,
+            holders: self.holders.all(&mut resolver),
+            no_search: self.holders.failure,
+            ..record
+        }
     }
 }

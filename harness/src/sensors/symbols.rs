@@ -76,6 +76,17 @@ impl Resolver<'_> {
         *self.resolved.stacks.entry(origin).or_insert((stacks.add(frames), is_of_a_thread))
     }
 
+    /// The innermost line of the user's code that was running under `function` when a block was made, or else that
+    /// function's own line. `None` if the function was not running.
+    pub fn line_within(&mut self, origin: Origin, function: &str) -> Option<String> {
+        let (stack, stacks) = (self.stack(origin).0, &self.symbols.stacks);
+        let frames = Vec::from_iter(stacks.shown(stack).into_iter().map(|frame| stacks.frame(frame)));
+        let outer = frames.iter().position(|frame| frame.function.rsplit('.').next() == Some(function))?;
+        let frame = frames[..outer].iter().find(|frame| frame.code == Code::Own).unwrap_or(&frames[outer]);
+        let (file, line) = frame.source.as_ref()?;
+        Some(format!("{}:{line}", file.rsplit('/').next()?))
+    }
+
     /// A block, by the line that allocated it.
     pub fn line(&mut self, origin: Origin) -> Option<String> {
         let (stack, stacks) = (self.stack(origin).0, &self.symbols.stacks);

@@ -62,7 +62,11 @@ impl<S: Subject + 'static> Planted<S> {
                 Cause::AllocatorRetention => Fault::AllocatorRetention,
                 // SAFETY: the mapping is only read, and models are never changed in place.
                 Cause::PageCache => Fault::PageCache(unsafe { Mmap::map(&File::open(model)?) }?),
-                Cause::FailingRequests | Cause::GpuLeak => {
+                Cause::FailingRequests
+                | Cause::GpuLeak
+                | Cause::Kept
+                | Cause::Garbage
+                | Cause::CopyOnWrite => {
                     Err("only a cause of growth in this process's memory can be planted")?
                 }
             })

@@ -47,7 +47,10 @@ pub(super) struct Investigation<'a> {
 impl Investigation<'_> {
     /// Without a deadline, the load that was asked for is still to be run, and the budget starts after it.
     pub fn run(&mut self, lab: &mut dyn Lab, mut deadline: Option<Instant>) -> Result<(), Halt> {
-        let scope = self.hunt.scope(self.horizon, self.workloads);
+        // A load that is none of the harness's workloads can only be observed.
+        let first =
+            if self.evidence.workloads.is_empty() { Experiment::Observed } else { Experiment::NewInputs };
+        let scope = self.hunt.scope(self.horizon, first, self.workloads);
         let (mut start, mut is_running) = (Instant::now(), false);
         loop {
             let left = deadline
@@ -59,7 +62,7 @@ impl Investigation<'_> {
                 Some(Step::Begin { workload, experiment, rounds }) => {
                     lab.begin(&self.workloads[workload], experiment)?;
                     let trial = Trial {
-                        workload: Some(workload),
+                        workload: (experiment != Experiment::Observed).then_some(workload),
                         experiment,
                         work: Work::default(),
                         seconds: 0.0,

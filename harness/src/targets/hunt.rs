@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
-use crate::evidence::{Evidence, InconclusiveReason};
+use crate::evidence::{Evidence, Experiment, InconclusiveReason};
 use crate::halt::{Guard, Halt};
 use crate::investigate::Scope;
 use crate::judge::{Settings, judge};
@@ -67,9 +67,10 @@ impl Hunt {
         Guard { interrupt: self.interrupt.clone(), max_rss: self.max_rss.unwrap_or(default) }
     }
 
-    pub(super) fn scope(&self, horizon: Horizon, workloads: &[Workload]) -> Scope {
+    pub(super) fn scope(&self, horizon: Horizon, experiment: Experiment, workloads: &[Workload]) -> Scope {
         Scope {
             horizon,
+            experiment,
             new_rounds: workloads.iter().map(|workload| workload.new_rounds() as u64).collect(),
             rounds: self.rounds as u64,
             budget_seconds: self.budget.as_secs_f64(),
@@ -80,7 +81,11 @@ impl Hunt {
     }
 
     pub(super) fn settings(&self) -> Settings {
-        Settings { tolerance: self.tolerance, cache_limit: self.cache_limit }
+        Settings {
+            tolerance: self.tolerance,
+            cache_limit: self.cache_limit,
+            memory_bytes: available_memory(),
+        }
     }
 
     /// Judges the evidence, and puts the judgement into the report.

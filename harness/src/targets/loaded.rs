@@ -8,16 +8,16 @@ use anyhow::{Result, bail, ensure};
 
 use super::activity::{Activity, Rounds};
 use super::address::Address;
-use super::driven::next_reading;
+use super::driven::{Investigation, Lab};
 use super::hunt::Hunt;
 use super::progress::Ticker;
-use crate::evidence::{Evidence, Experiment, InconclusiveReason, Sample, Trial, Work};
+use crate::evidence::{Evidence, Experiment, InconclusiveReason, Record, Sample, Stacks, Work};
 use crate::halt::{Guard, Halt};
-use crate::investigate::wants_more_load;
 use crate::judge::{Verdict, judge};
 use crate::process::{End, Guarded, POLL, Program, SETTLING, START_UP, Target};
 use crate::report::{Provenance, Report, Run};
-use crate::thresholds::SERVER_HORIZON;
+use crate::thresholds::LOAD_HORIZON;
+use crate::workload::{Round, Workload};
 
 /// The least time that the program is watched with no load, to see what it does by itself.
 const IDLE_TIME: Duration = Duration::from_millis(500);
@@ -26,21 +26,25 @@ const FIRST_ANSWER: Duration = Duration::from_secs(20);
 
 struct Loaded<'a> {
     load: &'a OsStr,
+    /// How many requests a round has, or 0 if the user has not said.
+    requests: u64,
     address: Option<&'a Address>,
     hunt: &'a Hunt,
     target: Target,
     is_started_here: bool,
     guard: Guard,
     ticker: Ticker,
+    start: Instant,
+    loads: Rounds,
     run: Run,
     report: Report,
-    evidence: Evidence,
 }
 
 pub(crate) fn watch(
     program: &Program,
     address: Option<&Address>,
     load: &OsStr,
+    requests: u64,
     hunt: &Hunt,
 ) -> Result<Report> {
     let is_started_here = matches!(program, Program::Command(..));
@@ -52,20 +56,30 @@ pub(crate) fn watch(
     }
     let target = Target::open(program, false)?;
     let guard = hunt.guard(target.tree().totals().status.rss_bytes);
-    let (run, evidence) = Default::default();
-    let (ticker, report) = (Ticker::new(true), Report::new(Provenance::here()));
-    let mut loaded =
-        Loaded { load, address, hunt, target, is_started_here, guard, ticker, run, report, evidence };
+    let mut loaded = Loaded {
+        load,
+        requests,
+        address,
+        hunt,
+        target,
+        is_started_here,
+        guard,
+        ticker: Ticker::new(true),
+        start: Instant::now(),
+        loads: Rounds::default(),
+        run: Run::default(),
+        report: Report::new(Provenance::here()),
+    };
+    let mut evidence = Evidence::default();
     let outcome = match loaded.warm_up() {
-        Ok(Ok(())) => loaded.rounds(),
+        Ok(Ok(())) => loaded.investigate(&mut evidence),
         Ok(Err(how)) => bail!("the command of --load failed: {how}"),
         Err(halt) if matches!(loaded.target.end(), Some(End::NotStarted(_))) => bail!("{halt}"),
         Err(halt) => Err(halt),
     };
-    loaded.gather();
     loaded.target.stop();
 
-    let Loaded { target, run, mut report, evidence, .. } = loaded;
+    let Loaded { target, run, mut report, .. } = loaded;
     (report.notes, report.runs) = (target.tree().notes(), vec![run]);
     report.tracer_bytes = target.tree().peak_table_bytes;
     hunt.conclude(&mut report, evidence, outcome.err());
@@ -148,42 +162,22 @@ impl Loaded<'_> {
         }
     }
 
-    fn rounds(&mut self) -> Result<(), Halt> {
-        self.target.tree().start_afresh();
-        self.run.start_bytes = self.target.tree().totals().sample().level();
-        let (start, scope, mut due) = (Instant::now(), self.hunt.scope(SERVER_HORIZON, &[]), 1);
-        let (mut loads, mut verdict) = (Rounds::default(), Verdict::Clean);
-        for rounds in 1.. {
-            (self.run.work, self.run.seconds) =
-                (Work { rounds, ..Work::default() }, start.elapsed().as_secs_f64());
-            if rounds >= due {
-                due = next_reading(rounds);
-                self.read();
-                let is_soaking = self.hunt.duration.is_some_and(|duration| start.elapsed() < duration);
-                let judgement = judge(&self.evidence, self.hunt.settings());
-                verdict = judgement.verdict;
-                if !is_soaking && !wants_more_load(&scope, &self.evidence.trials[0], &judgement) {
-                    break;
-                }
-            }
-            let (outcome, activity) = self.measure(Self::run_load);
-            loads.add(activity);
-            if let (End::Failure(how) | End::NotStarted(how), _) = outcome? {
-                self.ticker.say(&self.target.last_lines());
-                return Err(Halt::Failed(format!("the load failed in round {}: {how}", rounds + 1)));
-            }
-        }
-        // A leak needs no proof that the load arrived.
-        let outcome = if verdict == Verdict::Leak { Ok(()) } else { self.compare_with_rest(&loads) };
+    fn investigate(&mut self, evidence: &mut Evidence) -> Result<(), Halt> {
+        let (hunt, workloads) = (self.hunt, std::slice::from_ref(&self.hunt.workload));
+        Investigation { hunt, workloads, horizon: LOAD_HORIZON, evidence }.run(self, None)?;
         let elsewhere = self.address.filter(|address| !self.target.tree().listens_on(address.port()));
-        self.evidence
+        evidence
             .reasons
             .extend(elsewhere.map(|address| InconclusiveReason::OtherServer(address.to_string())));
-        outcome
+        // A leak needs no proof that the load arrived.
+        if judge(evidence, hunt.settings()).verdict != Verdict::Leak && !self.is_busier_than_at_rest()? {
+            evidence.reasons.push(InconclusiveReason::IdleUnderLoad);
+        }
+        Ok(())
     }
 
-    fn compare_with_rest(&mut self, loads: &Rounds) -> Result<(), Halt> {
-        let end = Instant::now() + loads.rest().max(IDLE_TIME);
+    fn is_busier_than_at_rest(&mut self) -> Result<bool, Halt> {
+        let end = Instant::now() + self.loads.rest().max(IDLE_TIME);
         let (outcome, rest) = self.measure(|this| {
             while Instant::now() < end {
                 this.ticker.show(format_args!("watching the program without the load"));
@@ -191,10 +185,31 @@ impl Loaded<'_> {
             }
             Ok(())
         });
-        self.evidence
-            .reasons
-            .extend((!loads.are_busier_than(rest)).then_some(InconclusiveReason::IdleUnderLoad));
-        outcome
+        outcome.map(|()| self.loads.are_busier_than(rest))
+    }
+}
+
+impl Lab for Loaded<'_> {
+    fn begin(&mut self, _: &Workload, _: Experiment) -> Result<(), Halt> {
+        self.target.tree().start_afresh();
+        (self.run.start_bytes, self.start) = (self.target.tree().totals().sample().level(), Instant::now());
+        Ok(())
+    }
+
+    /// The first round is the warm-up, which has been run already.
+    fn round(&mut self, _: Round) -> Result<(), Halt> {
+        let rounds = self.run.work.rounds + 1;
+        if rounds > 1 {
+            let (outcome, activity) = self.measure(Self::run_load);
+            self.loads.add(activity);
+            if let (End::Failure(how) | End::NotStarted(how), _) = outcome? {
+                self.ticker.say(&self.target.last_lines());
+                return Err(Halt::Failed(format!("the load failed in round {rounds}: {how}")));
+            }
+        }
+        self.run.work = Work { rounds, requests: rounds * self.requests, ..Work::default() };
+        self.run.seconds = self.start.elapsed().as_secs_f64();
+        Ok(())
     }
 
     fn read(&mut self) {
@@ -209,19 +224,11 @@ impl Loaded<'_> {
         });
         rounds.push(end);
         self.report.ledger = self.target.tree().ledger();
-        self.gather();
     }
 
-    fn gather(&mut self) {
-        let (mut tree, Run { work, seconds, .. }) = (self.target.tree(), &self.run);
+    fn records(&mut self) -> (Work, Vec<Record>, Stacks) {
+        let mut tree = self.target.tree();
         tree.find_holders();
-        let trial = Trial {
-            workload: None,
-            experiment: Experiment::Observed,
-            work: *work,
-            seconds: *seconds,
-            records: tree.records(),
-        };
-        (self.evidence.trials, self.evidence.stacks) = (vec![trial], tree.symbols.stacks.snapshot());
+        (self.run.work, tree.records(), tree.symbols.stacks.snapshot())
     }
 }

@@ -158,12 +158,8 @@ fn garbage(graph: &Graph, search: &Search) -> impl Iterator<Item = (NodeId, Fate
     }
 
     // A weak reference is usually dropped with what it refers to.
-    let referent = |node: NodeId| {
-        graph.kind(node).filter(|kind| kind.shape == Shape::Weak)?;
-        graph.target(graph.python?.referent(&graph.object(node)?))
-    };
     let is_garbage = |node: NodeId| fates.fates[node as usize] == Fate::Garbage;
-    let weak = Vec::from_iter(graph.all().filter(|node| referent(*node).is_some_and(is_garbage)));
+    let weak = Vec::from_iter(graph.all().filter(|node| graph.referent(*node).is_some_and(is_garbage)));
     weak.into_iter().for_each(|node| fates.fates[node as usize] = Fate::Garbage);
     graph.all().zip(fates.fates).filter(|(_, fate)| matches!(fate, Fate::Garbage | Fate::Unowned))
 }

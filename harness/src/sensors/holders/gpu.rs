@@ -4,7 +4,7 @@ use foldhash::HashMap;
 use plateau_tracer::table::{Origin, Stacks};
 
 const LIBRARIES: [&str; 2] = ["/libcuda.so", "/libc10_cuda"];
-/// Their blocks come from `malloc`, or from `new` by path of the standard library.
+/// Their blocks come from `malloc`, or from `new` by way of the standard library.
 const INNERMOST_FRAMES: usize = 2;
 
 pub(super) fn is_an_allocator(library: &str) -> bool {

@@ -143,6 +143,12 @@ impl<'a> Graph<'a> {
         self.containing(word).filter(|node| self.is_kept_by(*node, word))
     }
 
+    /// What a weak reference refers to. `None` for any other node.
+    pub fn referent(&self, node: NodeId) -> Option<NodeId> {
+        self.kind(node).filter(|kind| kind.shape == Shape::Weak)?;
+        self.target(self.python?.referent(&self.object(node)?))
+    }
+
     #[inline]
     fn is_kept_by(&self, node: NodeId, word: usize) -> bool {
         self.python

@@ -8,7 +8,7 @@ use plateau_tracer::table::Origin;
 use super::frames::Variable;
 use super::graph::Graph;
 use super::nodes::{NodeId, Role};
-use super::python::{Object, Python, Shape};
+use super::python::{Object, Python, Shape, is_interpreter};
 use super::roots::Root;
 use crate::sensors::symbols;
 
@@ -76,6 +76,7 @@ impl<'a> Namer<'a> {
         let (first, is_a_node) = match root {
             Root::Subject => ("the subject".into(), false),
             Root::Module { name: module, .. } => {
+                let module = if module == "__main__" { "the main module" } else { module };
                 let name = path.get(1).and_then(|next| self.attribute(path[0], *next));
                 (
                     name.map_or(format!("the globals of {module}"), |name| {
@@ -125,8 +126,16 @@ impl<'a> Namer<'a> {
         match steps.iter().rposition(is_local).filter(|_| is_native) {
             // A stack holds Python's objects only in passing, so their real holder was missed.
             None if matches!(root, Root::Stack) && last_object.is_some() => Vec::new(),
+            // So it was if only the interpreter's own state leads to them, since that leads to everything.
+            None if self.library_of(root).is_some_and(is_interpreter) => Vec::new(),
             first => steps.split_off(first.unwrap_or(0)),
         }
+    }
+
+    /// The file of the program or library that has a root among its globals.
+    pub fn library_of(&self, root: &Root) -> Option<&'a str> {
+        let Root::Global(addresses) = root else { return None };
+        self.graph.memory.mappings.library_of_global(addresses[0])
     }
 
     fn step(&mut self, before: &[NodeId], node: NodeId, is_last: bool) -> Vec<Step> {
@@ -143,7 +152,8 @@ impl<'a> Namer<'a> {
             && back(0)
                 .and_then(|function| python.field(&function, "__closure__"))
                 .is_some_and(|field| python.memory.word(field) == object.address);
-        if !is_last && (is_namespace(back(0), object) || is_closure) {
+        if !is_last && (is_namespace(back(0), object) || is_closure || object.kind.shape == Shape::CacheLink)
+        {
             return Vec::new();
         }
         let kind = type_name(python, &object);

@@ -160,7 +160,7 @@ impl Nodes {
         self.found.range(address..).next().map(|(start, _)| *start)
     }
 
-    /// What was only guessed to be there gives path. Anything else that overlaps shows one of the two to be no block.
+    /// What was only guessed to be there gives way. Anything else that overlaps shows one of the two to be no block.
     pub fn add_found(&mut self, addresses: Range<usize>, role: Role) -> Option<NodeId> {
         let inside = Vec::from_iter(self.found.range(addresses.clone()).map(|(start, node)| (*start, *node)));
         inside.iter().all(|(_, node)| matches!(self.role(*node), Role::Guess(_))).then_some(())?;

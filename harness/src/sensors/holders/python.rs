@@ -59,7 +59,39 @@ pub(super) enum Shape {
     Code,
     Function,
     Cell,
+    /// An entry of an `lru_cache`, in its list by age.
+    CacheLink,
     Other,
+}
+
+/// The types whose length or cap can be read, and tasks. Any subclass counts as its base.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(super) enum Collection {
+    List,
+    Dict,
+    Set,
+    Deque,
+    FunctionCache,
+    /// These two are classes in Python, so another class may have the same name. Their attributes tell.
+    Cachetools,
+    Queue,
+    Task,
+}
+
+impl Collection {
+    fn named(type_name: &str) -> Option<Self> {
+        Some(match type_name {
+            "list" => Self::List,
+            "dict" => Self::Dict,
+            "set" => Self::Set,
+            "collections.deque" => Self::Deque,
+            "functools._lru_cache_wrapper" => Self::FunctionCache,
+            "Cache" => Self::Cachetools,
+            "Queue" => Self::Queue,
+            "_asyncio.Task" => Self::Task,
+            _ => return None,
+        })
+    }
 }
 
 pub(super) struct Type {
@@ -72,6 +104,7 @@ pub(super) struct Type {
     /// Whether it has fields of an extension's, among which may be padding and borrowed pointers.
     pub is_foreign: bool,
     pub is_of_ctypes: bool,
+    pub collection: Option<Collection>,
     flags: usize,
     basic_size: usize,
     item_size: usize,
@@ -222,8 +255,12 @@ impl<'a> Python<'a> {
             header: self.header(flags),
             is_foreign: self.bases(address).any(is_foreign),
             is_of_ctypes: self.bases(address).any(|base| name(base) == "_ctypes._CData"),
+            collection: self.bases(address).find_map(|base| Collection::named(&name(base))),
             name: name(address),
-            shape: self.bases(address).filter(is_built_in).find_map(shape).unwrap_or(Shape::Other),
+            shape: match name(address).as_str() {
+                "functools._lru_list_elem" => Shape::CacheLink,
+                _ => self.bases(address).filter(is_built_in).find_map(shape).unwrap_or(Shape::Other),
+            },
             flags,
             basic_size: self.word(address + TP_BASIC_SIZE).min(MAX_ITEMS),
             item_size: self.word(address + TP_ITEM_SIZE).min(WORD),
@@ -310,6 +347,8 @@ impl<'a> Python<'a> {
             Shape::Code => [before, body.start..body.end.min(address + kind.basic_size), 0..0],
             // Its referent is at 16, its callback at 24, and its neighbours in the referent's list at 40 and 48.
             Shape::Weak => [before, address + 24..address + 32, address + 56..body.end],
+            // Its neighbours come first. One stale pointer to an entry would otherwise lead to them all.
+            Shape::CacheLink => [before, address + 32..body.end, 0..0],
             _ => [before, body, 0..0],
         }
     }
@@ -426,7 +465,27 @@ impl<'a> Python<'a> {
             .map(|(_, offset)| object.address + offset)
     }
 
-    /// The value of a dict at a key that is text.
+    /// An instance's attribute, whether or not it has a dict for them.
+    pub fn attribute(&self, instance: &Object, name: &str) -> Option<Object<'_>> {
+        let in_dict = || self.get(&self.object_at(self.namespace(instance))?, name);
+        self.object_at(self.get(instance, name).or_else(in_dict)?)
+    }
+
+    /// The value of an `int` that is positive and below 2⁶⁰. Its digits have 30 bits each.
+    pub fn positive_integer(&self, Object { address, kind }: &Object) -> Option<u64> {
+        let head = self.word(address + SIZE);
+        // Since 3.12 the low bits of the number of digits are a sign, and 0 is positive.
+        let digits = if self.minor >= 12 { (head & 3 == 0).then_some(head >> 3)? } else { head };
+        let word = self.word(address + SIZE + WORD) as u64;
+        let (low, high) = (word & u64::from(u32::MAX), word >> 32);
+        (kind.name == "int" && (1..=2).contains(&digits)).then_some(if digits == 1 {
+            low
+        } else {
+            low | high << 30
+        })
+    }
+
+    /// The value of a dict at a key that is text, or of an attribute that an instance keeps without a dict.
     pub fn get(&self, dict: &Object, name: &str) -> Option<usize> {
         let mut found = None;
         self.entries(dict, |key, value| {

@@ -16,6 +16,9 @@ pub(super) const DOUBT: u32 = 1 << 24;
 /// Native code often knows a Python object without owning it, as a table of wrappers does. So a path that comes
 /// back from it loses to any root of Python's.
 pub(super) const BORROWED: u32 = 1000;
+/// A path through a container with a cap loses to any other from Python's roots, since that other is what would keep the
+/// object for good.
+pub(super) const CAPPED: u32 = 700;
 /// The storage of the main thread's thread-locals is within this distance of its descriptor.
 const THREAD_LOCAL_BYTES: usize = 256 << 10;
 
@@ -132,19 +135,22 @@ pub(super) fn of_python(graph: &Graph) -> Vec<(NodeId, Root)> {
         };
         let namespace = graph.target(python.namespace(&module))?;
         let text = |name| python.text(python.get(&graph.object(namespace)?, name)?);
+        // A script loses its `__file__` when it has run to its end.
+        let of_loader = || {
+            let loader = python.object_at(python.get(&graph.object(namespace)?, "__loader__")?)?;
+            python.text(python.attribute(&loader, "path")?.address)
+        };
+        let file = text("__file__").or_else(of_loader);
         let own_file =
-            text("__file__").filter(|file| code::of_python("", file) == Code::Own && file.ends_with(".py"));
+            file.clone().filter(|file| code::of_python("", file) == Code::Own && file.ends_with(".py"));
         let name = own_file
             .as_deref()
             .and_then(|file| file.rsplit('/').next())
             .filter(|name| *name != "__init__.py");
-        Some((
-            namespace,
-            Root::Module {
-                name: name.map(String::from).or_else(|| text("__name__"))?,
-                is_own: own_file.is_some(),
-            },
-        ))
+        let name = name.map(String::from).or_else(|| text("__name__"))?;
+        // A notebook's variables, and those of `python -c`, are in a module with no file.
+        let is_own = own_file.is_some() || name == "__main__" && file.is_none();
+        Some((namespace, Root::Module { name, is_own }))
     };
     graph.all().filter_map(root).collect()
 }

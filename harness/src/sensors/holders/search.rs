@@ -8,7 +8,7 @@ use foldhash::HashMap;
 use super::graph::Graph;
 use super::nodes::{NodeId, Role};
 use super::python::Shape;
-use super::roots::{self, BORROWED, DOUBT, Places, Root};
+use super::roots::{self, BORROWED, CAPPED, DOUBT, Places, Root};
 use crate::evidence::MappingKind;
 
 /// In place of the node that a path comes from.
@@ -108,16 +108,35 @@ impl Search {
                 let may_borrow =
                     is_unchecked(node) && (from == ROOT || is_unchecked(from) || !is_native(node));
                 // Before 3.11, code keeps a dead frame that still points to its last caller.
-                let is_code = graph.kind(node).is_some_and(|kind| kind.shape == Shape::Code);
+                let shape = graph.kind(node).map(|kind| kind.shape);
+                let is_code = shape == Some(Shape::Code);
+                let has_cap = graph
+                    .python
+                    .zip(graph.object(node))
+                    .is_some_and(|(python, object)| python.has_cap(&object));
                 // Frames that have returned are still there, beyond those that run.
                 let may_be_stale = is_unchecked(node) || graph.role(node) == Role::Frames;
                 for &next in graph.edges(node) {
                     if self.is_reached(next) || may_be_stale && self.is_accounted_for[next as usize] {
                         continue;
                     }
-                    let step = if may_borrow && graph.kind(next).is_some() || is_code { BORROWED } else { 1 };
+                    let next_shape = graph.kind(next).map(|kind| kind.shape);
+                    // A class holds its attributes in its dict, so a pointer straight to an instance is a stale one.
+                    let is_stale = shape == Some(Shape::Type) && next_shape == Some(Shape::Other);
+                    let step = match () {
+                        _ if is_stale => DOUBT,
+                        _ if may_borrow && next_shape.is_some() || is_code => BORROWED,
+                        _ if has_cap => CAPPED,
+                        // A module is a root itself, and its globals are not those of whoever imports it.
+                        _ if shape == Some(Shape::Module) => CAPPED,
+                        _ => 1,
+                    };
                     if step > 1 || toll(next) > 0 {
-                        levels.entry(after(step).max(toll(next))).or_default().offers.push((next, node));
+                        levels
+                            .entry(if is_stale { DOUBT } else { after(step).max(toll(next)) })
+                            .or_default()
+                            .offers
+                            .push((next, node));
                     } else if self.reach(next, node, cost) && !graph.edges(next).is_empty() {
                         next_level.push(next);
                     }

@@ -4,7 +4,9 @@
 use std::ops::Range;
 
 use crate::evidence::series::resident;
-use crate::evidence::{Boundary, Gauge, MappingKind, Quantity, Reading, Record, Retention, RoundEnd, Work};
+use crate::evidence::{
+    Boundary, Footprint, Gauge, MappingKind, Quantity, Reading, Record, Retention, RoundEnd, Work,
+};
 use crate::sensors::ledger::resident_bytes;
 use crate::sensors::mappings::Mappings;
 use crate::sensors::{Probe, install};
@@ -103,7 +105,11 @@ impl<'a> Totals<'a> {
     }
 
     fn push(&mut self, end: &RoundEnd, reading: Reading) {
-        self.readings.push(reading);
+        let status = self.probe.status();
+        let resident = status.anonymous_bytes + status.shared_bytes;
+        let footprint =
+            Footprint { resident_bytes: resident, file_bytes: status.file_bytes, ..Footprint::default() };
+        self.readings.push(Reading { footprint, ..reading });
         let heap_pages = install::mappings()[0].iter().cloned().map(resident_bytes).sum::<u64>() as i64
             - self.probe.heap().resident_bytes as i64;
         let has_files = self.gauges.iter().any(|(meter, _)| matches!(meter, Meter::File));

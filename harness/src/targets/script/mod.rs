@@ -1,5 +1,6 @@
 //! Watches a program that drives itself, or a process that is already running. Neither allows a control.
 
+mod marks;
 mod observer;
 mod pulse;
 mod schedule;
@@ -51,6 +52,8 @@ pub(crate) fn watch(program: &Program, hunt: &Hunt) -> Result<Report> {
         if began < next_tick {
             continue;
         }
+        // Ctrl-C reaches the program too.
+        target.tree().is_stopping = hunt.is_interrupted();
         let totals = target.tree().totals();
         let tick = if totals.is_all_traced {
             (start.elapsed() / TICKS_IN_A_RUN).clamp(TICK, LONGEST_TICK)
@@ -73,6 +76,10 @@ pub(crate) fn watch(program: &Program, hunt: &Hunt) -> Result<Report> {
     drop(pulse);
     // No process is to wait for an answer during the last search.
     target.messages = None;
+    if halt.is_none() {
+        target.tree().totals();
+    }
+    target.tree().is_stopping = true;
     target.tree().find_holders();
     target.stop();
 
@@ -83,13 +90,15 @@ pub(crate) fn watch(program: &Program, hunt: &Hunt) -> Result<Report> {
     }
     report.tracer_bytes = tree.peak_table_bytes;
     let run = observer.into_run(seconds);
-    let trial = Trial {
+    let mut trial = Trial {
         workload: None,
         experiment: Experiment::Observed,
         work: run.work,
         seconds,
         records: tree.records(),
     };
+    // A program that failed was stopped short of its work, like one that is interrupted.
+    trial.records.iter_mut().for_each(|record| record.has_exited &= halt.is_none());
     let evidence = Evidence {
         trials: vec![trial],
         stacks: std::mem::take(&mut tree.symbols.stacks),

@@ -5,12 +5,15 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use plateau_tracer::protocol::{Flag, Topic};
 
+use super::marks::{MarkTimes, Peaks};
 use super::schedule::{Action, Progress, Schedule};
 use crate::evidence::series::Series;
 use crate::evidence::{Boundary, Ledger, Reading, RoundEnd, Sample, Work};
 use crate::process::{MAX_SAMPLES, Tree, Waiting};
 use crate::report::Run;
+use crate::sensors::holders::Moment;
 use crate::targets::driven::next_reading;
+use crate::thresholds::LEAST_READINGS;
 
 const MAX_ROUND_ENDS: usize = 1024;
 const FEW_PROCESSES: u64 = 8;
@@ -38,6 +41,8 @@ pub(super) struct Observer {
     has_marks: bool,
     work: Work,
     largest_call: u64,
+    mark_times: MarkTimes,
+    peaks: Peaks,
     samples: Series<Sample>,
     round_ends: Series<RoundEnd>,
     /// The number of the last sample, and what it was taken at.
@@ -62,6 +67,10 @@ fn pause_at(tree: &mut Tree, pid: u32, allocation: u64) {
         .inspect(|shared| shared.pause_at.store(allocation, Relaxed));
 }
 
+fn is_ending(tree: &mut Tree, pid: u32) -> bool {
+    tree.process(pid).and_then(|watched| watched.traced()).is_some_and(|shared| shared.has(Flag::Finalizing))
+}
+
 impl Observer {
     pub fn new(is_attached: bool) -> Self {
         Self {
@@ -70,6 +79,8 @@ impl Observer {
             has_marks: false,
             work: Work::default(),
             largest_call: 0,
+            mark_times: MarkTimes::default(),
+            peaks: Peaks::default(),
             samples: Series::with_capacity(MAX_SAMPLES),
             round_ends: Series::with_capacity(MAX_ROUND_ENDS),
             last_sample: (0, Boundary::Unmarked),
@@ -108,16 +119,16 @@ impl Observer {
                 waiting.ask_to_prepare()
             }
             Some(Topic::Paused) => pause_at(tree, pid, follower.schedule.next_pause()),
+            Some(Topic::Ending) => self.read_at_exit(pid, waiting.message.number == 1, tree),
             Some(Topic::Prepared) => {
                 match follower.preparing.take() {
                     Some(mark) => self.read_at_mark(mark, pid, tree),
                     None if !has_marks => self.read_unmarked(pid, tree),
                     None => {}
                 }
-                if has_marks
-                    || self.followers.get(&pid).is_some_and(|follower| follower.schedule.is_at_work())
-                {
-                    tree.find_holders_in(pid);
+                let schedule = self.followers.get(&pid).map(|follower| &follower.schedule);
+                if has_marks || schedule.is_some_and(Schedule::may_be_stopped) {
+                    tree.find_holders_in(pid, has_marks || schedule.is_some_and(Schedule::is_at_work));
                     self.followers
                         .entry(pid)
                         .and_modify(|follower| follower.schedule.on_resuming(tree.seconds()));
@@ -131,15 +142,15 @@ impl Observer {
     pub fn tick(&mut self, sample: Sample, tree: &mut Tree) {
         let pids = tree.pids();
         self.followers.retain(|pid, _| pids.contains(pid));
-        if self.has_marks || pids.is_empty() {
+        if self.has_marks {
+            return self.read_after_marks(&sample, tree);
+        }
+        if pids.is_empty() {
             return;
         }
         self.push_sample(Boundary::Unmarked, Sample { seconds: tree.seconds(), ..sample });
         for pid in pids {
-            let is_ending = tree
-                .process(pid)
-                .and_then(|watched| watched.traced())
-                .is_some_and(|shared| shared.has(Flag::Finalizing));
+            let is_ending = is_ending(tree, pid);
             let Some(follower) = self.follower(tree, pid).filter(|_| !is_ending) else { continue };
             let pause = follower.schedule.next_pause();
             match follower.schedule.on_tick(progress(tree, pid)) {
@@ -161,6 +172,26 @@ impl Observer {
             let stood_still = schedule.on_reading(began, progress(tree, pid));
             tree.process(pid).into_iter().for_each(|watched| watched.stopped_seconds += stood_still);
             pause_at(tree, pid, schedule.next_pause());
+        }
+    }
+
+    /// A process that has hardly been read is a helper, which need not be kept waiting.
+    fn read_at_exit(&mut self, pid: u32, has_objects: bool, tree: &mut Tree) {
+        if tree.process(pid).is_some_and(|watched| watched.readings().len() >= LEAST_READINGS) {
+            tree.read(&[pid], Reading { boundary: Boundary::End, work: self.work, ..Reading::default() });
+            if let Some(watched) = tree.process(pid).filter(|_| has_objects) {
+                watched.find_holders(Moment::AtExit);
+            }
+        }
+    }
+
+    /// Reads a program that has made marks, has stopped making them, and has grown since.
+    fn read_after_marks(&mut self, sample: &Sample, tree: &mut Tree) {
+        let is_overdue = self.mark_times.is_overdue(tree.seconds());
+        if is_overdue && self.peaks.is_passed_by(sample) {
+            let mut pids = tree.pids();
+            pids.retain(|pid| !is_ending(tree, *pid));
+            tree.read(&pids, Reading { work: self.work, ..Reading::default() });
         }
     }
 
@@ -201,18 +232,21 @@ impl Observer {
         let is_judged = is_round || follower.marks[1].0 < 3;
         let (made, due) = &mut follower.marks[usize::from(is_round)];
         *made += 1;
-        if is_judged && made >= due {
+        self.mark_times.note(tree.seconds());
+        let sample = tree.totals().sample();
+        let has_risen = is_judged && self.peaks.is_passed_by(&sample);
+        if is_judged && made >= due || has_risen {
             (*due, follower.preparing) = (next_reading(*made), Some(mark));
             waiting.ask_to_prepare();
         } else {
-            self.sample_at_mark(mark, tree);
+            self.sample_at_mark(mark, sample, tree);
         }
     }
 
     /// Processes that make no marks are read at those of the others, while they run on.
     fn read_at_mark(&mut self, mark: Mark, pid: u32, tree: &mut Tree) {
         let boundary = mark.boundary;
-        let call = self.sample_at_mark(mark, tree);
+        let call = self.sample_at_mark(mark, tree.totals().sample(), tree);
         let mut pids = tree.pids();
         pids.retain(|other| {
             *other == pid || tree.process(*other).is_some_and(|watched| !watched.makes_marks)
@@ -228,13 +262,13 @@ impl Observer {
         }
     }
 
-    fn sample_at_mark(&mut self, Mark { boundary, label, tokens }: Mark, tree: &mut Tree) -> u64 {
-        let sample = Sample {
-            seconds: tree.seconds(),
-            label: Some(label),
-            prefill_tokens: tokens,
-            ..tree.totals().sample()
-        };
+    fn sample_at_mark(
+        &mut self,
+        Mark { boundary, label, tokens }: Mark,
+        sample: Sample,
+        tree: &mut Tree,
+    ) -> u64 {
+        let sample = Sample { seconds: tree.seconds(), label: Some(label), prefill_tokens: tokens, ..sample };
         let call = self.push_sample(boundary, sample);
         if boundary == Boundary::Call {
             tree.end_call(&Work { steps: call, ..self.work });

@@ -9,7 +9,7 @@ use crate::thresholds::{IDLE_ALLOCATIONS, LEAST_UNMARKED_READINGS, LOADING, READ
 const SHORTEST_WAIT: f64 = 0.02;
 /// Readings that the time calls for take no more than one part in this many of it.
 const TIME_SHARE: f64 = 8.0;
-/// How long a collection may take to start and finish, beyond what the last reading took.
+/// How long a process may take to get ready, beyond the usual wait between readings.
 const PATIENCE: f64 = 2.0;
 /// A program that has hardly begun is not stopped at every allocation.
 const FEWEST_ALLOCATIONS: u64 = 16;
@@ -144,12 +144,12 @@ impl Schedule {
     }
 
     /// `began` is when the harness began to read, and `now` when it had finished. Gives the time for which
-    /// the process stood still.
+    /// the process stood still. It ran on while it was getting ready.
     pub fn on_reading(&mut self, began: f64, now: Progress) -> f64 {
-        let paused_since = if let State::Preparing(since) = self.state { Some(since) } else { None };
+        let is_paused = matches!(self.state, State::Preparing(_));
         (self.last, self.state, self.readings) = (now, State::Running, self.readings + 1);
-        self.cost = (now.seconds - paused_since.unwrap_or(began)).min(PATIENCE);
-        paused_since.map_or(0.0, |_| self.cost)
+        self.cost = (now.seconds - began).min(PATIENCE);
+        if is_paused { self.cost } else { 0.0 }
     }
 
     /// It has stood still until now, so it is not idle.
@@ -159,7 +159,11 @@ impl Schedule {
 
     /// Whether it has been doing the same for long enough to be judged.
     pub fn is_at_work(&self) -> bool {
-        self.readings > LEAST_UNMARKED_READINGS && !self.is_loading_code && !self.is_gentle
+        self.readings > LEAST_UNMARKED_READINGS && !self.is_loading_code
+    }
+
+    pub fn may_be_stopped(&self) -> bool {
+        !self.is_gentle
     }
 
     /// The allocation at which it should pause next. A reading takes time in proportion to the live blocks.

@@ -16,6 +16,7 @@ use super::driven::Investigation;
 use super::hunt::Hunt;
 use crate::evidence::{Evidence, InconclusiveReason};
 use crate::halt::Halt;
+use crate::judge::{Verdict, judge};
 use crate::process::{End, Program};
 use crate::report::{Provenance, Report};
 use crate::thresholds::SERVER_HORIZON;
@@ -67,7 +68,11 @@ pub(crate) fn watch(program: &Program, client: &Client, hunt: &Hunt) -> Result<R
     report.tracer_bytes = lab.target.tree().peak_table_bytes;
     (report.requests, report.throughput) = (Some(lab.tally.requests), lab.throughput());
     (report.ledger, report.runs) = (lab.ledger.take(), std::mem::take(&mut lab.runs));
-    hunt.conclude(&mut report, evidence, outcome.err().or(lab.tally.failures().map(Halt::Failed)));
+    // A few failures in a run that finished are a finding of their own, and do not take the headline from a leak.
+    let is_beside_a_leak =
+        lab.tally.are_failures_rare() && judge(&evidence, hunt.settings()).verdict == Verdict::Leak;
+    let failures = lab.tally.failures().filter(|_| !is_beside_a_leak);
+    hunt.conclude(&mut report, evidence, outcome.err().or(failures.map(Halt::Failed)));
     // The load that was asked for ran first, and did not show it.
     let is_brief_and_tiny =
         |workload: &str| workload == Pattern::Tiny.name() && hunt.workload.pattern != Pattern::Tiny;

@@ -5,6 +5,9 @@ use crate::report::{Finding, Requests};
 use crate::units::{count, number};
 use crate::workload::Job;
 
+/// Failures are rare if no more than one request in this many fails.
+const RARE: u64 = 20;
+
 #[derive(Default)]
 pub(super) struct Tally {
     pub requests: Requests,
@@ -41,6 +44,10 @@ impl Tally {
     fn fail(&mut self, failure: Failure) {
         self.first_failure.get_or_insert((self.total(), failure));
         self.requests.failed += 1;
+    }
+
+    pub fn are_failures_rare(&self) -> bool {
+        self.requests.failed * RARE <= self.total()
     }
 
     pub fn failures(&self) -> Option<String> {

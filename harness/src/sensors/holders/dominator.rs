@@ -1,0 +1,169 @@
+//! Finds the holder of a site's blocks: the last node that most of their retainer paths share.
+
+use foldhash::{HashMap, HashSet};
+
+use super::containers::LengthProbe;
+use super::graph::Graph;
+use super::naming::{Namer, Step};
+use super::nodes::{NodeId, Role};
+use super::python::{Collection, Shape};
+use super::roots::Root;
+use super::search::Search;
+use crate::evidence::Container;
+
+/// How many of a container's entries are followed to see whether another container has them too, and how far.
+const SAMPLED_ENTRIES: usize = 8;
+const ENTRY_DEPTH: usize = 3;
+/// A node with more pointers than this is no part of one entry.
+const MOST_FIELDS: usize = 64;
+
+/// What tells one holder from another, from search to search.
+#[derive(Debug, Clone, PartialEq, Eq, Hash)]
+pub(super) struct Identity {
+    pub steps: Vec<Step>,
+    pub is_own: bool,
+    pub container: Container,
+    pub cap: Option<u64>,
+}
+
+#[derive(Clone)]
+pub(super) struct Dominator {
+    pub identity: Identity,
+    /// `None` where the root points to the blocks directly.
+    pub node: Option<NodeId>,
+    pub length: Option<LengthProbe>,
+    /// Whether the site's blocks are the holder's own array or table.
+    pub is_its_table: bool,
+}
+
+/// The longest start that most of the paths have.
+pub(super) fn common_start<T: PartialEq + Clone>(mut paths: Vec<&[T]>) -> Vec<T> {
+    let (majority, mut start) = (paths.len() / 2 + 1, Vec::new());
+    loop {
+        let count = |step: &&T| paths.iter().filter(|path| path.get(start.len()) == Some(step)).count();
+        let mut steps = paths.iter().filter_map(|path| path.get(start.len()));
+        let Some(step) = steps.find(|step| count(step) >= majority).cloned() else { return start };
+        paths.retain(|path| path.get(start.len()) == Some(&step));
+        start.push(step);
+    }
+}
+
+/// `None` if the paths part at a root or a namespace, which holds all sorts of things.
+pub(super) fn of(graph: &Graph, namer: &mut Namer, paths: &[(&Root, Vec<NodeId>)]) -> Option<Dominator> {
+    let mut shared = common_start(paths.iter().map(|(_, path)| &path[..]).collect());
+    let (root, _) = paths.iter().find(|(_, path)| path.starts_with(&shared))?;
+    let is_through_python = shared.iter().any(|node| graph.object(*node).is_some());
+    let mut description = None;
+    if let Some(python) = graph.python.filter(|_| is_through_python) {
+        // The native memory under an object is that object's own, as a list's array is.
+        shared.truncate(shared.iter().rposition(|node| graph.object(*node).is_some())? + 1);
+        let describe = |index: usize| python.describe(&graph.object(shared[index])?);
+        let last = shared.len() - 1;
+        // A cache or a queue stands for the container in which it has its entries. A dict of attributes may be between.
+        let is_its_owner = |index: &usize| {
+            let is_cachetools =
+                graph.kind(shared[*index]).and_then(|kind| kind.collection) == Some(Collection::Cachetools);
+            let entries = describe(*index).and_then(|owner| graph.containing(owner.length.object));
+            is_cachetools && entries.is_some() && describe(last).is_some() || entries == Some(shared[last])
+        };
+        let owner = (last.saturating_sub(2)..last).find(is_its_owner).unwrap_or(last);
+        description = describe(owner);
+        shared.truncate(owner + 1);
+    }
+    let mut steps = match shared.is_empty() {
+        true => {
+            let of_root = Vec::from_iter(paths.iter().map(|(root, _)| namer.steps(root, &[])));
+            common_start(of_root.iter().map(Vec::as_slice).collect())
+        }
+        false => namer.steps(root, &shared),
+    };
+    // A native block holds the others only if it points to some.
+    let table = shared.last().filter(|node| !is_through_python && graph.role(**node) == Role::Native);
+    let table = table.filter(|node| !graph.edges(**node).is_empty() && !steps.is_empty());
+    steps.extend(table.and_then(|node| graph.origin(*node)).map(Step::Block));
+    steps.dedup();
+
+    let is_a_name = |step: &Step| !matches!(step, Step::Named(name) if !name.contains('`'));
+    let is_in_a_library = namer.library_of(root).map(|file| file.contains(".so"));
+    let is_direct = paths.iter().all(|(_, path)| path.len() == 1);
+    let container = match &description {
+        Some(description) => description.container,
+        None if is_direct && is_in_a_library == Some(true) && !is_through_python => Container::StaticArray,
+        None => Container::Other,
+    };
+    let is_own = match root {
+        Root::Module { is_own, .. } => *is_own,
+        Root::Frames => true,
+        _ => is_in_a_library == Some(false),
+    };
+    let is_known = steps.iter().any(is_a_name) || container == Container::StaticArray && !steps.is_empty();
+    let entries = description.as_ref().and_then(|found| graph.containing(found.length.object));
+    let is_a_table = |path: &[NodeId]| match path.iter().rposition(|node| graph.object(*node).is_some()) {
+        Some(last_object) => last_object + 1 < path.len() && Some(path[last_object]) == entries,
+        None => table.is_some() && path.last() == table,
+    };
+    is_known.then(|| Dominator {
+        is_its_table: paths.iter().all(|(_, path)| is_a_table(path)),
+        identity: Identity {
+            steps,
+            is_own,
+            container,
+            cap: description.as_ref().and_then(|found| found.cap),
+        },
+        node: shared.last().copied(),
+        length: description.map(|found| found.length),
+    })
+}
+
+/// The pairs of holders that have the same entries, as a set of tasks and the event loop's weak set of them do.
+pub(super) fn with_same_entries<'a>(
+    graph: &Graph,
+    search: &Search,
+    holders: impl Iterator<Item = &'a Dominator>,
+) -> Vec<[Identity; 2]> {
+    let container =
+        |holder: &'a Dominator| Some((graph.containing(holder.length?.object)?, &holder.identity));
+    let containers: HashMap<NodeId, &Identity> = holders.filter_map(container).collect();
+    let held_by = |node: NodeId| search.path_back(node).skip(1).find(|parent| graph.kind(*parent).is_some());
+    let mut pairs = Vec::new();
+    for (&container, &identity) in &containers {
+        let entries = some_entries(graph, container);
+        let mut shared: HashMap<NodeId, HashSet<NodeId>> = HashMap::default();
+        for part in entries.iter().flat_map(|entry| parts_of(graph, *entry)) {
+            let other = held_by(part).filter(|other| *other != container && containers.contains_key(other));
+            other.inspect(|other| _ = shared.entry(*other).or_default().insert(part));
+        }
+        // A dict's entries are its keys and its values, and one of the two is enough.
+        let others =
+            shared.into_iter().filter(|(_, parts)| parts.len() > 1 && 3 * parts.len() >= entries.len());
+        pairs.extend(others.map(|(other, _)| [identity.clone(), containers[&other].clone()]));
+    }
+    pairs
+}
+
+/// Its last few. A set or a deque has them in a native block of its own.
+fn some_entries(graph: &Graph, container: NodeId) -> Vec<NodeId> {
+    let direct = graph.edges(container).iter().rev();
+    let tables = direct.clone().filter(|node| graph.role(**node) == Role::Native);
+    let in_tables = tables.flat_map(|table| graph.edges(*table).iter().rev());
+    let is_an_entry = |node: &NodeId| graph.kind(*node).is_some_and(|kind| kind.shape != Shape::Type);
+    direct.chain(in_tables).copied().filter(is_an_entry).take(SAMPLED_ENTRIES).collect()
+}
+
+/// An entry, and the objects that it leads to in a few steps, by weak references too.
+fn parts_of(graph: &Graph, entry: NodeId) -> Vec<NodeId> {
+    let is_a_part = |node: &NodeId| {
+        let is_code = |shape| [Shape::Type, Shape::Module, Shape::Function, Shape::Code].contains(&shape);
+        graph.kind(*node).is_some_and(|kind| !is_code(kind.shape)) && graph.edges(*node).len() <= MOST_FIELDS
+    };
+    let (mut parts, mut done) = (vec![entry], 0);
+    for _ in 0..ENTRY_DEPTH {
+        let next = parts[done..]
+            .iter()
+            .flat_map(|node| graph.edges(*node).iter().copied().chain(graph.referent(*node)));
+        let next = Vec::from_iter(next.filter(is_a_part).take(MOST_FIELDS * MOST_FIELDS));
+        done = parts.len();
+        parts.extend(next);
+    }
+    parts
+}

@@ -1,0 +1,179 @@
+//! What the searches of one process have found so far, and the lengths of its holders since.
+
+use std::collections::BTreeMap;
+use std::fs::File;
+
+use foldhash::{HashMap, HashSet};
+
+use super::containers::LengthProbe;
+use super::contents::ObjectType;
+use super::dominator::Identity;
+use super::fates::Fate;
+use super::look::Answer;
+use super::naming::Step;
+use crate::evidence::{Contents, Holder, Holding, Length, Site};
+use crate::sensors::census::Key;
+use crate::sensors::symbols::Resolver;
+
+/// The lengths of so many holders, the largest, are read at each reading.
+const FOLLOWED_HOLDERS: usize = 64;
+const MOST_TRIES: u32 = 2;
+const READINGS_BETWEEN_TRIES: u32 = 12;
+
+#[derive(Default)]
+struct KnownHolder {
+    index: usize,
+    /// Containers that have the same name are one holder, and their lengths add up.
+    probes: Vec<LengthProbe>,
+    lengths: Vec<Length>,
+    shares_entries_with: HashSet<usize>,
+}
+
+#[derive(Default)]
+struct KnownSite {
+    /// What it had kept when it was last searched, and the reading before that.
+    bytes: u64,
+    reading: u32,
+    /// How often it has been searched at about that size.
+    tries: u32,
+    answer: Option<Answer>,
+}
+
+#[derive(Default)]
+pub(super) struct Known {
+    sites: HashMap<Key, KnownSite>,
+    holders: HashMap<Identity, KnownHolder>,
+}
+
+fn words(steps: &[Step], resolver: &mut Resolver) -> Vec<String> {
+    let mut words = Vec::from_iter(steps.iter().filter_map(|step| match step {
+        Step::Named(name) => Some(name.clone()),
+        Step::Block(origin) => resolver.line(*origin),
+    }));
+    words.dedup();
+    words
+}
+
+impl Known {
+    pub fn bytes_when_searched(&self, key: &Key) -> Option<u64> {
+        self.sites.get(key).map(|site| site.bytes)
+    }
+
+    /// Whether a site was held by nothing with a name, as a list is while it is being built, and is worth another try.
+    pub fn is_worth_retrying(&self, key: &Key, reading: u32) -> bool {
+        let is_unnamed = |answer: &Answer| answer.fate == Fate::Held && answer.holder.is_none();
+        let is_due =
+            |site: &&KnownSite| site.tries < MOST_TRIES && reading >= site.reading + READINGS_BETWEEN_TRIES;
+        self.sites.get(key).filter(is_due).is_some_and(|site| site.answer.as_ref().is_none_or(is_unnamed))
+    }
+
+    /// `answers` has the largest site first. If the search `may_miss_pointers`, it takes back no earlier holder.
+    pub fn learn(
+        &mut self,
+        answers: impl Iterator<Item = ((Key, u64), Option<Answer>)>,
+        same_entries: &[[Identity; 2]],
+        reading: u32,
+        may_miss_pointers: bool,
+    ) {
+        let mut seen = HashSet::default();
+        for ((key, bytes), answer) in answers {
+            let known = self.sites.remove(&key).unwrap_or_default();
+            let (before, tries) = (known.answer, if bytes > known.bytes { 1 } else { known.tries + 1 });
+            let was_held =
+                may_miss_pointers && before.as_ref().is_some_and(|before| before.fate == Fate::Held);
+            let had_holder = was_held && before.as_ref().is_some_and(|before| before.holder.is_some());
+            let answer = answer
+                .filter(|now| (now.fate == Fate::Held || !was_held) && (now.holder.is_some() || !had_holder));
+            if let Some(found) = answer.as_ref().and_then(|answer| answer.holder.as_ref()) {
+                let index = self.holders.len();
+                let new = || KnownHolder { index, ..KnownHolder::default() };
+                let holder = self.holders.entry(found.identity.clone()).or_insert_with(new);
+                if seen.insert(holder.index) {
+                    holder.probes.clear();
+                }
+                let probe = found
+                    .length
+                    .filter(|probe| seen.len() <= FOLLOWED_HOLDERS && !holder.probes.contains(probe));
+                holder.probes.extend(probe);
+            }
+            self.sites.insert(key, KnownSite { bytes, reading, tries, answer: answer.or(before) });
+        }
+        for [one, other] in same_entries {
+            if let Some(index) = self.holders.get(other).map(|other| other.index) {
+                self.holders.entry(one.clone()).and_modify(|one| _ = one.shares_entries_with.insert(index));
+            }
+        }
+    }
+
+    pub fn read_lengths(&mut self, pid: u32, reading: u32) {
+        let mut followed = self.holders.values_mut().filter(|holder| !holder.probes.is_empty()).peekable();
+        let Some(memory) = followed.peek().and_then(|_| File::open(format!("/proc/{pid}/mem")).ok()) else {
+            return;
+        };
+        for holder in followed {
+            match holder.probes.iter().map(|probe| probe.read(&memory)).sum() {
+                Some(entries) => {
+                    holder.lengths.retain(|length| length.reading < reading);
+                    holder.lengths.push(Length { reading, entries });
+                }
+                None => holder.probes.clear(),
+            }
+        }
+    }
+
+    pub fn holders(&self, resolver: &mut Resolver) -> Vec<Holder> {
+        let mut holders = vec![Holder::default(); self.holders.len()];
+        for (Identity { steps, is_own, container, cap }, known) in &self.holders {
+            holders[known.index] = Holder {
+                steps: words(steps, resolver),
+                is_own: *is_own,
+                container: *container,
+                cap: *cap,
+                lengths: known.lengths.clone(),
+                shares_entries_with: known.shares_entries_with.iter().copied().collect(),
+            };
+        }
+        holders
+    }
+
+    /// A site with only the fields that a search fills.
+    pub fn site(&self, key: Key, resolver: &mut Resolver) -> Site {
+        let Some(Answer { fate, steps, is_chain, holder, counts }) =
+            self.sites.get(&key).and_then(|site| site.answer.as_ref())
+        else {
+            return Site::default();
+        };
+        let holding = match fate {
+            Fate::Held => Some(Holding::Held { steps: words(steps, resolver), is_chain: *is_chain }),
+            Fate::Lost => Some(Holding::Lost),
+            Fate::LostReference => Some(Holding::LostReference),
+            Fate::Cycle => Some(Holding::Cycle),
+            Fate::Unknown | Fate::Garbage | Fate::Unowned => None,
+        };
+        let mut objects: BTreeMap<String, u64> = BTreeMap::new();
+        for (kind, count) in &counts.objects {
+            let name = match kind {
+                ObjectType::Named(name) => name.clone(),
+                ObjectType::Task { coroutine, awaits } => {
+                    let line = awaits.and_then(|future| resolver.line_within(future, coroutine));
+                    format!(
+                        "task {coroutine}{}",
+                        line.map_or(String::new(), |line| format!(", waiting at {line}"))
+                    )
+                }
+            };
+            *objects.entry(name).or_default() += count;
+        }
+        Site {
+            holding,
+            holder: holder.as_ref().map(|holder| self.holders[&holder.identity].index),
+            is_holders_table: holder.as_ref().is_some_and(|holder| holder.is_its_table),
+            contents: Contents {
+                blocks: counts.blocks,
+                objects: objects.into_iter().collect(),
+                bytes_outside_cap: counts.bytes_outside_cap,
+            },
+            ..Site::default()
+        }
+    }
+}

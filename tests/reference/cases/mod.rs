@@ -1,122 +1,16 @@
 //! Unmodified programs with known answers, under `harness watch` with its default options.
 
-use std::fs;
-use std::path::{Path, PathBuf};
+mod holders;
+mod phases;
+mod watch;
+
 use std::process::{Child, Command, Stdio};
 use std::time::{Duration, Instant};
 
-use serde_json::Value;
+use watch::{CLEAN, LEAK, NOT_CLEAN, NOT_LEAK, Seen, Watch, case, compile, line_of, tool};
 
-use crate::support::{Folder, Ran, Run, causes, finding, free_port, harness};
-use crate::{given, outside_file};
-
-const MIB: u64 = 1 << 20;
-
-fn case(name: &str) -> PathBuf {
-    outside_file("cases").join(name)
-}
-
-fn tool(path: &str) -> PathBuf {
-    given("PLATEAU_TEST_TOOLS", path)
-}
-
-/// `FILE:LINE` of the first line of a case that has `code`.
-fn line_of(name: &str, code: &str) -> String {
-    crate::support::line_of(name, &fs::read_to_string(case(name)).unwrap(), code)
-}
-
-/// A run of `harness watch`, of which both the first screen and the JSON are checked.
-struct Watch {
-    folder: Folder,
-    command: Command,
-}
-
-struct Seen {
-    screen: String,
-    report: Value,
-}
-
-impl Watch {
-    fn new(options: &str) -> Self {
-        let (folder, mut command) = (Folder::new(), harness(&format!("watch {options} --json")));
-        command.arg(folder.path("report.json")).arg("--");
-        Self { folder, command }
-    }
-
-    fn program(mut self, program: impl AsRef<Path>, arguments: &str) -> Self {
-        self.command.arg(program.as_ref()).args(arguments.split_whitespace());
-        self
-    }
-
-    fn python(self, environment: &str, script: &str, arguments: &str) -> Self {
-        self.program(tool(environment).join("bin/python"), "").program(case(script), arguments)
-    }
-
-    fn env(mut self, name: &str, value: &str) -> Self {
-        self.command.env(name, value);
-        self
-    }
-
-    #[track_caller]
-    fn ends(mut self, codes: &[i32]) -> Seen {
-        let ran = self.command.run();
-        self.seen(ran, codes)
-    }
-
-    #[track_caller]
-    fn seen(&self, ran: Ran, codes: &[i32]) -> Seen {
-        assert!(codes.contains(&ran.code), "exit {}\n{}\n{:.2000}", ran.code, ran.out, ran.errors);
-        Seen { screen: ran.out, report: serde_json::from_str(&self.folder.read("report.json")).unwrap() }
-    }
-}
-
-const CLEAN: &[i32] = &[0];
-const LEAK: &[i32] = &[1];
-const NOT_CLEAN: &[i32] = &[1, 3];
-const NOT_LEAK: &[i32] = &[0, 3];
-
-impl Seen {
-    #[track_caller]
-    fn shows(&self, text: &str) -> &Self {
-        assert!(self.screen.lines().take(24).any(|line| line.contains(text)), "no {text}:\n{}", self.screen);
-        self
-    }
-
-    #[track_caller]
-    fn has_leaks(&self, count: usize) -> &Self {
-        let leaks = causes(&self.report).into_iter().filter(|cause| cause.ends_with("leak")).count();
-        assert_eq!(leaks, count, "{}", self.screen);
-        self
-    }
-
-    #[track_caller]
-    fn is_located_at(&self, line: &str) -> &Self {
-        let location = self.report["findings"][0]["location"].as_str().unwrap_or_default();
-        assert!(location.ends_with(line), "not at {line}:\n{}", self.screen);
-        self.shows(line)
-    }
-
-    #[track_caller]
-    fn is_held_by(&self, name: &str) -> &Self {
-        assert!(self.report["findings"][0]["held_by"].to_string().contains(name), "{}", self.screen);
-        self.shows(name)
-    }
-
-    #[track_caller]
-    fn finds(&self, cause: &str, mebibytes: std::ops::Range<u64>) -> &Self {
-        let bytes = finding(&self.report, cause)["bytes"].as_u64().unwrap();
-        assert!(mebibytes.contains(&(bytes / MIB)), "{}", self.screen);
-        self
-    }
-}
-
-fn compile(folder: &Folder, name: &str, flags: &str) -> PathBuf {
-    let program = folder.path(&format!("{name}{flags}"));
-    let mut command = Command::new("cc");
-    command.args(["-O1", "-g", "-pthread"]).args(flags.split_whitespace()).arg(case(&format!("{name}.c")));
-    command.arg("-o").arg(&program).exits(0);
-    program
-}
+use crate::outside_file;
+use crate::support::{Folder, Run, finding, free_port, harness};
 
 fn generate(mistake: &str) -> Watch {
     Watch::new("").python("torch", "generate.py", mistake)
@@ -149,7 +43,7 @@ fn each_way_to_keep_tensors_is_one_leak_at_its_line() {
 #[test]
 #[ignore = "needs PyTorch"]
 fn pytorchs_profiler_still_sees_tensors_and_those_of_a_gpu_are_found() {
-    let (watch, source) = (Watch::new(""), include_str!("reported_tensors.py"));
+    let (watch, source) = (Watch::new(""), include_str!("../reported_tensors.py"));
     let script = watch.folder.write("tensors.py", source);
     let seen = watch.program(tool("torch/bin/python"), "").program(script, "").ends(LEAK);
     let line = crate::support::line_of("tensors.py", source, "# kept");

@@ -16,7 +16,7 @@ pub(super) fn discrepancy(Balance { record, end, entries, placed_bytes }: &Balan
     };
     let by_kernel = (footprint.resident_bytes + footprint.file_bytes) as i64 + sum_of(Quantity::SharedFiles);
     let by_tracer = (footprint.block_bytes - footprint.overhead_bytes) as i64
-        - if *placed_bytes > 0 { sum_of(Quantity::Touched) } else { 0 };
+        - if footprint.block_bytes > 0 { sum_of(Quantity::Touched) } else { 0 };
     let in_entries: i64 = entries.iter().map(|(_, bytes)| bytes[*end]).sum();
     Some(in_entries.abs_diff(by_kernel).max(placed_bytes.abs_diff(by_tracer))).filter(|bytes| *bytes > 0)
 }

@@ -120,9 +120,12 @@ impl Leak<'_> {
 
     /// Whether this is the leak `before`. A line whose text is gone from the new report has been edited.
     fn continues(&self, before: &Self, present: &[Self]) -> bool {
+        // While the old path is still there, another path to its holder is a new leak.
+        let has_moved =
+            || self.has_same_holder(before) && !present.iter().any(|leak| leak.has_same_calls(before));
         let is_still_there =
             || present.iter().any(|leak| leak.has_same_calls(before) && leak.code == before.code);
-        self.has_same_holder(before)
+        has_moved()
             || self.has_same_calls(before)
                 && (self.code == before.code || before.code.is_none() || !is_still_there())
     }

@@ -138,9 +138,11 @@ fn segments_left_in_dev_shm_are_a_leak() {
 #[ignore = "needs numpy"]
 fn a_new_leak_beside_a_known_one_fails_the_comparison() {
     let folder = Folder::new();
-    let [old, new] = [("known", 1), ("known,new", 2)].map(|(leaks, count)| {
+    let [old, new] = ["known", "known,new"].map(|leaks| {
         let seen = Watch::new("").env("LEAKS", leaks).python("service", "two_leaks.py", "").ends(LEAK);
-        folder.write(leaks, seen.has_leaks(count).report.to_string())
+        // Both add to one list, so they are two paths of one finding.
+        seen.shows(if leaks == "known" { "known_leak" } else { "new_leak" });
+        folder.write(leaks, seen.has_leaks(1).report.to_string())
     });
     for options in ["", "--accept known_leak"] {
         let lines = harness(&format!("compare {options}")).args([&old, &new]).exits(1);

@@ -266,9 +266,17 @@ impl<'a> Context<'a, '_> {
                 && candidate.level >= LARGE_BLOCK as f64
                 && self.trial.experiment == Experiment::Observed
         };
+        let is_always_in_flight = |site: &&Site| {
+            site.cohorts.iter().all(|cohort| {
+                !cohort.is_live_at(cohort.born as usize + 1) || cohort.born as usize >= self.end
+            })
+        };
         let gain = |candidate: &Candidate| match candidate.rule {
             _ if is_own_cache(candidate) => candidate.level,
-            Some(Rule::Import) => 0.0,
+            _ if candidate.stack.is_some_and(|stack| self.evidence.stacks.is_of_an_import(stack)) => 0.0,
+            None if self.unit == Unit::Second && candidate.sites.first().is_some_and(is_always_in_flight) => {
+                0.0
+            }
             Some(_) => candidate.bytes(),
             None => candidate.kept[settled],
         };

@@ -4,7 +4,7 @@ use fastrand::Rng;
 
 use super::simulator::{Mode, Program, between, stack};
 use super::{Cause, Judgement, Settings, Verdict, judge};
-use crate::evidence::{Evidence, InconclusiveReason, Quantity, Record, Runtime};
+use crate::evidence::{Evidence, Footprint, InconclusiveReason, Quantity, Record, Runtime};
 
 const MODES: [Mode; 4] =
     [Mode::Marks(Runtime::Native), Mode::Marks(Runtime::Interpreted), Mode::NoMarks, Mode::Proc];
@@ -143,22 +143,46 @@ fn growth_while_new_code_is_being_reached_is_start_up() {
         .readings
         .iter_mut()
         .for_each(|reading| reading.known_frames = 100 * reading.seconds.min(61.0) as u64);
-    assert_eq!(causes(&evidence, Settings::default()), (Verdict::Clean, vec![]));
+    assert_eq!(causes(&evidence, Settings::default()), (Verdict::Clean, vec![Some(Cause::Kept)]));
+}
+
+/// A loop that keeps 100 kB a second for `seconds`, and then other code, with so many allocations and so much CPU a second.
+fn loop_then(seconds: u32, [allocations, cpu]: [f64; 2], has_exited: bool) -> (Verdict, Vec<Option<Cause>>) {
+    let (mut program, end) = (Program::new(100), f64::from(seconds));
+    (0..10 * seconds).for_each(|tenth| program.keep(1, f64::from(tenth) / 10.0, None, 10_000.0));
+    let mut evidence = closely_read(&program, Mode::NoMarks);
+    record(&mut evidence).has_exited = has_exited;
+    for reading in &mut record(&mut evidence).readings {
+        let (early, late) = (reading.seconds.min(end), (reading.seconds - end).max(0.0));
+        reading.allocations = (early * 5000.0 + late * allocations) as u64;
+        reading.cpu_seconds = early / 2.0 + late * cpu;
+        reading.known_frames = if late > 0.0 { 1002 } else { 1000 };
+    }
+    causes(&evidence, Settings::default())
 }
 
 #[test]
-fn a_busy_loop_before_the_main_work_is_start_up_only_if_it_is_brief() {
-    for (length, verdict) in [(20, Verdict::Clean), (35, Verdict::Inconclusive)] {
-        let (mut program, end) = (Program::new(100), f64::from(length));
-        (0..10 * length).for_each(|tenth| program.keep(1, f64::from(tenth) / 10.0, None, 10_000.0));
-        let mut evidence = closely_read(&program, Mode::NoMarks);
-        for reading in &mut record(&mut evidence).readings {
-            let (early, late) = (reading.seconds.min(end), (reading.seconds - end).max(0.0));
-            reading.allocations = (early * 5000.0 + late * 3000.0) as u64;
-            reading.known_frames = if late > 0.0 { 2000 } else { 1000 };
-        }
-        assert_eq!(judge(&evidence, Settings::default()).verdict, verdict, "{length}");
+fn the_main_work_is_the_longest_phase_however_much_the_others_allocate() {
+    for work in [[0.0, 0.001], [3000.0, 0.5], [1e6, 1.0]] {
+        assert_eq!(loop_then(30, work, true), (Verdict::Clean, vec![Some(Cause::Kept)]), "{work:?}");
+        assert_eq!(loop_then(50, work, true), (Verdict::Inconclusive, vec![None]), "{work:?}");
+        assert_eq!(loop_then(70, work, true), (Verdict::Leak, vec![Some(Cause::Leak)]), "{work:?}");
     }
+}
+
+#[test]
+fn neither_one_long_sleep_nor_a_service_that_waits_outlasts_a_leak() {
+    assert_eq!(loop_then(20, [0.0, 0.0], true).0, Verdict::Leak);
+    assert_eq!(loop_then(20, [20.0, 0.001], false).0, Verdict::Leak);
+    assert_eq!(loop_then(20, [3000.0, 0.5], false).0, Verdict::Clean);
+}
+
+#[test]
+fn a_balance_that_misses_the_tracers_count_rules_out_clean() {
+    let mut evidence = closely_read(&Program::new(100), Mode::NoMarks);
+    let footprint = Footprint { resident_bytes: 1 << 20, block_bytes: 4096, ..Footprint::default() };
+    record(&mut evidence).readings.iter_mut().for_each(|reading| reading.footprint = footprint);
+    assert_eq!(judge(&evidence, Settings::default()).reasons, [InconclusiveReason::Unbalanced(4096)]);
 }
 
 #[test]

@@ -2,6 +2,8 @@
 
 use serde::{Deserialize, Serialize};
 
+use super::stacks::StackId;
+
 /// What keeps blocks alive.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub(crate) enum Holding {
@@ -53,6 +55,8 @@ pub(crate) struct Holder {
     /// Whether that root is a variable of the user's own code.
     pub is_own: bool,
     pub container: Container,
+    /// Where its own array or table last grew, which is a line that adds entries.
+    pub grown_at: Option<StackId>,
     /// The most entries that it will take.
     pub cap: Option<u64>,
     /// Its number of entries at each reading since it was found.

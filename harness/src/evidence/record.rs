@@ -126,8 +126,6 @@ pub(crate) struct Site {
     pub holding: Option<Holding>,
     /// An index into the record's holders.
     pub holder: Option<usize>,
-    /// Whether its blocks are that holder's own array or table, which grows on the line that adds an entry.
-    pub is_holders_table: bool,
     pub contents: Contents,
 }
 
@@ -247,6 +245,8 @@ pub(crate) struct Record {
     pub other_blocks: Vec<Cohort>,
     pub holders: Vec<Holder>,
     pub no_search: Option<NoSearch>,
+    /// In a notebook's kernel, the file name in each cell's frames and the name that the notebook shows.
+    pub cells: Vec<(String, String)>,
     pub gauges: Vec<Gauge>,
     pub retention: Retention,
 }

@@ -84,6 +84,14 @@ impl Stacks {
         Self { frames: self.frames.clone(), stacks: self.stacks.clone(), ..Self::default() }
     }
 
+    /// Gives frames other file names. No frame can be added after that.
+    pub fn rename_files<'a>(&mut self, names: impl Iterator<Item = &'a (String, String)>) {
+        let names: HashMap<_, _> = names.map(|(old, new)| (old, new)).collect();
+        for (file, _) in self.frames.iter_mut().filter_map(|frame| frame.source.as_mut()) {
+            names.get(file).inspect(|name| file.clone_from(name));
+        }
+    }
+
     pub fn frame(&self, frame: FrameId) -> &Frame {
         &self.frames[frame.0 as usize]
     }

@@ -30,13 +30,16 @@ fn of_holder(case: &Case, holding: &Holding, objects: &[ObjectCount]) -> Option<
         _ if holder.is_some() && objects.iter().any(|object| object.r#type.starts_with("task ")) => {
             "These tasks never end. Cancel each when the request that started it ends; if a library starts them, try a newer version."
         }
+        _ if holder?.steps[0].starts_with("`Out`") => {
+            "A notebook keeps the value of each cell. End the cell with a semicolon, or run %reset out."
+        }
         _ if holder?.cap.is_some() => {
             "Its cap does not bound it: it is too large to be reached, or the entries themselves grow."
         }
+        _ if !holder?.is_own => None?,
         _ if holder?.container == Container::Cache => {
             "Give the cache a maxsize. On a method, a cache also keeps each `self` alive."
         }
-        _ if !holder?.is_own => None?,
         _ => match holder?.container {
             Container::Sequence => {
                 "Remove each entry when the work that made it ends, or keep only the latest in a deque with a maxlen."

@@ -5,7 +5,7 @@ use std::collections::HashMap;
 use std::hash::Hash;
 
 use super::finding::{CallPath, Finding, Part};
-use crate::evidence::{Code, FrameId, Site, StackId, Stacks};
+use crate::evidence::{Code, FrameId, StackId, Stacks};
 use crate::judge::{Case, Share};
 use crate::thresholds::DWARFED;
 
@@ -95,7 +95,7 @@ pub(super) fn file_first(frame: &str) -> String {
 }
 
 /// A finding with only the fields that say where.
-pub(super) fn locate(Case { shares, record, holder, .. }: &Case, stacks: &Stacks) -> Finding {
+pub(super) fn locate(Case { shares, holder, .. }: &Case, stacks: &Stacks) -> Finding {
     let words =
         |frames: &[FrameId]| Vec::from_iter(frames.iter().map(|frame| stacks.frame(*frame).to_string()));
     // The user's line that holds most comes first, by whatever way it was reached.
@@ -120,16 +120,8 @@ pub(super) fn locate(Case { shares, record, holder, .. }: &Case, stacks: &Stacks
     let paths = Vec::from_iter(paths.into_iter().take(MAX_PARTS).map(path));
     let parts = sum_by(shares, |stack| Some(stacks.shown(stack)).filter(|shown| !shown.is_empty()));
     let library_lines = sum_by(shares, |stack| library_line(stacks, stack));
-    let is_its_table = |site: &&Site| site.is_holders_table && record.holder_of(site) == *holder;
-    let table = record
-        .sites
-        .iter()
-        .filter(is_its_table)
-        .max_by_key(|site| site.cohorts.iter().map(|cohort| cohort.bytes).max());
-    let container = table.and_then(|Site { stack, .. }| {
-        library_line(stacks, *stack)
-            .filter(|line| stacks.frame(*line).source.is_some())
-            .or(stacks.line(*stack))
+    let container = holder.and_then(|holder| holder.grown_at).and_then(|stack| {
+        library_line(stacks, stack).filter(|line| stacks.frame(*line).source.is_some()).or(stacks.line(stack))
     });
     Finding {
         container: container

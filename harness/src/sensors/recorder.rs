@@ -152,6 +152,7 @@ impl Recorder {
             other_blocks,
             holders: self.holders.all(&mut resolver),
             no_search: self.holders.failure,
+            cells: self.holders.cells.clone(),
             ..record
         }
     }

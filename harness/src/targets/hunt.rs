@@ -96,6 +96,8 @@ impl Hunt {
         let failure = halt.filter(|halt| *halt != Halt::Interrupted).map(|halt| halt.to_string());
         let mut lines = failure.iter().flat_map(|failure| failure.split('\n')).map(String::from);
         (report.failure, report.private.last_output) = (lines.next(), lines.collect());
+        let records = evidence.trials.iter().flat_map(|trial| &trial.records);
+        evidence.stacks.rename_files(records.flat_map(|record| &record.cells));
         report.tell(&judge(&evidence, self.settings()), &evidence, available_memory());
         report.recording = Some(Arc::new(evidence));
     }

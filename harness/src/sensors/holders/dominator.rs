@@ -1,6 +1,7 @@
 //! Finds the holder of a site's blocks: the last node that most of their retainer paths share.
 
 use foldhash::{HashMap, HashSet};
+use plateau_tracer::table::Origin;
 
 use super::containers::LengthProbe;
 use super::graph::Graph;
@@ -32,8 +33,8 @@ pub(super) struct Dominator {
     /// `None` where the root points to the blocks directly.
     pub node: Option<NodeId>,
     pub length: Option<LengthProbe>,
-    /// Whether the site's blocks are the holder's own array or table.
-    pub is_its_table: bool,
+    /// The origin of the holder's own array or table.
+    pub table: Option<Origin>,
 }
 
 /// The longest start that most of the paths have.
@@ -52,6 +53,10 @@ pub(super) fn common_start<T: PartialEq + Clone>(mut paths: Vec<&[T]>) -> Vec<T>
 pub(super) fn of(graph: &Graph, namer: &mut Namer, paths: &[(&Root, Vec<NodeId>)]) -> Option<Dominator> {
     let mut shared = common_start(paths.iter().map(|(_, path)| &path[..]).collect());
     let (root, _) = paths.iter().find(|(_, path)| path.starts_with(&shared))?;
+    // Each output is made by a cell of its own, so no site's paths part at `Out`.
+    if matches!(root, Root::Outputs) {
+        shared.truncate(1);
+    }
     let is_through_python = shared.iter().any(|node| graph.object(*node).is_some());
     let mut description = None;
     if let Some(python) = graph.python.filter(|_| is_through_python) {
@@ -93,17 +98,15 @@ pub(super) fn of(graph: &Graph, namer: &mut Namer, paths: &[(&Root, Vec<NodeId>)
     };
     let is_own = match root {
         Root::Module { is_own, .. } => *is_own,
-        Root::Frames => true,
+        Root::Frames | Root::Outputs => true,
         _ => is_in_a_library == Some(false),
     };
     let is_known = steps.iter().any(is_a_name) || container == Container::StaticArray && !steps.is_empty();
     let entries = description.as_ref().and_then(|found| graph.containing(found.length.object));
-    let is_a_table = |path: &[NodeId]| match path.iter().rposition(|node| graph.object(*node).is_some()) {
-        Some(last_object) => last_object + 1 < path.len() && Some(path[last_object]) == entries,
-        None => table.is_some() && path.last() == table,
-    };
+    let own_table =
+        |entries: NodeId| graph.edges(entries).iter().copied().rfind(|node| graph.kind(*node).is_none());
     is_known.then(|| Dominator {
-        is_its_table: paths.iter().all(|(_, path)| is_a_table(path)),
+        table: entries.and_then(own_table).or(table.copied()).and_then(|table| graph.origin(table)),
         identity: Identity {
             steps,
             is_own,

@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 use std::fs::File;
 
 use foldhash::{HashMap, HashSet};
+use plateau_tracer::table::Origin;
 
 use super::containers::LengthProbe;
 use super::contents::ObjectType;
@@ -25,6 +26,7 @@ struct KnownHolder {
     index: usize,
     /// Containers that have the same name are one holder, and their lengths add up.
     probes: Vec<LengthProbe>,
+    table: Option<Origin>,
     lengths: Vec<Length>,
     shares_entries_with: HashSet<usize>,
 }
@@ -90,6 +92,7 @@ impl Known {
                 let holder = self.holders.entry(found.identity.clone()).or_insert_with(new);
                 if seen.insert(holder.index) {
                     holder.probes.clear();
+                    holder.table = found.table;
                 }
                 let probe = found
                     .length
@@ -128,6 +131,7 @@ impl Known {
                 steps: words(steps, resolver),
                 is_own: *is_own,
                 container: *container,
+                grown_at: known.table.map(|origin| resolver.stack(origin).0),
                 cap: *cap,
                 lengths: known.lengths.clone(),
                 shares_entries_with: known.shares_entries_with.iter().copied().collect(),
@@ -167,7 +171,6 @@ impl Known {
         Site {
             holding,
             holder: holder.as_ref().map(|holder| self.holders[&holder.identity].index),
-            is_holders_table: holder.as_ref().is_some_and(|holder| holder.is_its_table),
             contents: Contents {
                 blocks: counts.blocks,
                 objects: objects.into_iter().collect(),

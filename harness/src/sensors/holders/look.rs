@@ -12,6 +12,7 @@ use super::fates::{self, Fate};
 use super::graph::Graph;
 use super::naming::{Namer, Step};
 use super::nodes::NodeId;
+use super::notebook;
 use super::python::Python;
 use super::roots::Places;
 use super::search::Search;
@@ -57,6 +58,7 @@ pub(super) struct Found {
     /// For each site that was asked about, unless most of its blocks have been freed meanwhile.
     pub answers: Vec<Option<Answer>>,
     pub same_entries: Vec<[Identity; 2]>,
+    pub cells: Vec<(String, String)>,
     /// The slots of the table that have blocks of these two fates.
     pub garbage: Vec<u32>,
     pub unowned: Vec<u32>,
@@ -100,7 +102,9 @@ pub(super) fn look(heap: &Heap, sites: &[Vec<Block>]) -> Result<Found, NoSearch>
     });
     // Everything in a process that has ended reads as zeros, and would seem lost.
     let is_alive = process.status().is_some() && !mappings.all.is_empty();
-    is_alive.then_some(Found { answers, same_entries, garbage, unowned }).ok_or(NoSearch::EndedFirst)
+    is_alive
+        .then_some(Found { answers, same_entries, cells: notebook::cells(&graph), garbage, unowned })
+        .ok_or(NoSearch::EndedFirst)
 }
 
 /// What has become of a site, going by some of its `blocks`.

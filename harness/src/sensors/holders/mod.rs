@@ -13,6 +13,7 @@ mod known;
 mod look;
 mod naming;
 mod nodes;
+mod notebook;
 mod python;
 mod roots;
 mod search;
@@ -84,6 +85,7 @@ pub(crate) struct Holders {
     makes_garbage: bool,
     /// Why the last search failed, if it did.
     pub failure: Option<NoSearch>,
+    pub cells: Vec<(String, String)>,
 }
 
 impl Holders {
@@ -178,7 +180,7 @@ impl Holders {
             .as_ref()
             .map_or("it was given up".into(), |found| format!("{} blocks are garbage", found.garbage.len()));
         verbose!("process {} was searched for holders in {:.2} s; {outcome}", self.pid, cost.as_secs_f64());
-        let Ok(Found { answers, same_entries, mut garbage, unowned }) = found else { return };
+        let Ok(Found { answers, same_entries, cells, mut garbage, unowned }) = found else { return };
 
         // A pointer that moves under a search is missed, and a program that is ending lets go of everything.
         let may_miss_pointers = request.is_concurrent || request.moment == Moment::AtExit;
@@ -189,6 +191,7 @@ impl Holders {
             request.reading,
             may_miss_pointers,
         );
+        self.cells = cells;
         self.read_lengths(census);
         if request.moment == Moment::AtExit {
             return;

@@ -75,6 +75,7 @@ impl<'a> Namer<'a> {
     pub fn steps(&mut self, root: &Root, path: &[NodeId]) -> Vec<Step> {
         let (first, is_a_node) = match root {
             Root::Subject => ("the subject".into(), false),
+            Root::Outputs => ("`Out`, the outputs of the notebook's cells".into(), true),
             Root::Module { name: module, .. } => {
                 let module = if module == "__main__" { "the main module" } else { module };
                 let name = path.get(1).and_then(|next| self.attribute(path[0], *next));
@@ -122,7 +123,7 @@ impl<'a> Namer<'a> {
         }
         // What a running function holds is kept by that, whatever keeps its thread.
         let is_local = |step: &Step| matches!(step, Step::Named(name) if name.contains("`, a local of "));
-        let is_native = !matches!(root, Root::Module { .. });
+        let is_native = !matches!(root, Root::Module { .. } | Root::Outputs);
         match steps.iter().rposition(is_local).filter(|_| is_native) {
             // A stack holds Python's objects only in passing, so their real holder was missed.
             None if matches!(root, Root::Stack) && last_object.is_some() => Vec::new(),

@@ -5,6 +5,7 @@ use std::ops::Range;
 use super::gpu;
 use super::graph::Graph;
 use super::nodes::{NodeId, Role};
+use super::notebook;
 use super::python::Shape;
 use crate::evidence::{Code, MappingKind};
 use crate::sensors::code;
@@ -31,6 +32,8 @@ pub(super) enum Root {
         name: String,
         is_own: bool,
     },
+    /// The node is a notebook's dict of outputs.
+    Outputs,
     /// The node holds Python's frames.
     Frames,
     /// The pointers are at these addresses.
@@ -44,7 +47,7 @@ impl Root {
     /// Frames and stacks rank low, since they hold for a moment what something else holds for good.
     pub fn cost(&self) -> u32 {
         match self {
-            Self::Subject | Self::Module { is_own: true, .. } => 0,
+            Self::Subject | Self::Outputs | Self::Module { is_own: true, .. } => 0,
             Self::Module { .. } => 2,
             Self::Frames => BORROWED / 2,
             Self::Global(_) => 1 << 16,
@@ -152,5 +155,12 @@ pub(super) fn of_python(graph: &Graph) -> Vec<(NodeId, Root)> {
         let is_own = own_file.is_some() || name == "__main__" && file.is_none();
         Some((namespace, Root::Module { name, is_own }))
     };
-    graph.all().filter_map(root).collect()
+    let roots = Vec::from_iter(graph.all().filter_map(root));
+    // Each output is also a global, such as `_5`. `Out` comes first, so that it stands for them all.
+    let main =
+        roots.iter().filter(|(_, root)| matches!(root, Root::Module { name, .. } if name == "__main__"));
+    let outputs = Vec::from_iter(
+        main.filter_map(|(namespace, _)| Some((notebook::outputs(graph, *namespace)?, Root::Outputs))),
+    );
+    [outputs, roots].concat()
 }

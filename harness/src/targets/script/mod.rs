@@ -38,7 +38,7 @@ pub(crate) fn watch(program: &Program, hunt: &Hunt) -> Result<Report> {
     });
     let (mut observer, start) = (Observer::new(matches!(program, Program::Attach(_))), Instant::now());
 
-    let mut next_tick = start + TICK;
+    let (mut next_tick, mut costs) = (start + TICK, [Duration::ZERO; 3]);
     let halt = loop {
         let wait = next_tick.saturating_duration_since(Instant::now());
         match &target.messages {
@@ -60,7 +60,9 @@ pub(crate) fn watch(program: &Program, hunt: &Hunt) -> Result<Report> {
         } else {
             TICK
         };
-        next_tick = Instant::now() + tick.max(began.elapsed() * TIME_SHARE);
+        // One slow look, as when a helper has ended and its symbols are read, says nothing of the next.
+        costs = [costs[1], costs[2], began.elapsed()];
+        next_tick = Instant::now() + tick.max(costs[0].min(costs[1]).min(costs[2]) * TIME_SHARE);
         match (guard.check(totals.status.rss_bytes), target.end()) {
             (Err(halt), _) => break Some(halt),
             // Its own words have been passed on already.

@@ -78,7 +78,9 @@ impl<'a> Namer<'a> {
             Root::Outputs => ("`Out`, the outputs of the notebook's cells".into(), true),
             Root::Module { name: module, .. } => {
                 let module = if module == "__main__" { "the main module" } else { module };
-                let name = path.get(1).and_then(|next| self.attribute(path[0], *next));
+                let name = path
+                    .get(1)
+                    .and_then(|next| self.attribute(path[0], *next).or_else(|| self.global(path[0], *next)));
                 (
                     name.map_or(format!("the globals of {module}"), |name| {
                         format!("`{name}`, a global of {module}")
@@ -200,6 +202,17 @@ impl<'a> Namer<'a> {
                 .filter(|name| is_identifier(name))
         };
         self.attributes.entry((holder, node)).or_insert_with(find).clone()
+    }
+
+    /// The name of a global that only its module's own code used, which is freed once it has run.
+    fn global(&self, namespace: NodeId, node: NodeId) -> Option<String> {
+        let (python, address, mut name) = (self.graph.python?, self.graph.object(node)?.address, None);
+        python.entries(&self.graph.object(namespace)?, |key, value| {
+            if value == address && name.is_none() {
+                name = python.text(key).filter(|name| python.is_interned(key) && is_identifier(name));
+            }
+        });
+        name
     }
 
     /// The variable by which a frame holds a node. Frames are in a thread's stack, a generator or a frame object.

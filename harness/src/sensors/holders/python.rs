@@ -283,6 +283,11 @@ impl<'a> Python<'a> {
         self.c_string(self.word(kind.address + TP_NAME))
     }
 
+    /// Whether a `str` is interned, as the names in code are and text that a program has read is not.
+    pub fn is_interned(&self, text: usize) -> bool {
+        self.word(text + STATE) & 3 != 0
+    }
+
     /// A compact `str`.
     pub fn text(&self, address: usize) -> Option<String> {
         self.object_at(address).filter(|object| object.kind.shape == Shape::Text)?;

@@ -4,10 +4,10 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::ops::{Range, RangeInclusive};
 
 use super::window::{self, Windows};
-use crate::evidence::{Boundary, Cohort, Reading, Record, Stacks};
+use crate::evidence::{Boundary, Cohort, Gauge, Quantity, Reading, Record, Stacks};
 use crate::thresholds::{
-    BRIEF_PHASE_SECONDS, LEAST_READINGS, LOADING, MAJORITY, NEGLIGIBLE, OUTLIVED, SHUTDOWN, SMALLEST_PHASE,
-    TRACING_SECONDS, novelty,
+    BRIEF_PHASE_SECONDS, LEAST_READINGS, LOADING, MAJORITY, NEGLIGIBLE, OUTLIVED, PLATEAU, SHUTDOWN,
+    SMALLEST_PHASE, TRACING_SECONDS, novelty,
 };
 
 /// When the blocks were born that a reading is the first to see.
@@ -145,6 +145,7 @@ fn main_phases(record: &Record, stacks: &Stacks, periods: &mut [Period]) -> Vec<
         if later > OUTLIVED * length {
             periods[..phase.end].fill(Period::Outlasted);
         } else if length >= SMALLEST_PHASE * earlier && time(own) >= SMALLEST_PHASE * unjudged {
+            let phase = &before_winding_down(record, phase);
             let windows = Windows::of_unmarked(record, phase);
             is_longest_judged &= windows.is_some() || length <= earlier.max(later);
             let rival = (later / length).max(unjudged / time(own));
@@ -153,6 +154,17 @@ fn main_phases(record: &Record, stacks: &Stacks, periods: &mut [Period]) -> Vec<
         previous_end = phase.end - 1;
     }
     if is_longest_judged { main } else { Vec::new() }
+}
+
+/// A phase without its last part, if in that most of its threads end for good. What they give back is no swing.
+fn before_winding_down(record: &Record, phase: &Range<usize>) -> Range<usize> {
+    let Some(Gauge { values: threads, .. }) = record.gauge(Quantity::Threads) else { return phase.clone() };
+    let end = phase.clone().max_by_key(|index| threads[*index]).map_or(phase.end, |fullest| fullest + 1);
+    let (before, after) = (&record.readings[phase.start..end], &threads[end - 1..]);
+    let winds_down = after.is_sorted_by(|earlier, later| later <= earlier)
+        && (after[after.len() - 1] as f64) < (1.0 - MAJORITY) * after[0] as f64
+        && time(before) > PLATEAU * time(&record.readings[phase.clone()]);
+    phase.start..if winds_down { end } else { phase.end }
 }
 
 fn is_mostly_imports(record: &Record, stacks: &Stacks, phase: &Range<usize>) -> bool {

@@ -20,6 +20,27 @@ fn a_second_of_other_work_does_not_hide_the_main_loops_leak() {
 }
 
 #[test]
+#[ignore = "takes 10 s"]
+fn a_leak_before_a_long_sleep_is_found_and_its_global_is_named() {
+    let folder = Folder::new();
+    let script = "import time\nkept = []\nfor _ in range(300):\n    kept.append(bytearray(b'x') * 100_000)\n    \
+                  time.sleep(0.005)\ntime.sleep(8)\nprint('done')\n";
+    let seen =
+        Watch::new("").program("python3", "").program(folder.write("sleeps.py", script), "").ends(LEAK);
+    seen.leads_with("leak", 300 * 100_000).is_held_by("`kept`");
+}
+
+#[test]
+#[ignore = "takes 10 s"]
+fn threads_that_end_one_after_another_are_no_swing() {
+    let folder = Folder::new();
+    let script = "import threading, time\ndef work():\n    end = time.monotonic() + 7\n    \
+                  while time.monotonic() < end:\n        [str(n) for n in range(20)]\n        time.sleep(0.05)\n\
+                  for _ in range(500):\n    threading.Thread(target=work).start()\n";
+    Watch::new("").program("python3", "").program(folder.write("threads.py", script), "").ends(CLEAN);
+}
+
+#[test]
 #[ignore = "needs the cases"]
 fn the_last_marks_count_and_sorted_inputs_excuse_nothing() {
     script("marked.py", "late").ends(NOT_CLEAN).shows(&line_of("marked.py", "10 << 20"));

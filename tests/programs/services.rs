@@ -8,9 +8,13 @@ pub const SERVICE: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/programs/o
 const BODY: &str = r#"{"text": "private: {prompt}"}"#;
 
 fn with_body(path: &str, body: &str, fault: &str) -> Command {
+    with_options_and_body("", path, body, fault)
+}
+
+fn with_options_and_body(options: &str, path: &str, body: &str, fault: &str) -> Command {
     let port = free_port();
     let mut command = harness(&format!(
-        "watch --json - --budget 30s --workload steady --url 127.0.0.1:{port}{path} --body"
+        "watch --json - --budget 30s {options} --workload steady --url 127.0.0.1:{port}{path} --body"
     ));
     command.args([body, "--", "python3", SERVICE, &port.to_string(), fault]);
     command
@@ -52,7 +56,8 @@ fn a_server_that_drops_the_connection_on_a_body_that_is_cut_short_has_not_failed
 
 #[test]
 fn a_few_failures_do_not_take_the_headline_from_a_leak() {
-    let report = with_body("/embed?v=2", BODY, "flaky").json(1);
+    // One request in 300 fails, so there must be that many however slow the machine is.
+    let report = with_options_and_body("--requests 100 --rounds 8", "/embed?v=2", BODY, "flaky").json(1);
     assert!(
         causes(&report) == ["leak", "failing-requests"] && report["failure"].is_null(),
         "{:?}",

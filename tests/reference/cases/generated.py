@@ -234,7 +234,9 @@ def broken_promises(program, report, file):
     for number, phase in enumerate(program.phases):
         if phase.keeps is None or phase.kept_bytes() <= MIB:
             continue
-        line = next(f"{file.name}:{at}" for at, text in enumerate(lines, 1) if text.endswith(f"keeps {number}"))
+        line = next(
+            f"{file.name}:{at}" for at, text in enumerate(lines, 1) if text.endswith(f"keeps {number}")
+        )
         shown = [
             finding["bytes"]
             for finding in report["findings"] + report["undecided"]
@@ -272,7 +274,9 @@ def main():
     parser.add_argument("harness")
     parser.add_argument("first_seed", type=int)
     parser.add_argument("count", type=int)
-    parser.add_argument("--properties", action="store_true", help="also run each with a brief phase, and a leak")
+    parser.add_argument(
+        "--properties", action="store_true", help="also run each with a brief phase, and a leak"
+    )
     parser.add_argument("--keep", type=Path, help="where to leave the programs and their reports")
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as temporary, ThreadPoolExecutor(3) as pool:

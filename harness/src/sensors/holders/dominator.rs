@@ -103,8 +103,11 @@ pub(super) fn of(graph: &Graph, namer: &mut Namer, paths: &[(&Root, Vec<NodeId>)
     };
     let is_known = steps.iter().any(is_a_name) || container == Container::StaticArray && !steps.is_empty();
     let entries = description.as_ref().and_then(|found| graph.containing(found.length.object));
-    let own_table =
-        |entries: NodeId| graph.edges(entries).iter().copied().rfind(|node| graph.kind(*node).is_none());
+    // The edges of a list or a dict lead past its array, straight to its items.
+    let own_table = |entries: NodeId| {
+        let array = graph.containing(graph.python?.arrays(&graph.object(entries)?)[0]);
+        array.or_else(|| graph.edges(entries).iter().copied().rfind(|node| graph.kind(*node).is_none()))
+    };
     is_known.then(|| Dominator {
         table: entries.and_then(own_table).or(table.copied()).and_then(|table| graph.origin(table)),
         identity: Identity {

@@ -92,7 +92,7 @@ impl Known {
                 let holder = self.holders.entry(found.identity.clone()).or_insert_with(new);
                 if seen.insert(holder.index) {
                     holder.probes.clear();
-                    holder.table = found.table;
+                    holder.table = found.table.or(holder.table);
                 }
                 let probe = found
                     .length

@@ -111,12 +111,13 @@ impl Counter<'_> {
         let is_an_entry = |node: &&NodeId| self.graph.kind(**node).is_some() && !own_parts.contains(node);
         let entry = path[..depth].iter().rfind(is_an_entry);
         let patience = (births.end() - births.start()) / ENTRY_TIME;
-        entry.is_some_and(|entry| block.birth > self.birth(*entry) + patience)
+        entry.and_then(|entry| self.birth(*entry)).is_some_and(|birth| block.birth > birth + patience)
     }
 
-    /// 0 for a block from before the tracer.
-    fn birth(&self, node: NodeId) -> u64 {
-        self.table.blocks.find(self.graph.addresses(node).start).map_or(0, |(_, block)| block.birth)
+    /// 0 for a block from before the tracer, and `None` for one that has been freed since the search began.
+    fn birth(&self, node: NodeId) -> Option<u64> {
+        let birth = self.table.blocks.find(self.graph.addresses(node).start).map(|(_, block)| block.birth);
+        birth.or((node >= self.graph.traced).then_some(0))
     }
 
     fn task(&self, node: NodeId) -> Option<ObjectType> {

@@ -155,8 +155,11 @@ impl<'a> Context<'a, '_> {
             let bound = self.bound(&group, &candidates);
             let open = self.take_open(&mut candidates, bound);
             let mut sites = open.iter().flat_map(|candidate| &candidate.sites).peekable();
-            let may_be_settling =
-                sites.peek().is_some() && sites.all(|site| structure::may_be_settling(self.record, site));
+            // Files in memory that come and go are batches on their way from one process to another.
+            let are_in_transit = source == Source::Gauge(Quantity::SharedFiles)
+                && open.iter().all(|candidate| candidate.trend.gain.is_some());
+            let may_be_settling = are_in_transit
+                || sites.peek().is_some() && sites.all(|site| structure::may_be_settling(self.record, site));
             if exceeds(&open, self.tolerance_of(&open, may_be_settling)) {
                 let case = self.case(&open, self.direction(&open));
                 // What else a leaking holder has is part of the same finding.

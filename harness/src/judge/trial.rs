@@ -172,7 +172,12 @@ impl<'a> Outcome<'a> {
                 Rule::Plateau | Rule::Unsteady
                     if is_lost && whole.trial.experiment == Experiment::Observed =>
                 {
-                    Case { rule: Rule::LostInALoop, cause: Some(Cause::Leak), ..case }
+                    // The loop may have begun before the window.
+                    let cohorts = case.sites.iter().flat_map(|site| &site.cohorts);
+                    let lost = cohorts.filter(|cohort| cohort.is_live_at(whole.end));
+                    let (bytes, blocks) =
+                        lost.fold((0, 0), |sum, cohort| (sum.0 + cohort.bytes, sum.1 + cohort.blocks));
+                    Case { rule: Rule::LostInALoop, cause: Some(Cause::Leak), bytes, blocks, ..case }
                 }
                 Rule::SteadyRise if is_rivalled && !is_lost => {
                     case.ruled(Rule::RivalPhase, Direction::Undecided, None)

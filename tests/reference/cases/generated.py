@@ -19,6 +19,8 @@ from pathlib import Path
 
 MIB = 1 << 20
 MAIN_SECONDS = 2.4
+# What tracemalloc counts for a waiting task, with its coroutine and the event that it waits for.
+TASK_BYTES = 2100
 # The ways to keep memory: without a bound, and with one.
 UNBOUNDED = {
     "python": ["list", "dict", "attribute", "cache", "lost", "task"],
@@ -41,7 +43,8 @@ class Phase:
         return self.keeps in UNBOUNDED["python"] + UNBOUNDED["c"]
 
     def kept_bytes(self):
-        return self.block_bytes * (self.steps // 8 if self.keeps == "ring" else self.steps)
+        entry_bytes = self.block_bytes + (TASK_BYTES if self.keeps == "task" else 0)
+        return entry_bytes * (self.steps // 8 if self.keeps == "ring" else self.steps)
 
 
 @dataclass(frozen=True)

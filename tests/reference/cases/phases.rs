@@ -34,9 +34,10 @@ fn a_leak_before_a_long_sleep_is_found_and_its_global_is_named() {
 #[ignore = "takes 10 s"]
 fn threads_that_end_one_after_another_are_no_swing() {
     let folder = Folder::new();
-    let script = "import threading, time\ndef work():\n    end = time.monotonic() + 7\n    \
+    let script = "import threading, time\nready = threading.Barrier(100)\ndef work(seconds):\n    \
+                  buffer = bytearray(b'x') * 200_000\n    ready.wait()\n    end = time.monotonic() + seconds\n    \
                   while time.monotonic() < end:\n        [str(n) for n in range(20)]\n        time.sleep(0.05)\n\
-                  for _ in range(500):\n    threading.Thread(target=work).start()\n";
+                  for n in range(100):\n    threading.Thread(target=work, args=[7 + n / 50]).start()\n";
     Watch::new("").program("python3", "").program(folder.write("threads.py", script), "").ends(CLEAN);
 }
 

@@ -84,10 +84,10 @@ pub struct Library {
 }
 
 impl Library {
-    /// In the order in which symbols are searched for. It is empty while another thread forks.
+    /// In the order in which symbols are searched for. It is empty if a fork did not end in time.
     pub fn all() -> Vec<Self> {
         let mut all = Vec::new();
-        Module::find(|module| {
+        Module::for_each(|module| {
             let (page, loaded) = (page_size(), || module.segments(libc::PT_LOAD));
             let protected = module.segments(libc::PT_GNU_RELRO).next().unwrap_or_default();
             all.extend(module.segments(libc::PT_DYNAMIC).next().map(|dynamic| Self {
@@ -98,7 +98,6 @@ impl Library {
                 dynamic: dynamic.start,
                 protected: protected.start / page * page..protected.end / page * page,
             }));
-            false
         });
         all
     }

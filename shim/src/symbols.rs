@@ -107,7 +107,7 @@ fn hidden_address(name: &CStr) -> Option<usize> {
     let _inside = Inside::enter();
     let in_any_library = || {
         let mut libraries: Vec<CString> = Vec::new();
-        Module::find(|module| (libraries.push(module.name.into()), false).1);
+        Module::for_each(|module| libraries.push(module.name.into()));
         let own = library_of(hidden_address as *const () as usize);
         let defines = |library: &CString| {
             // SAFETY: it loads nothing, and gives back the reference that it took.

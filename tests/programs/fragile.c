@@ -86,11 +86,17 @@ static void forbid_memfd(void) {
 int main(int count, char **arguments) {
     const char *way = arguments[1];
     if (!strcmp(way, "seccomp")) forbid_memfd();
+    // With so many pages to copy, most of its time is spent inside `fork`.
+    if (!strcmp(way, "slow-forks")) {
+        char *pages = mmap(0, 128 << 20, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+        madvise(pages, 128 << 20, MADV_NOHUGEPAGE), memset(pages, 1, 128 << 20);
+    }
     if (!strcmp(way, "limit")) CHECK(setrlimit(RLIMIT_AS, &(struct rlimit){512 << 20, 512 << 20}) == 0);
-    for (int step = 0; step < 1500 || poll(&(struct pollfd){0, POLLIN}, 1, 0) == 0; step++) {
+    int least_steps = strcmp(way, "slow-forks") ? 1500 : 1;
+    for (int step = 0; step < least_steps || poll(&(struct pollfd){0, POLLIN}, 1, 0) == 0; step++) {
         if (!strcmp(way, "coroutine")) on_a_coroutine();
         else if (!strcmp(way, "handler")) in_a_handler();
-        else if (!strcmp(way, "forks")) fork_a_child();
+        else if (strstr(way, "forks")) fork_a_child();
         else if (!strcmp(way, "limit")) CHECK(sink = malloc(400 << 20)), free(sink), lose_a_block(0);
         else if (!strcmp(way, "sized")) free_sized(malloc(1000 + step), 1000 + step);
         else free(sink = strdup(way));

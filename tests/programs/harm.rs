@@ -287,7 +287,7 @@ fn a_running_process_that_is_killed_is_not_clean() {
     }
 }
 
-/// `PLATEAU_SEEDS=10` makes it 200 attaches.
+/// `PLATEAU_SEEDS=10` makes it 240 attaches.
 #[test]
 #[cfg(target_arch = "x86_64")]
 fn attaching_harms_none_and_what_it_might_harm_is_refused() {
@@ -298,6 +298,7 @@ fn attaching_harms_none_and_what_it_might_harm_is_refused() {
         ("coroutine", &[], None),
         ("handler", &[], None),
         ("forks", &[], None),
+        ("slow-forks", &[], None),
     ] {
         let program = Running::start(Command::new(fragile(&folder, flags)).arg(way));
         let read = |file: &str| std::fs::read_to_string(format!("/proc/{}/{file}", program.0.id())).unwrap();
@@ -307,11 +308,11 @@ fn attaching_harms_none_and_what_it_might_harm_is_refused() {
                 harness(&format!("watch --attach --duration 0.2s --json - --pid {}", program.0.id()));
             match refusal {
                 Some(reason) => attach.is_refused(reason),
-                None => assert!(
-                    serde_json::from_str::<Value>(&attach.run().out).unwrap()["tracer_bytes"].as_u64()
-                        > Some(0),
-                    "{way}"
-                ),
+                None => {
+                    let Ran { out, errors, .. } = attach.run();
+                    let report: Value = serde_json::from_str(&out).unwrap_or_default();
+                    assert!(report["tracer_bytes"].as_u64() > Some(0), "{way}: {errors}");
+                }
             }
             let maps = read("maps");
             let files = maps

@@ -3,6 +3,7 @@
 use std::ffi::{CStr, c_int, c_void};
 use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::SeqCst;
+use std::time::{Duration, Instant};
 
 use libc::Elf64_Phdr as Segment;
 
@@ -10,6 +11,7 @@ use libc::Elf64_Phdr as Segment;
 /// loader's lock held, so a fork waits for them, and no other goes in meanwhile.
 static IN_LOADER: AtomicUsize = AtomicUsize::new(0);
 const FORKING: usize = 1 << 32;
+const LONGEST_FORK: Duration = Duration::from_secs(5);
 
 pub extern "C" fn before_fork() {
     IN_LOADER.fetch_add(FORKING, SeqCst);
@@ -39,15 +41,18 @@ pub struct Module {
 impl Module {
     /// `None` for generated code, and while another thread forks.
     pub(super) fn containing(address: usize) -> Option<Self> {
-        Self::find(|module| module.contains(address))
+        Self::search(|module| module.contains(address)).ok()?
     }
 
-    /// Asks `is_it` of each in turn, under the loader's lock.
-    pub fn find(is_it: impl FnMut(&Self) -> bool) -> Option<Self> {
-        Self::search(is_it).ok()?
+    /// Visits each, once no fork is under way. The wait is bounded, since the caller may be a handler of that fork.
+    pub fn for_each(mut visit: impl FnMut(&Self)) {
+        let began = Instant::now();
+        while Self::search(|module| (visit(module), false).1).is_err() && began.elapsed() < LONGEST_FORK {
+            std::thread::sleep(Duration::from_micros(100));
+        }
     }
 
-    /// The same, but it tells when another thread's fork kept it from looking.
+    /// Asks `is_it` of each in turn, under the loader's lock. It fails while a fork is under way.
     pub(super) fn search<F: FnMut(&Self) -> bool>(is_it: F) -> Result<Option<Self>, Forking> {
         unsafe extern "C" fn visit<F: FnMut(&Module) -> bool>(
             info: *mut libc::dl_phdr_info,

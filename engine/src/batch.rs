@@ -62,6 +62,11 @@ impl Batch {
         }));
     }
 
+    /// The blocks of all its sequences, which each row's `table` is a range of.
+    pub fn tables(&self) -> &[BlockId] {
+        &self.tables
+    }
+
     #[inline]
     pub fn table(&self, row: &Row, layer: Layer) -> &[BlockId] {
         let start = if layer.window.is_some() { row.table.end } else { row.table.start };

@@ -65,7 +65,7 @@ impl Benchmark {
         base: Options,
         mut observe: impl FnMut(&Step),
     ) -> Result<[Profile; 2]> {
-        let costs = CostModel::new(model.blueprint(), base.kv_type);
+        let costs = CostModel::on(base.device, model.blueprint(), base.kv_type);
         let mut engine = Engine::with_draft(&model, draft.as_ref(), &self.options(base))?;
         drop((model, draft));
         self.submit(&mut engine)?;
@@ -90,6 +90,12 @@ impl Profile {
 
     pub fn tokens_per_second(&self) -> f64 {
         self.tokens as f64 / self.time.as_secs_f64()
+    }
+
+    /// The weights and the cached keys and values that its steps must read, over the time taken.
+    pub fn bytes_per_second(&self) -> f64 {
+        let bytes = self.ops.iter().filter(|(_, cost)| cost.macs > 0.0).map(|(_, cost)| cost.bytes);
+        bytes.sum::<f64>() / self.time.as_secs_f64()
     }
 
     /// The time that the products and attention would take at the machine's limits, over the time taken.

@@ -5,7 +5,7 @@ use std::ops::AddAssign;
 use plateau_models::{Blueprint, Config, Role};
 
 use crate::batch::{Batch, Output};
-use crate::{KvType, Op};
+use crate::{Device, KvType, Op};
 
 /// The sizes that decide what a step costs.
 #[derive(Debug, Clone, Copy, Default, PartialEq)]
@@ -71,6 +71,10 @@ pub struct CostModel {
 
 impl CostModel {
     pub fn new(blueprint: &Blueprint, kv_type: KvType) -> Self {
+        Self::on(Device::Cpu, blueprint, kv_type)
+    }
+
+    pub fn on(device: Device, blueprint: &Blueprint, kv_type: KvType) -> Self {
         let (config, mut matrices) = (blueprint.config.clone(), [(0.0, 0.0); _]);
         for tensor in blueprint.parts().map(|part| part.spec) {
             let op = match tensor.role {
@@ -92,7 +96,9 @@ impl CostModel {
                 *bytes + tensor.bytes().0 as f64,
             );
         }
-        let kv_token_bytes = (kv_type.token_bytes(&config) + KvType::scale_bytes(&config)).0 as f64;
+        // A GPU's cache is of floats, which need no scales.
+        let scale_bytes = if device == Device::Cpu { KvType::scale_bytes(&config).0 } else { 0 };
+        let kv_token_bytes = (kv_type.token_bytes(&config).0 + scale_bytes) as f64;
         Self {
             windowed_share: config.layers_by_kind()[1] as f64 / config.layers as f64,
             config,

@@ -3,11 +3,11 @@ use std::io;
 use plateau_models::Bytes;
 
 use crate::options::MAX_DRAFT;
-use crate::{Available, Footprint, Isa};
+use crate::{Available, Device, Footprint, GpuInfo, Isa};
 
 pub type Result<T> = std::result::Result<T, Error>;
 
-/// Why an engine could not start, or refused a request. A step cannot fail.
+/// Why an engine could not start, or refused a request. A step cannot fail, and panics only if its GPU does.
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
     #[error("a {0} KV cache is not accurate for a model whose keys have biases; use i16")]
@@ -20,11 +20,17 @@ pub enum Error {
     Model(#[from] plateau_models::Error),
     #[error("the {what} is {value}; it must be from 1 to {limit}")]
     OutOfRange { what: &'static str, value: usize, limit: usize },
-    #[error(
-        "this needs {} of memory ({} of weights, {} of KV cache, {} of scratch), but {available}",
-        .needed.total(), .needed.weights, .needed.kv_cache, .needed.scratch
-    )]
+    #[error("this needs {} of memory{}, but {available}", .needed.on_host(), .needed.parts_on(Device::Cpu))]
     NotEnoughMemory { needed: Footprint, available: Available },
+    #[error(
+        "this needs {} on {}{}, but {} has {} free",
+        .needed.total(), .needed.device, .needed.parts_on(.needed.device), .gpu.name, Bytes(.gpu.free_bytes)
+    )]
+    NotEnoughGpuMemory { needed: Footprint, gpu: GpuInfo },
+    #[error("cannot use CUDA: {0}")]
+    Cuda(String),
+    #[error("this model cannot run with --device cuda: {0}")]
+    NotForGpu(String),
     #[error("cannot allocate {size} for the {buffer}: {cause}")]
     Allocation { buffer: String, size: Bytes, cause: io::Error },
     #[error("cannot start the engine's threads: {0}")]

@@ -12,7 +12,7 @@ use crate::runner::{self, Loading, Runner};
 use crate::sampler::Sampler;
 use crate::sequence::Pools;
 use crate::window::WindowPool;
-use crate::{Available, Error, Options, Result, Stage};
+use crate::{Available, Device, Error, Options, Result, Stage};
 
 /// The memory that a server's requests share besides, unless it is told otherwise.
 pub const REQUEST_MEMORY: Bytes = Bytes::mib(96);
@@ -33,7 +33,7 @@ impl Buffers {
         mut reached: impl FnMut(Stage),
     ) -> Result<Self> {
         let capacity = Capacity::new(&blueprint.config, options)?;
-        let runner = runner::new(memory, blueprint, options, &capacity, loading, &mut reached)?;
+        let mut runner = runner::new(memory, blueprint, options, &capacity, loading, &mut reached)?;
         let samplers = (0..capacity.threads.min(capacity.sequences))
             .map(|_| Sampler::new(memory, capacity.vocab).map(Mutex::new));
         let (samplers, main) = (samplers.collect::<Result<_>>()?, BlockPool::new(memory, capacity.blocks)?);
@@ -44,6 +44,7 @@ impl Buffers {
             })
             .transpose()?;
         reached(Stage::Scratch);
+        runner.prepare(&mut reached)?;
         Ok(Self { runner, samplers, pools: Pools { main, windows } })
     }
 }
@@ -51,9 +52,13 @@ impl Buffers {
 /// The memory that an engine holds from start to end.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub struct Footprint {
+    /// Where the next three are.
+    pub device: Device,
     pub weights: Bytes,
     pub kv_cache: Bytes,
     pub scratch: Bytes,
+    /// What an engine on a GPU has in the host's memory besides.
+    pub host_scratch: Bytes,
 }
 
 impl Footprint {
@@ -76,24 +81,55 @@ impl Footprint {
     }
 
     pub fn of(regions: &[Region]) -> Self {
-        let sum = |wanted: fn(Purpose) -> bool| {
-            Bytes(regions.iter().filter(|region| wanted(region.purpose)).map(|region| region.size.0).sum())
+        let device = regions
+            .iter()
+            .map(|region| region.device)
+            .find(|device| *device != Device::Cpu)
+            .unwrap_or_default();
+        let sum = |wanted: &dyn Fn(&Region) -> bool| {
+            Bytes(regions.iter().filter(|region| wanted(region)).map(|region| region.size.0).sum())
         };
         Self {
-            weights: sum(|purpose| matches!(purpose, Purpose::Weights(_))),
-            kv_cache: sum(|purpose| purpose == Purpose::KvCache),
-            scratch: sum(|purpose| purpose == Purpose::Scratch),
+            device,
+            weights: sum(&|region| matches!(region.purpose, Purpose::Weights(_))),
+            kv_cache: sum(&|region| region.purpose == Purpose::KvCache),
+            scratch: sum(&|region| region.purpose == Purpose::Scratch && region.device == device),
+            host_scratch: sum(&|region| region.device != device),
         }
     }
 
+    /// The same, with so much more scratch in the host's memory.
+    pub fn with_host_scratch(mut self, more: Bytes) -> Self {
+        let scratch = if self.device == Device::Cpu { &mut self.scratch } else { &mut self.host_scratch };
+        scratch.0 = scratch.0.saturating_add(more.0);
+        self
+    }
+
+    /// On its device.
     pub fn total(&self) -> Bytes {
         self.weights + self.kv_cache + self.scratch
     }
 
-    /// Refuses a footprint that the machine or the cgroup has no room for.
+    pub fn on_host(&self) -> Bytes {
+        if self.device == Device::Cpu { self.total() } else { self.host_scratch }
+    }
+
+    /// What its total is made of, for a message about this device's memory.
+    pub(crate) fn parts_on(&self, device: Device) -> String {
+        let Self { weights, kv_cache, scratch, .. } = self;
+        match device == self.device {
+            true => format!(" ({weights} of weights, {kv_cache} of KV cache, {scratch} of scratch)"),
+            false => String::new(),
+        }
+    }
+
+    /// Refuses a footprint that the machine, the cgroup or the GPU has no room for.
     pub fn check_available(self) -> Result<()> {
+        if let Some(gpu) = self.device.gpu()?.filter(|gpu| self.total().0 > gpu.free_bytes) {
+            return Err(Error::NotEnoughGpuMemory { needed: self, gpu });
+        }
         match Available::now() {
-            Some(available) if self.total().0 > available.bytes => {
+            Some(available) if self.on_host().0 > available.bytes => {
                 Err(Error::NotEnoughMemory { needed: self, available })
             }
             _ => Ok(()),

@@ -27,6 +27,8 @@ mod blocks;
 #[cfg(feature = "cli")]
 pub mod cli;
 mod cost;
+mod cuda;
+mod device;
 mod draft;
 mod engine;
 mod error;
@@ -57,6 +59,7 @@ mod window;
 pub use benchmark::{Benchmark, Profile};
 pub use blocks::BLOCK_TOKENS;
 pub use cost::{Cost, CostModel, StepShape};
+pub use device::{Device, GpuInfo};
 pub use engine::{Counters, Engine};
 pub use error::{Error, Result};
 pub use footprint::{Footprint, REQUEST_MEMORY};

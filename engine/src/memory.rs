@@ -7,7 +7,7 @@ use bytemuck::Pod;
 use memmap2::MmapMut;
 use plateau_models::{Bytes, Role};
 
-use crate::{Error, Result};
+use crate::{Device, Error, Result};
 
 /// The smallest page of any supported system.
 const PAGE: usize = 4096;
@@ -24,8 +24,17 @@ pub enum Purpose {
 pub struct Region {
     pub name: String,
     pub purpose: Purpose,
+    /// Whose memory the address is in.
+    pub device: Device,
     pub address: usize,
     pub size: Bytes,
+}
+
+impl Region {
+    /// In the host's memory.
+    pub(crate) fn new(name: &str, purpose: Purpose, address: usize, size: usize) -> Self {
+        Self { name: name.into(), purpose, device: Device::Cpu, address, size: Bytes(size as u64) }
+    }
 }
 
 /// Makes buffers and keeps their inventory. A dry run makes the same inventory with empty buffers,
@@ -74,7 +83,7 @@ impl Memory {
     }
 
     pub fn record(&mut self, name: &str, purpose: Purpose, address: usize, size: usize) {
-        self.regions.push(Region { name: name.into(), purpose, address, size: Bytes(size as u64) });
+        self.regions.push(Region::new(name, purpose, address, size));
     }
 }
 

@@ -5,7 +5,7 @@ use plateau_models::{Bytes, Config};
 use crate::blocks::BLOCK_TOKENS;
 use crate::kernels::Isa;
 use crate::kernels::attention::KvType;
-use crate::{Error, Result};
+use crate::{Device, Error, Result};
 
 const MAX_SEQUENCES: usize = 1 << 16;
 const MAX_POOL_TOKENS: usize = 1 << 32;
@@ -18,6 +18,8 @@ pub(crate) const MAX_DRAFT: usize = 255;
 
 #[derive(Debug, Clone)]
 pub struct Options {
+    /// Where the weights, the KV pool and the arithmetic are. Scheduling and sampling are always on the CPU.
+    pub device: Device,
     /// How many requests run at once. Others wait.
     pub sequences: usize,
     /// The size of the KV pool that they share, which is rounded up to whole blocks.
@@ -41,6 +43,7 @@ pub struct Options {
 impl Default for Options {
     fn default() -> Self {
         Self {
+            device: Device::Cpu,
             sequences: 4,
             pool_tokens: 8192,
             batch_tokens: 240,
@@ -60,6 +63,16 @@ impl Options {
         let pool_tokens =
             tokens.div_ceil(BLOCK_TOKENS).saturating_mul(BLOCK_TOKENS).saturating_mul(sequences);
         Self { sequences, pool_tokens, ..self }
+    }
+
+    /// What does the arithmetic: a CPU's instruction set, or a GPU.
+    pub fn kernels_name(&self) -> String {
+        if self.device == Device::Cpu { self.isa.to_string() } else { self.device.to_string() }
+    }
+
+    /// The type of the KV cache's elements.
+    pub fn kv_name(&self) -> String {
+        if self.device == Device::Cpu { self.kv_type.to_string() } else { "f16".into() }
     }
 
     /// A draft model, unless no guesses are wanted.

@@ -72,6 +72,10 @@ impl Profiler {
         Self { spans: Vec::with_capacity(spans), last: Instant::now() }
     }
 
+    pub fn is_enabled(&self) -> bool {
+        self.spans.capacity() > 0
+    }
+
     pub fn start_step(&mut self) {
         self.spans.clear();
         self.last = Instant::now();

@@ -3,13 +3,14 @@
 use plateau_models::{Blueprint, Model};
 
 use crate::batch::Batch;
+use crate::cuda::CudaRunner;
 use crate::forward::Forward;
 use crate::kernels::{Kernels, Rows};
 use crate::memory::Memory;
 use crate::options::Capacity;
 use crate::pooling::HiddenState;
 use crate::profile::Profiler;
-use crate::{Options, Result, Span};
+use crate::{Device, Options, Result, Span};
 
 /// What fills the buffers. A dry run has none.
 pub(crate) type Loading<'a> = (&'a Model, &'a mut Kernels);
@@ -23,10 +24,18 @@ pub enum Stage {
     Weights,
     KvCache,
     Scratch,
+    /// Only a GPU has these two: the step is captured as a graph for each size of batch, and each graph is run once.
+    GraphCapture,
+    GraphReplay,
 }
 
 /// A model's weights, KV cache and activations on one device.
 pub(crate) trait Runner: Send + Sync {
+    /// Ends start-up, once the engine has all its buffers.
+    fn prepare(&mut self, _reached: &mut dyn FnMut(Stage)) -> Result<()> {
+        Ok(())
+    }
+
     /// Adds the batch to the KV cache and computes its outputs, without allocating. It may remove rows from `batch`.
     fn run(&mut self, batch: &mut Batch, kernels: &mut Kernels, take_states: TakeStates);
 
@@ -47,5 +56,11 @@ pub(crate) fn new(
     loading: Option<Loading>,
     reached: impl FnMut(Stage),
 ) -> Result<Box<dyn Runner>> {
-    Ok(Box::new(Forward::new(memory, blueprint, options, capacity, loading, reached)?))
+    options.device.check_support(blueprint, options.kv_type)?;
+    Ok(match options.device {
+        Device::Cpu => Box::new(Forward::new(memory, blueprint, options, capacity, loading, reached)?),
+        Device::Cuda(number) => {
+            Box::new(CudaRunner::new(memory, blueprint, options, capacity, number, loading, reached)?)
+        }
+    })
 }

@@ -1,6 +1,7 @@
 use plateau_models::gguf::{self, Metadata, TensorEntry, Value};
-use plateau_models::{DType, TensorSpec, synthetic};
+use plateau_models::{Blueprint, Config, DType, TensorSpec, synthetic};
 
+use crate::support::families::families;
 use crate::support::{Folder, Run, TINY, checkpoint, harness, model_bytes, plateau, tiny};
 
 #[test]
@@ -129,4 +130,34 @@ fn bad_text_files_name_the_cause() {
     prompts("long.txt", format!("a\n{}", "! ".repeat(9000)).as_bytes(), "line 2: a prompt of");
     let report = folder.write("report.json", "{\"schema_version\": 99}");
     harness("compare").args([&report, &report]).is_refused("schema_version is 99");
+}
+
+#[test]
+fn without_a_gpu_device_cuda_is_a_clear_error_in_every_command() {
+    let commands = [
+        plateau(&format!("run {TINY} -p once")),
+        plateau(&format!("bench {TINY}")),
+        plateau(&format!("serve {TINY} --port 0")),
+        harness(TINY),
+        harness(&format!("plan {TINY}")),
+        harness(&format!("sweep {TINY} --ctx-size 64")),
+    ];
+    for mut command in commands {
+        command.args(["--device", "cuda"]).env("CUDA_VISIBLE_DEVICES", "").is_refused("cannot use CUDA: ");
+    }
+    plateau("bench --device Vulkan0").is_refused("expected cpu, or one GPU");
+    harness(&format!("{TINY} --backend candle --device cuda")).is_refused("only on the CPU");
+}
+
+#[test]
+fn a_model_that_the_gpu_would_compute_wrongly_is_refused_with_the_reason() {
+    let (folder, config) = (Folder::new(), tiny().config);
+    let llamas = [
+        (Blueprint::uniform("f16", config.clone(), DType::F16), "only Q8_0"),
+        (Blueprint::uniform("odd", Config { head_dim: 48, ..config }, DType::Q8_0), "head size is 48"),
+    ];
+    let others = families().into_iter().skip(1).map(|family| (family, "cannot run with --device cuda"));
+    for (blueprint, reason) in llamas.into_iter().chain(others) {
+        plateau("bench --device cuda --model").arg(folder.model(&blueprint)).is_refused(reason);
+    }
 }

@@ -65,8 +65,22 @@ fn a_load_too_large_for_one_gpu_is_spread_over_a_power_of_two() {
         "plan --model synthetic:codellama-7b --parallel 16 --prompt-len 8000 --profile rtx-4090 --json -",
     )
     .json(1);
-    assert_eq!((&plan["spread"]["devices"], &plan["obstacle"]), (&json!(4), &json!("it runs only on CPUs")));
+    assert_eq!(plan["spread"]["devices"], 4);
     assert!(plan["spread"]["host_prefix_tokens"].as_u64() > Some(0) && plan["commands"]["serve"].is_null());
+}
+
+#[test]
+fn a_plan_for_a_gpu_gives_the_command_or_says_why_the_engine_cannot_run_there() {
+    let plan = |options| {
+        harness(&format!("plan --model synthetic:codellama-7b --device l4 --json - {options}")).json(0)
+    };
+    let (runnable, refused) = (plan(""), plan("--kv-type q8_0"));
+    assert!(runnable["commands"]["serve"].as_str().unwrap().contains("--device cuda"));
+    assert_eq!(
+        (&runnable["memory"]["kv_type"], &runnable["memory"]["kv_scales_bytes"]),
+        (&json!("f16"), &json!(0))
+    );
+    assert!(refused["obstacle"].as_str().unwrap().contains("f16") && refused["commands"]["serve"].is_null());
 }
 
 #[test]

@@ -10,7 +10,9 @@ use serde::Serialize;
 use serde_json::json;
 
 use super::shared::{BenchmarkArgs, DraftArg, EngineArgs, ModelArg, output, report, write_json};
-use crate::{Benchmark, Cost, Engine, Footprint, Op, Options, Peaks, Profile, Request, Scaling, Span, Step};
+use crate::{
+    Benchmark, Cost, Device, Engine, Footprint, Op, Options, Peaks, Profile, Request, Scaling, Span, Step,
+};
 
 const SHORT_PROMPT_TOKENS: usize = 16;
 
@@ -21,8 +23,8 @@ pub struct Bench {
     model: ModelArg,
     #[command(flatten)]
     load: BenchmarkArgs,
-    /// Print time, calls, MACs and bytes for each kind of operation, beside the machine's limits, and estimate the
-    /// speed-up on 16 and 64 threads
+    /// Print time, calls, MACs and bytes for each kind of operation, beside the machine's limits, and for a CPU
+    /// estimate the speed-up on 16 and 64 threads
     #[arg(long)]
     profile: bool,
     /// Also time the gaps between the tokens of a sequence that decodes while the prompts prefill, and the
@@ -49,9 +51,20 @@ struct Figures {
     threads: usize,
     kernels: String,
     #[serde(skip_serializing_if = "Option::is_none")]
+    gpu: Option<GpuFigures>,
+    #[serde(skip_serializing_if = "Option::is_none")]
     gaps: Option<Gaps>,
     #[serde(skip_serializing_if = "Option::is_none")]
     profile: Option<serde_json::Value>,
+}
+
+#[derive(Serialize)]
+struct GpuFigures {
+    name: String,
+    /// What a kernel that only reads achieves.
+    bandwidth_bytes_per_s: f64,
+    /// The weights, keys and values that decoding must read, over the time that it took.
+    decode_bytes_per_s: f64,
 }
 
 #[derive(Serialize)]
@@ -99,9 +112,10 @@ impl Bench {
                 trace.extend(trace_file.iter().flat_map(|_| trace_events(step, origin)));
             })?;
         let [prefill, decode] = phases.each_ref().map(|phase| phase.tokens_per_second());
-        let (peak_rss_bytes, threads, isa) = (crate::peak_rss(), options.threads, options.isa);
+        let (peak_rss_bytes, threads) = (crate::peak_rss(), options.threads);
         let mut text = format!("prefill {prefill:9.1} tokens/s\ndecode  {decode:9.1} tokens/s\n");
         trace_file.map_or(Ok(()), |file| write_json(&file, &trace))?;
+        let gpu = gpu_figures(&options, &phases[1], &mut text)?;
 
         let gaps = self.gaps.then(|| self.time_gaps(&load, options.clone())).transpose()?;
         if let Some(Gaps {
@@ -123,7 +137,7 @@ impl Bench {
             );
         }
         let profile = self.profile.then(|| self.profile(&phases, &options, &mut text)).transpose()?;
-        let kernels = isa.to_string();
+        let kernels = options.kernels_name();
         report(
             json.as_ref(),
             &Figures {
@@ -132,6 +146,7 @@ impl Bench {
                 peak_rss_bytes,
                 threads,
                 kernels,
+                gpu,
                 gaps,
                 profile,
             },
@@ -146,20 +161,25 @@ impl Bench {
         options: &Options,
         text: &mut String,
     ) -> Result<serde_json::Value> {
-        let (&Options { isa, threads, .. }, titles) = (options, ["prefill", "decode"]);
-        let (peaks, scalings) = (
-            Peaks::measure(isa, threads)?,
-            Benchmark::from(self.load).scaling(self.model.open()?, options.clone())?,
-        );
+        let (peaks, titles) = (Peaks::of(options)?, ["prefill", "decode"]);
         *text +=
             &format!("\n{}\n{}\n", phases[0].table(titles[0], &peaks), phases[1].table(titles[1], &peaks));
-        *text += &format!("limits on {threads} threads of {isa}: {peaks}\n");
-        *text += &format!(
-            "\nAn estimate from one step cut for {} threads, if memory bandwidth grew with them:\n",
-            scalings[0][0].threads
-        );
+        let mut scalings = Vec::new();
+        if options.device == Device::Cpu {
+            scalings = Benchmark::from(self.load).scaling(self.model.open()?, options.clone())?;
+            *text += &format!("limits on {} threads of {}: {peaks}\n", options.threads, options.isa);
+            *text += &format!(
+                "\nAn estimate from one step cut for {} threads, if memory bandwidth grew with them:\n",
+                scalings[0][0].threads
+            );
+        } else {
+            *text += &format!("limits on {}: {peaks}\n", options.device);
+            *text += "Each kernel was run alone to be timed, which adds some microseconds to it.\n";
+        }
         let of_phase = |index: usize| {
-            *text += &format!("\n{}", scalings[0][index].table(titles[index]));
+            if let Some(first) = scalings.first() {
+                *text += &format!("\n{}", first[index].table(titles[index]));
+            }
             let estimate = |scaling: &[Scaling; 2]| {
                 let (scaling, [alone, shared]) = (&scaling[index], scaling[index].serial_shares());
                 *text += &format!("estimate: {scaling}\n");
@@ -227,6 +247,20 @@ impl Bench {
             short_prompt_seconds: short_wait.1.as_secs_f64(),
         })
     }
+}
+
+/// How near decoding on a GPU came to that GPU's bandwidth, which is also added to `text`.
+fn gpu_figures(options: &Options, decode: &Profile, text: &mut String) -> Result<Option<GpuFigures>> {
+    let Some(gpu) = options.device.gpu()? else { return Ok(None) };
+    let (bandwidth, read) = (Peaks::of(options)?.memory_bytes, decode.bytes_per_second());
+    *text += &format!(
+        "decoding read {:.0} GB/s, which is {:.0}% of the {:.0} GB/s measured on {}\n",
+        read / 1e9,
+        100.0 * read / bandwidth,
+        bandwidth / 1e9,
+        gpu.name
+    );
+    Ok(Some(GpuFigures { name: gpu.name, bandwidth_bytes_per_s: bandwidth, decode_bytes_per_s: read }))
 }
 
 /// The step, then its operations, which a viewer nests inside it.

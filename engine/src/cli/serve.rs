@@ -203,8 +203,7 @@ impl Serve {
         let options = Options { sequences: self.parallel, pool_tokens, ..self.engine.options() };
         let needed =
             Footprint::predict_with_draft(&blueprint, self.draft.blueprint(&options)?.as_ref(), &options)?;
-        Footprint { scratch: Bytes(needed.scratch.0.saturating_add(self.request_memory.0)), ..needed }
-            .check_available()?;
+        needed.with_host_scratch(self.request_memory).check_available()?;
 
         let path = self.model.model.fetch()?;
         let model = Model::open(&path)?;
@@ -223,8 +222,9 @@ impl Serve {
             Engine::with_draft(&model, self.draft.open(&options)?.as_ref(), &options)?,
             self.alias.unwrap_or(blueprint.name),
         );
+        let place = options.device.gpu()?.map_or(String::new(), |gpu| format!(" on {}", gpu.name));
         eprintln!(
-            "{}: {} for {} sequences in a pool of {pool_tokens} tokens, and up to {} for requests",
+            "{}: {}{place} for {} sequences in a pool of {pool_tokens} tokens, and up to {} for requests",
             name.escape_debug(),
             needed.total(),
             self.parallel,

@@ -9,7 +9,7 @@ use clap::Args;
 use plateau_models::{Blueprint, DEFAULT_MODEL, Model, OutputFile, Source};
 use serde::Serialize;
 
-use crate::{Benchmark, Footprint, Isa, KvType, Options, check_context};
+use crate::{Benchmark, Device, Footprint, Isa, KvType, Options, check_context};
 
 #[derive(Args, Clone)]
 pub struct ModelArg {
@@ -34,10 +34,31 @@ impl ModelArg {
 #[derive(Args, Clone)]
 #[command(next_help_heading = "Engine")]
 pub struct EngineArgs {
+    /// Where to run the model: cpu, or an NVIDIA GPU as cuda or cuda:N
+    #[arg(long, value_name = "NAME", default_value_t)]
+    pub device: Device,
+    #[command(flatten)]
+    pub tuning: TuningArgs,
+}
+
+impl EngineArgs {
+    pub fn options(&self) -> Options {
+        Options { device: self.device, ..self.tuning.options() }
+    }
+
+    /// Random prompts lead to repeats, which speculation would make look fast.
+    pub fn options_to_measure(&self) -> Options {
+        Options { draft_max: self.tuning.draft_max.unwrap_or(0), ..self.options() }
+    }
+}
+
+#[derive(Args, Clone)]
+#[command(next_help_heading = "Engine")]
+pub struct TuningArgs {
     /// Threads to compute on [default: the physical cores this process may use]
     #[arg(long, short, value_name = "N", value_parser = positive)]
     pub threads: Option<usize>,
-    /// The KV cache's elements: i16 or q8_0
+    /// The KV cache's elements on a CPU: i16 or q8_0. A GPU's are f16
     #[arg(long, value_name = "TYPE", default_value_t)]
     pub kv_type: KvType,
     /// The most tokens in one step, or --parallel if that is more
@@ -51,7 +72,7 @@ pub struct EngineArgs {
     pub kernels: Option<Isa>,
 }
 
-impl EngineArgs {
+impl TuningArgs {
     pub fn options(&self) -> Options {
         let defaults = Options::default();
         Options {
@@ -62,11 +83,6 @@ impl EngineArgs {
             draft_max: self.draft_max.unwrap_or(defaults.draft_max),
             ..defaults
         }
-    }
-
-    /// Random prompts lead to repeats, which speculation would make look fast.
-    pub fn options_to_measure(&self) -> Options {
-        Options { draft_max: self.draft_max.unwrap_or(0), ..self.options() }
     }
 }
 

@@ -44,9 +44,12 @@ impl DraftModel {
             window: blueprint.config.window.map(|window| window.tokens),
             ..capacity
         };
+        let batch = Batch::with_capacity(loading.as_ref().map(|_| &capacity));
+        let mut runner = runner::new(memory, blueprint, &options, &capacity, loading, |_| {})?;
+        runner.prepare(&mut |_| {})?;
         Ok(Self {
-            batch: Batch::with_capacity(loading.as_ref().map(|_| &capacity)),
-            runner: runner::new(memory, blueprint, &options, &capacity, loading, |_| {})?,
+            batch,
+            runner,
             has_windows: capacity.window.is_some(),
             vocab: blueprint.config.vocab.min(capacity.vocab),
         })

@@ -95,6 +95,16 @@ impl Rows {
         &mut self.data[row * self.stride..].as_flattened_mut()[..self.width]
     }
 
+    /// The floats from the start of one row to that of the next.
+    pub fn stride(&self) -> usize {
+        self.stride * LANES
+    }
+
+    /// The first `count` rows end to end, with their padding.
+    pub fn first_mut(&mut self, count: usize) -> &mut [f32] {
+        self.data[..count * self.stride].as_flattened_mut()
+    }
+
     #[inline]
     fn padded(&self, row: usize) -> &[Lanes] {
         &self.data[row * self.stride..][..self.stride]

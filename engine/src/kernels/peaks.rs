@@ -6,7 +6,7 @@ use std::time::Instant;
 use super::simd::{Kernel, LANES, Simd};
 use super::{Isa, Kernels, TILE};
 use crate::memory::Memory;
-use crate::{Available, Cost, Op, Result};
+use crate::{Available, Cost, Device, Op, Options, Result};
 
 /// Several times the last-level cache that a core can reach.
 const STREAM_BYTES: usize = 512 << 20;
@@ -24,7 +24,15 @@ pub struct Peaks {
 }
 
 impl Peaks {
-    /// It takes a fraction of a second, and up to 512 MiB meanwhile.
+    /// Of the device and the threads that an engine with these options would use.
+    pub fn of(options: &Options) -> Result<Self> {
+        match options.device {
+            Device::Cpu => Self::measure(options.isa, options.threads),
+            Device::Cuda(number) => crate::cuda::measure_peaks(number),
+        }
+    }
+
+    /// Of the CPU. It takes a fraction of a second, and up to 512 MiB meanwhile.
     pub fn measure(isa: Isa, threads: usize) -> Result<Self> {
         let Kernels { cpu, mut pool } = Kernels::new(isa, threads)?;
         let mut best = |amount: usize, job: &(dyn Fn(usize) + Sync)| {

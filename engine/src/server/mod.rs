@@ -141,6 +141,7 @@ fn engine_memory(engine: &Engine) -> Value {
         }
     }
     json!({
+        "device": footprint.device.to_string(),
         "weights_bytes": footprint.weights.0, "weights_by_role": by_role, "kv_cache_bytes": footprint.kv_cache.0,
         "scratch_bytes": footprint.scratch.0, "tokenizer_bytes": engine.tokenizer().heap_bytes().0,
     })

@@ -6,7 +6,7 @@ use std::process::ExitCode;
 use anyhow::{Result, anyhow, ensure};
 use clap::{Args, ValueEnum};
 use plateau_engine::cli::shared::{EngineArgs, ModelArg, positive};
-use plateau_engine::{BLOCK_TOKENS, Options, check_context};
+use plateau_engine::{BLOCK_TOKENS, Device, Options, check_context};
 use plateau_models::{Specials, Tokenizer, sha256};
 
 use super::options::{LoadArgs, names};
@@ -58,6 +58,7 @@ impl HuntArgs {
             is_native || !self.inject.contains(&Cause::KvLeak),
             "--inject kv-leak needs a KV pool, and candle has none"
         );
+        ensure!(is_native || self.engine.device == Device::Cpu, "--backend candle runs only on the CPU");
         let (base, blueprint) = (self.engine.options_to_measure(), self.model.model.blueprint()?);
         let context = blueprint.config.context.min(if is_native { usize::MAX } else { MAX_SEQ_LEN });
         let mut workload = Workload {
@@ -104,13 +105,14 @@ impl HuntArgs {
             model: Some(blueprint.name),
             model_sha256: Some(model_sha256),
             threads: Some(base.threads),
-            kernels: is_native.then(|| base.isa.to_string()),
+            kernels: is_native.then(|| base.kernels_name()),
+            gpu: base.device.gpu()?.map(|gpu| gpu.name),
             seed: Some(workload.seed),
             load: Some(format!(
                 "{workload}{others}, {} requests, {} rounds, {} KV of {} tokens, batch {}",
                 workload.requests,
                 hunt.rounds,
-                base.kv_type,
+                base.kv_name(),
                 workload.pool().map_or("enough".into(), |tokens| tokens.to_string()),
                 base.batch_tokens
             )),

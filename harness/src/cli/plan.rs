@@ -5,8 +5,10 @@ use std::process::ExitCode;
 
 use anyhow::{Context, Result};
 use clap::Args;
-use plateau_engine::cli::shared::{BenchmarkArgs, DraftArg, EngineArgs, ModelArg, output, report};
-use plateau_engine::{Available, Benchmark, Footprint, KvType, Options, REQUEST_MEMORY};
+use plateau_engine::cli::shared::{BenchmarkArgs, DraftArg, ModelArg, TuningArgs, output, report};
+use plateau_engine::{
+    self as engine, Available, Benchmark, Footprint, KvType, Options, Peaks, REQUEST_MEMORY,
+};
 use plateau_models::{Bytes, Source};
 
 use super::command::quote;
@@ -29,29 +31,36 @@ pub struct PlanArgs {
     /// What the requests of plateau serve share
     #[arg(long, value_name = "SIZE", default_value_t = REQUEST_MEMORY, value_parser = size)]
     request_memory: Bytes,
-    /// Other hardware: a profile's name, or a TOML file [default: this machine, measured]
-    #[arg(long, visible_alias = "device", value_name = "NAME")]
-    profile: Option<String>,
-    /// Measure this machine again, instead of using the saved calibration
-    #[arg(long, conflicts_with = "profile")]
+    /// The hardware: this machine's, measured, as cpu, cuda or cuda:N; or a profile's name or TOML file
+    #[arg(long, visible_alias = "profile", value_name = "NAME", default_value = "cpu")]
+    device: String,
+    /// Measure this machine's CPU again, instead of using the saved calibration
+    #[arg(long, conflicts_with = "device")]
     recalibrate: bool,
     /// Write the plan as JSON; - is standard output
     #[arg(long, value_name = "FILE")]
     json: Option<PathBuf>,
     #[command(flatten)]
-    engine: EngineArgs,
+    engine: TuningArgs,
     #[command(flatten)]
     draft: DraftArg,
 }
 
 impl PlanArgs {
     pub fn run(self) -> Result<ExitCode> {
-        let (json, other) = (
-            output(&self.json, &self.model.model.files())?,
-            self.profile.as_deref().map(Device::named).transpose()?,
-        );
-        let (outline, options) = (self.model.model.outline()?, self.engine.options());
-        let load = Benchmark::from(self.load);
+        let json = output(&self.json, &self.model.model.files())?;
+        let (target, other) = self.hardware()?;
+        let (outline, load) = (self.model.model.outline()?, Benchmark::from(self.load));
+        let draft = self.draft.blueprint(&self.engine.options())?;
+        let refusal = [&outline.blueprint]
+            .into_iter()
+            .chain(&draft)
+            .find_map(|blueprint| target.check_support(blueprint, self.engine.kv_type).err());
+        // What the engine cannot run on a GPU is sized as it is on a CPU.
+        let options = Options {
+            device: if refusal.is_none() { target } else { engine::Device::Cpu },
+            ..self.engine.options()
+        };
         // What cannot be planned is refused before the seconds that a calibration takes.
         load.check_context(outline.blueprint.config.context)?;
         Footprint::predict(&outline.blueprint, &load.options(options.clone()))?;
@@ -60,12 +69,10 @@ impl PlanArgs {
         let here = available.map(|here| {
             (here.bytes, if here.cgroup_limit.is_some() { "the cgroup's limit" } else { "available memory" })
         });
-        let own = other
-            .as_ref()
-            .map(Device::memory_bytes)
-            .transpose()?
-            .flatten()
-            .map(|bytes| (bytes, "the device's memory"));
+        let is_measured = other.as_ref().is_some_and(|device| device.measured);
+        let own = other.as_ref().map(Device::memory_bytes).transpose()?.flatten().map(|bytes| {
+            (bytes, if is_measured { "the device's free memory" } else { "the device's memory" })
+        });
         let (room, source) = self
             .memory
             .map(|bytes| (bytes.0, "--memory"))
@@ -81,7 +88,11 @@ impl PlanArgs {
         };
         let mut plan = Plan::new(&Question {
             outline: &outline,
-            draft: self.draft.blueprint(&options)?,
+            draft,
+            device_obstacle: refusal.map(|refusal| match refusal {
+                engine::Error::NotForGpu(reason) => reason,
+                other => other.to_string(),
+            }),
             load,
             options,
             device: &device,
@@ -91,12 +102,25 @@ impl PlanArgs {
             request_bytes: self.request_memory.0,
             host_bytes: here.map(|here| here.0),
         })?;
-        plan.commands = self.commands(&plan, device.is_gpu());
+        plan.commands = self.commands(&plan, target);
         report(json.as_ref(), &plan, &plan.to_text())?;
         Ok(ExitCode::from(u8::from(!plan.fits)))
     }
 
-    fn commands(&self, plan: &Plan, is_gpu: bool) -> Commands {
+    /// Where the engine would run, and what is known of that hardware. This machine's CPU is calibrated later.
+    fn hardware(&self) -> Result<(engine::Device, Option<Device>)> {
+        let Ok(local) = self.device.parse::<engine::Device>() else {
+            let profile = Device::named(&self.device)?;
+            let target = if profile.is_gpu() { engine::Device::Cuda(0) } else { engine::Device::Cpu };
+            return Ok((target, Some(profile)));
+        };
+        let Some(gpu) = local.gpu()? else { return Ok((local, None)) };
+        let peaks = Peaks::of(&Options { device: local, ..Options::default() })?;
+        Ok((local, Some(Device::measured_gpu(gpu, peaks))))
+    }
+
+    fn commands(&self, plan: &Plan, target: engine::Device) -> Commands {
+        let is_gpu = target != engine::Device::Cpu;
         let (Benchmark { parallel, prompt_len, gen_len }, engine) = (self.load.into(), &self.engine);
         let (source, pool) = (&self.model.model, plan.memory.pool_tokens);
         let model = quote([source.to_string().as_str()]);
@@ -109,6 +133,7 @@ impl PlanArgs {
             true => ours.into(),
             false => format!("{ours} --batch-size {}", engine.batch_size),
         };
+        let ours = if is_gpu { format!("{ours} --device {target}") } else { ours };
         let sizes = format!("--parallel {parallel} --ctx-size {pool}{threads}");
         let budget = match self.request_memory {
             REQUEST_MEMORY => String::new(),

@@ -3,17 +3,17 @@
 use std::path::PathBuf;
 use std::process::ExitCode;
 
-use anyhow::{Result, anyhow};
+use anyhow::{Result, anyhow, ensure};
 use clap::Args;
-use plateau_engine::Options;
 use plateau_engine::cli::shared::{EngineArgs, ModelArg, output, positive, report};
+use plateau_engine::{Device, Options};
 use serde::Serialize;
 
 use crate::report::text::Table;
 use crate::report::{KvSize, SCHEMA_VERSION, Stage};
 use crate::subject::native::Native;
 use crate::targets::Hunt;
-use crate::units::{change, known, number, size};
+use crate::units::{change, number, size};
 use crate::workload::Workload;
 
 /// Tabulate memory after each stage of start-up, over sizes of the KV pool
@@ -54,9 +54,44 @@ impl Row {
         self.stages.iter().find(|stage| stage.name == name).expect("a stage of the native engine")
     }
 
-    /// What the engine added to the process.
-    fn engine_bytes(&self) -> u64 {
-        self.stage("steady state").rss_bytes.saturating_sub(self.stage("start").rss_bytes)
+    /// What was added from the end of one stage to the end of another, in the memory of the engine's device.
+    fn added(&self, device: Device, from: &str, to: &str) -> i64 {
+        let level = |name| match device {
+            Device::Cpu => self.stage(name).rss_bytes as i64,
+            Device::Cuda(_) => self.stage(name).gpu_bytes.unwrap_or(0) as i64,
+        };
+        level(to) - level(from)
+    }
+
+    fn kv_bytes(&self, device: Device) -> u64 {
+        self.kv_cache
+            .resident_bytes
+            .unwrap_or_else(|| self.added(device, "load", "KV allocation").max(0) as u64)
+    }
+
+    /// Each column's title and cell.
+    fn cells(&self, device: Device) -> Vec<(&'static str, String)> {
+        let added = |from, to| change(self.added(device, from, to));
+        let mut cells = vec![
+            ("Tokens", number(self.kv_cache.tokens)),
+            ("Load", added("start", "load")),
+            ("KV formula", size(self.kv_cache.formula_bytes)),
+            ("KV measured", size(self.kv_bytes(device))),
+            ("Scratch", added("KV allocation", "scratch")),
+        ];
+        cells.extend(match device {
+            Device::Cpu => vec![("Warm-up", added("scratch", "warm-up"))],
+            Device::Cuda(_) => vec![
+                ("Graph capture", added("scratch", "graph capture")),
+                ("Graph replay", added("graph capture", "graph replay")),
+                ("Warm-up", added("graph replay", "warm-up")),
+            ],
+        });
+        cells.push(("Engine", size(self.added(device, "start", "steady state").max(0) as u64)));
+        let end = self.stage("steady state");
+        cells.extend(end.gpu_bytes.map(|bytes| ("With the driver", size(bytes))));
+        cells.push(("Peak RSS", size(end.peak_rss_bytes)));
+        cells
     }
 }
 
@@ -87,6 +122,12 @@ impl Sweep {
             let report = hunt
                 .run(|setup| Native::load(&path, &options(ctx_size), setup.stage))
                 .map_err(|error| anyhow!(error))?;
+            ensure!(
+                self.engine.device == Device::Cpu
+                    || report.stages.iter().all(|stage| stage.gpu_bytes.is_some()),
+                "the GPU's memory cannot be measured: {}",
+                report.gaps.join("; ")
+            );
             Ok(Row {
                 ctx_size,
                 kv_cache: report.kv_cache.expect("the native engine has a pool"),
@@ -96,33 +137,22 @@ impl Sweep {
         let rows: Vec<Row> = self.ctx_size.iter().map(measure).collect::<Result<_>>()?;
 
         let (first, last) = (&rows[0], &rows[rows.len() - 1]);
-        let kv_and_scratch =
-            |row: &Row| row.stage("KV allocation").change_bytes + row.stage("scratch").change_bytes;
+        let device = self.engine.device;
+        let kv_and_scratch = |row: &Row| row.added(device, "load", "scratch");
         let bytes_per_1000_tokens = match last.kv_cache.tokens - first.kv_cache.tokens {
-            0 => 1000 * first.kv_cache.resident_bytes.unwrap_or(0) / first.kv_cache.tokens,
+            0 => 1000 * first.kv_bytes(device) / first.kv_cache.tokens,
             tokens => 1000 * (kv_and_scratch(last) - kv_and_scratch(first)).max(0) as u64 / tokens,
         };
-        let cells = |row: &Row| {
-            let step = |name| change(row.stage(name).change_bytes);
-            let (kv, peak) = (&row.kv_cache, size(row.stage("steady state").peak_rss_bytes));
-            [
-                number(kv.tokens),
-                step("load"),
-                size(kv.formula_bytes),
-                known(kv.resident_bytes),
-                step("scratch"),
-                step("warm-up"),
-                size(row.engine_bytes()),
-                peak,
-            ]
+        let table = Table {
+            title: "",
+            header: first.cells(device).into_iter().map(|(title, _)| title).collect(),
+            rows: rows
+                .iter()
+                .map(|row| row.cells(device).into_iter().map(|(_, cell)| cell).collect())
+                .collect(),
         };
-        let header =
-            ["Tokens", "Load", "KV formula", "KV measured", "Scratch", "Warm-up", "Engine", "Peak RSS"];
-        let text = format!(
-            "{}\n1,000 tokens cost {}\n",
-            Table::new("", header, rows.iter().map(cells)).to_text(),
-            size(bytes_per_1000_tokens)
-        );
+        let place = device.gpu()?.map_or(String::new(), |gpu| format!(" on {}", gpu.name));
+        let text = format!("{}\n1,000 tokens cost {}{place}\n", table.to_text(), size(bytes_per_1000_tokens));
         report(
             json.as_ref(),
             &Figures { schema_version: SCHEMA_VERSION, bytes_per_1000_tokens, rows },

@@ -39,6 +39,12 @@ pub struct LedgerEntry {
 }
 
 #[derive(Debug, Clone, Serialize)]
+pub struct GpuEntry {
+    pub owner: String,
+    pub bytes: u64,
+}
+
+#[derive(Debug, Clone, Serialize)]
 pub struct Buffer {
     pub name: String,
     pub bytes: u64,
@@ -62,6 +68,9 @@ pub struct Ledger {
     pub largest_buffers: Vec<Buffer>,
     /// The same RSS, by the kernel's view of it.
     pub mappings: BTreeMap<MappingKind, MappingTotal>,
+    /// What is on GPUs, which is no part of RSS.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub gpu: Vec<GpuEntry>,
 }
 
 impl Ledger {
@@ -69,6 +78,13 @@ impl Ledger {
         let total = self.mappings.entry(kind).or_default();
         (total.count, total.resident_bytes) = (total.count + 1, total.resident_bytes + resident_bytes);
         self.rss_bytes += resident_bytes;
+    }
+
+    pub(crate) fn add_on_gpu(&mut self, owner: &str, bytes: u64) {
+        match self.gpu.iter_mut().find(|entry| entry.owner == owner) {
+            Some(entry) => entry.bytes += bytes,
+            None => self.gpu.push(GpuEntry { owner: owner.into(), bytes }),
+        }
     }
 
     pub(crate) fn add(&mut self, owner: &str, allocated: Option<u64>, resident: u64) {
@@ -94,6 +110,9 @@ pub struct Stage {
     /// The highest RSS so far.
     pub peak_rss_bytes: u64,
     pub heap_bytes: u64,
+    /// On GPUs, as their driver counts it.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub gpu_bytes: Option<u64>,
 }
 
 #[derive(Debug, Clone, Serialize)]

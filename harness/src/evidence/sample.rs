@@ -69,6 +69,9 @@ pub struct RoundEnd {
     pub descriptors: Option<u64>,
     pub children: u64,
     pub kv_blocks_held: Option<u64>,
+    /// In a hunt whose subject uses CUDA.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub gpu_bytes: Option<u64>,
     /// Of this round alone.
     pub throughput: Option<Throughput>,
 }

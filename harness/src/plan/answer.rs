@@ -13,6 +13,7 @@ use crate::report::SCHEMA_VERSION;
 /// For `plateau bench` with the same options.
 #[derive(Serialize)]
 pub(super) struct Predicted {
+    /// On a GPU this is the peak in its memory, not the host's.
     pub peak_rss_bytes: u64,
     #[serde(flatten)]
     pub speed: Estimate,
@@ -56,18 +57,18 @@ impl Plan {
         let sizer = Sizer { question };
         let memory = sizer.plan()?;
         let ([prefill_operations, decode_operations], analytic, empirical) = speed::estimate(question);
-        let gpu = || device.is_gpu().then(|| "it runs only on CPUs".into());
         Ok(Self {
             schema_version: SCHEMA_VERSION,
             fits: memory.left_bytes >= 0,
             model: outline.blueprint.name.clone(),
             load: format!("{} × ({} + {}) tokens", load.parallel, load.prompt_len, load.gen_len),
-            obstacle: outline.obstacle.clone().or_else(gpu),
+            obstacle: outline.obstacle.clone().or_else(|| question.device_obstacle.clone()),
             is_model_supported: outline.obstacle.is_none(),
             predicted: Predicted { peak_rss_bytes: memory.peak_bytes, speed: empirical.unwrap_or(analytic) },
             capacity: KvType::ALL
                 .into_iter()
                 .filter(|kv_type| kv_type.suits(&outline.blueprint.config))
+                .filter(|kv_type| question.options.device.check_support(&outline.blueprint, *kv_type).is_ok())
                 .map(|kv_type| sizer.capacity(kv_type))
                 .collect(),
             spread: sizer.spread(&memory),

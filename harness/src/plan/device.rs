@@ -3,7 +3,7 @@
 use std::path::Path;
 
 use anyhow::{Context, Result, anyhow, ensure};
-use plateau_engine::Peaks;
+use plateau_engine::{GpuInfo, Peaks};
 use plateau_models::{Bytes, read_text};
 use serde::{Deserialize, Serialize};
 
@@ -51,6 +51,15 @@ impl Device {
         }
     }
 
+    /// Its memory is what is free, after the driver has taken its own.
+    pub fn measured_gpu(gpu: GpuInfo, peaks: Peaks) -> Self {
+        Self {
+            kind: Kind::Gpu,
+            memory: Some(format!("{} B", gpu.free_bytes)),
+            ..Self::measured(gpu.name, peaks)
+        }
+    }
+
     /// A shipped profile's name, or the path of a file.
     pub fn named(name: &str) -> Result<Self> {
         let text = match SHIPPED.iter().find(|shipped| shipped.0.eq_ignore_ascii_case(name)) {
@@ -58,7 +67,7 @@ impl Device {
             None if Path::new(name).is_file() => read_text(name.as_ref())?,
             None => {
                 return Err(anyhow!(
-                    "there is no profile {name:?}: give a TOML file, or one of {}",
+                    "there is no profile {name:?}: give cpu, cuda, a TOML file, or one of {}",
                     SHIPPED.map(|shipped| shipped.0).join(", ")
                 ));
             }

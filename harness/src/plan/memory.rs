@@ -14,6 +14,10 @@ const BYTES_PER_POOL_TOKEN: u64 = 5;
 // What `plateau serve` has besides, fitted in the same way: more code, and the vocabulary as grammars need it.
 const SERVER_BYTES: u64 = 7_000_000;
 const SERVER_BYTES_PER_VOCABULARY_TOKEN: u64 = 175;
+// On a GPU, measured on an H100 with driver 580: the driver's context with the kernels, which a GPU that is measured has
+// taken already; and the graphs, with the rounding of allocations to pages of 2 MiB.
+const GPU_CONTEXT_BYTES: u64 = 520 << 20;
+const GPU_ENGINE_BYTES: u64 = 16 << 20;
 
 #[derive(Serialize)]
 pub(crate) struct MemoryPlan {
@@ -96,13 +100,18 @@ impl Sizer<'_> {
             .as_ref()
             .map_or(0, |draft| options.kv_type.for_draft(&draft.config).token_bytes(&draft.config).0);
         let kv_bytes = options.kv_bytes(config)?.0 + of_draft * pool_tokens;
-        let runtime_bytes = PROGRAM_BYTES
-            + THREAD_BYTES * options.threads as u64
-            + BYTES_PER_VOCABULARY_TOKEN
-                * (config.vocab + draft.as_ref().map_or(0, |draft| draft.config.vocab)) as u64
-            + BYTES_PER_POOL_TOKEN * pool_tokens;
+        let device = self.question.device;
+        let runtime_bytes = if device.is_gpu() {
+            GPU_ENGINE_BYTES + if device.measured { 0 } else { GPU_CONTEXT_BYTES }
+        } else {
+            PROGRAM_BYTES
+                + THREAD_BYTES * options.threads as u64
+                + BYTES_PER_VOCABULARY_TOKEN
+                    * (config.vocab + draft.as_ref().map_or(0, |draft| draft.config.vocab)) as u64
+                + BYTES_PER_POOL_TOKEN * pool_tokens
+        };
         let peak_bytes = weights_bytes + footprint.kv_cache.0 + footprint.scratch.0 + runtime_bytes;
-        let [server_bytes, request_bytes] = match self.question.device.is_gpu() {
+        let [server_bytes, request_bytes] = match device.is_gpu() {
             true => [0, 0],
             false => [
                 SERVER_BYTES + SERVER_BYTES_PER_VOCABULARY_TOKEN * config.vocab as u64,
@@ -114,7 +123,7 @@ impl Sizer<'_> {
         Ok(MemoryPlan {
             weights_bytes,
             pool_tokens,
-            kv_type: options.kv_type.to_string(),
+            kv_type: options.kv_name(),
             kv_bytes,
             kv_bytes_per_token: kv_bytes / pool_tokens,
             kv_scales_bytes: footprint.kv_cache.0 - kv_bytes,
@@ -137,7 +146,7 @@ impl Sizer<'_> {
         let with_blocks =
             |blocks: usize| Options { pool_tokens: blocks * BLOCK_TOKENS, ..load.options(base.clone()) };
         Capacity {
-            kv_type: kv_type.to_string(),
+            kv_type: base.kv_name(),
             pool_tokens: BLOCK_TOKENS * largest(1 << 26, |blocks| fits(with_blocks(blocks))),
             max_parallel: largest(1 << 16, |parallel| {
                 fits(Benchmark { parallel, ..load }.options(base.clone()))

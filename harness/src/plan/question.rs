@@ -9,6 +9,8 @@ use super::device::Device;
 pub(crate) struct Question<'a> {
     pub outline: &'a Outline,
     pub draft: Option<Blueprint>,
+    /// Why the engine cannot run on the device a model that it runs on a CPU.
+    pub device_obstacle: Option<String>,
     pub load: Benchmark,
     pub options: Options,
     pub device: &'a Device,

@@ -60,8 +60,10 @@ fn decode_steps(load: Benchmark) -> impl Iterator<Item = StepShape> {
 /// The operations of the prefill and of the decode, then the analytic and the empirical estimate.
 pub(super) fn estimate(question: &Question) -> ([Vec<OpRow>; 2], Estimate, Option<Estimate>) {
     let Question { outline, load, calibration, .. } = *question;
-    let (costs, peaks) =
-        (CostModel::new(&outline.blueprint, question.options.kv_type), question.device.peaks());
+    let (costs, peaks) = (
+        CostModel::on(question.options.device, &outline.blueprint, question.options.kv_type),
+        question.device.peaks(),
+    );
     let is_q8 =
         outline.blueprint.tensors.iter().all(|tensor| {
             tensor.role.is_vector() || tensor.role == Role::Router || tensor.dtype == DType::Q8_0

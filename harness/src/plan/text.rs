@@ -67,10 +67,12 @@ impl Plan {
                 (*max_context > 0)
                     .then(|| format!("{} in each sequence", count(*max_context as u64, "token"))),
             ];
-            ways.into_iter()
-                .flatten()
-                .reduce(|a, b| format!("{a} or {b}"))
-                .map(|ways| format!("With --kv-type {kv_type}, {ways} would fit."))
+            ways.into_iter().flatten().reduce(|a, b| format!("{a} or {b}")).map(|ways| {
+                match self.capacity.len() {
+                    1 => format!("{ways} would fit."),
+                    _ => format!("With --kv-type {kv_type}, {ways} would fit."),
+                }
+            })
         };
         let needed = size(self.memory.needed_bytes().saturating_add(self.memory.reserve_bytes));
         let ways = self.capacity.iter().filter_map(way).reduce(|a, b| format!("{a}\n{b}"));
@@ -118,7 +120,7 @@ impl Plan {
             format!(" This machine's memory could hold {} more of prefix cache.", count(tokens, "token"))
         });
         format!(
-            "{devices}{}\nThis engine runs on one machine's CPUs, with one pool: no GPU, no splitting and no second tier.\n",
+            "{devices}{}\nThis engine runs on one device, with one pool: no splitting and no second tier.\n",
             host.unwrap_or_default()
         )
     }

@@ -80,7 +80,6 @@ pub(crate) struct WatchedProcess {
     heap: Option<[u64; 2]>,
     /// With its status when they were read.
     last_mappings: Option<(Mappings, Status)>,
-    unread_gpu: Option<String>,
     jvm: Jvm,
     package_folders: BTreeSet<String>,
     /// glibc's share of its memory, and the seconds spent on counting that.
@@ -126,7 +125,6 @@ impl WatchedProcess {
             mappings: Vec::new(),
             heap: None,
             last_mappings: None,
-            unread_gpu: None,
             jvm: Jvm::default(),
             package_folders: BTreeSet::new(),
             free_chunks: (None, 0.0),
@@ -257,7 +255,7 @@ impl WatchedProcess {
             recorder.set(quantity, of, bytes as i64).object = Some(object);
         }
 
-        self.read_gpu(gpu(&self.process, &mappings));
+        recorder.note_gpu(gpu(&self.process, &mappings));
         if !is_traced && self.contents.collector.is_none() {
             self.read_free_chunks(&mappings, resident);
         }
@@ -276,16 +274,6 @@ impl WatchedProcess {
         };
         let last = self.last_mappings.take().filter(|_| !self.makes_marks).filter(is_as_then);
         last.unwrap_or_else(|| (Mappings::read(&self.process), now))
-    }
-
-    fn read_gpu(&mut self, gpu: Use) {
-        let (bytes, object) = match gpu {
-            Use::None => return,
-            Use::Unread(reason) => return self.unread_gpu = Some(reason),
-            Use::Own(bytes) => (bytes, "GPU memory"),
-            Use::Shared(bytes) => (bytes, "GPU memory of all processes"),
-        };
-        self.recorder.set(Quantity::Device, Of::Process, bytes as i64).object = Some(object.into());
     }
 
     /// Walking a large heap is slow, so its share of free chunks stands until there is time for another walk.
@@ -422,7 +410,6 @@ impl WatchedProcess {
                 format!("CPython 3.{}.{}", shared.python[0].load(Relaxed), shared.python[1].load(Relaxed))
             }),
             package_folders: self.package_folders.iter().cloned().collect(),
-            unread_gpu: self.unread_gpu.clone(),
             heap_tools: self.contents.collector.map(|collector| collector.tools(&pid)),
             process: Some(format!("{} (process {})", self.name, self.process.pid)),
             sees_heap,

@@ -109,6 +109,7 @@ impl Report {
             ("Documents", self.runs.first().and_then(documents)),
             // The ledger of the built-in hunt names each buffer, which says more than kinds do.
             if self.stages.is_empty() { ("Balance", self.balance_line()) } else { ("Memory", self.memory()) },
+            ("GPU", self.gpu()),
             ("Also run", names(others.collect())),
             ("Not run", names(self.skipped.clone())),
             (
@@ -173,23 +174,39 @@ impl Report {
 
     fn memory(&self) -> Option<String> {
         let ledger = self.ledger.as_ref()?;
-        let mut groups: Vec<(&str, u64)> = Vec::new();
-        for entry in &ledger.entries {
-            let (name, bytes) = (entry.owner.split(':').next()?, entry.resident_bytes.unwrap_or(0));
-            match groups.iter_mut().find(|group| group.0 == name) {
-                Some(group) => group.1 += bytes,
-                None => groups.push((name, bytes)),
-            }
-        }
-        groups.sort_by_key(|group| std::cmp::Reverse(group.1));
-        let largest: String =
-            groups.iter().take(2).map(|(name, bytes)| format!("{name} {}, ", size(*bytes))).collect();
+        let owners =
+            ledger.entries.iter().map(|entry| (entry.owner.as_str(), entry.resident_bytes.unwrap_or(0)));
+        let largest = String::from_iter(two_largest(owners).map(|owner| owner + ", "));
         Some(format!(
             "RSS {}: {largest}unattributed {}",
             size(ledger.rss_bytes),
             size(ledger.unattributed_bytes)
         ))
     }
+
+    fn gpu(&self) -> Option<String> {
+        let [first, .., last] = &self.runs.first()?.rounds[..] else { return None };
+        let (first, last) = (first.gpu_bytes?, last.gpu_bytes?);
+        let owners = self.ledger.iter().flat_map(|ledger| &ledger.gpu);
+        let largest = two_largest(owners.map(|entry| (entry.owner.as_str(), entry.bytes)));
+        let largest =
+            largest.reduce(|a, b| format!("{a}, {b}")).map_or(String::new(), |both| format!(": {both}"));
+        Some(format!("{} between rounds; {}{largest}", change(last as i64 - first as i64), size(last)))
+    }
+}
+
+/// The two owners that have most, each with its size. Weights of all roles count as one.
+fn two_largest<'a>(owners: impl Iterator<Item = (&'a str, u64)>) -> impl Iterator<Item = String> {
+    let mut groups: Vec<(&str, u64)> = Vec::new();
+    for (owner, bytes) in owners {
+        let name = owner.split_once(':').map_or(owner, |(name, _role)| name);
+        match groups.iter_mut().find(|group| group.0 == name) {
+            Some(group) => group.1 += bytes,
+            None => groups.push((name, bytes)),
+        }
+    }
+    groups.sort_by_key(|group| std::cmp::Reverse(group.1));
+    groups.into_iter().take(2).map(|(name, bytes)| format!("{name} {}", size(bytes)))
 }
 
 fn load(run: &Run) -> String {

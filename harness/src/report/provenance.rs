@@ -12,6 +12,9 @@ pub struct Provenance {
     pub date: String,
     pub cpu: String,
     pub cores: usize,
+    /// The GPU that the built-in engine ran on.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub gpu: Option<String>,
     pub kernel: String,
     pub command: Option<String>,
     /// The backend, or the program that was watched.

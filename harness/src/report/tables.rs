@@ -63,6 +63,8 @@ impl Report {
                 .iter()
                 .map(|(kind, total)| [kind.to_string(), number(total.count), size(total.resident_bytes)]);
             tables.push(Table::new("Mappings", ["Kind", "Count", "Resident"], mappings));
+            let on_gpu = ledger.gpu.iter().map(|entry| [entry.owner.clone(), size(entry.bytes)]);
+            tables.push(Table::new("On the GPU", ["Owner", "Allocated"], on_gpu));
         }
         let stages = self.stages.iter().map(|s| {
             [
@@ -73,7 +75,16 @@ impl Report {
                 size(s.heap_bytes),
             ]
         });
-        tables.push(Table::new("Stages", ["After", "RSS", "Change", "Peak", "Heap"], stages));
+        let mut stages = Table::new("Stages", ["After", "RSS", "Change", "Peak", "Heap"], stages);
+        if self.stages.iter().any(|stage| stage.gpu_bytes.is_some()) {
+            stages.header.push("GPU");
+            stages
+                .rows
+                .iter_mut()
+                .zip(&self.stages)
+                .for_each(|(row, stage)| row.push(known(stage.gpu_bytes)));
+        }
+        tables.push(stages);
         let kv = self.kv_cache.iter().map(|kv| {
             [number(kv.tokens), size(kv.formula_bytes), known(kv.allocated_bytes), known(kv.resident_bytes)]
         });

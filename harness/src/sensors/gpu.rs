@@ -22,6 +22,21 @@ pub(crate) enum Use {
     Unread(String),
 }
 
+impl Use {
+    /// Its bytes, and what they are of.
+    pub fn figure(&self) -> Option<(u64, &'static str)> {
+        match *self {
+            Self::Own(bytes) => Some((bytes, "GPU memory")),
+            Self::Shared(bytes) => Some((bytes, "GPU memory of all processes")),
+            Self::None | Self::Unread(_) => None,
+        }
+    }
+
+    pub fn bytes(&self) -> Option<u64> {
+        self.figure().map(|(bytes, _)| bytes)
+    }
+}
+
 #[derive(Default)]
 struct Listing {
     /// Under the ids that they have outside any container. Some drivers give no figure.

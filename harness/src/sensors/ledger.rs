@@ -4,6 +4,7 @@ use std::ops::Range;
 
 use plateau_tracer::sys::page_size;
 
+use super::gpu::Use;
 use super::install;
 use super::mappings::Mappings;
 use super::probe::Probe;
@@ -44,7 +45,7 @@ fn sorted(ranges: impl Iterator<Item = Range<usize>>) -> Vec<Range<usize>> {
 }
 
 /// `harness_bytes` is the heap that was live before the subject was loaded.
-pub(crate) fn take(probe: &Probe, holdings: &[Holding], harness_bytes: u64) -> Ledger {
+pub(crate) fn take(probe: &Probe, holdings: &[Holding], on_gpu: &[Holding], harness_bytes: u64) -> Ledger {
     let [allocator, direct] = install::mappings();
     let (heap, mappings, mut ledger) = (probe.heap(), Mappings::read(&probe.process).all, Ledger::default());
     mappings.iter().for_each(|mapping| ledger.add_mapping(mapping.kind, mapping.rss_bytes));
@@ -89,6 +90,7 @@ pub(crate) fn take(probe: &Probe, holdings: &[Holding], harness_bytes: u64) -> L
     for owner in [Owner::Weights(""), Owner::KvCache, Owner::Scratch, Owner::Tokenizer] {
         if !holdings
             .iter()
+            .chain(on_gpu)
             .any(|holding| std::mem::discriminant(&holding.owner) == std::mem::discriminant(&owner))
         {
             ledger.entries.push(LedgerEntry {
@@ -126,6 +128,15 @@ pub(crate) fn take(probe: &Probe, holdings: &[Holding], harness_bytes: u64) -> L
             ledger.add(mapping.kind.owner(), None, named);
         }
         ledger.unattributed_bytes += rest - named;
+    }
+
+    on_gpu.iter().for_each(|holding| ledger.add_on_gpu(&holding.owner.to_string(), holding.bytes));
+    if let Use::Own(all) = probe.gpu() {
+        let named: u64 = on_gpu.iter().map(|holding| holding.bytes).sum();
+        ledger.add_on_gpu(
+            if named > 0 { "driver, kernels and graphs" } else { "unattributed" },
+            all.saturating_sub(named),
+        );
     }
     ledger
 }

@@ -7,7 +7,6 @@ pub(crate) mod code;
 pub(crate) mod copied_pages;
 mod garbage;
 pub(crate) mod glibc;
-#[cfg(feature = "cli")]
 pub(crate) mod gpu;
 pub(crate) mod holders;
 pub(crate) mod image;

@@ -2,8 +2,12 @@
 
 use std::io;
 
+use plateau_tracer::unwind::modules::Module;
+
+use super::gpu::{Devices, Use};
 use super::install;
 use super::jemalloc::Jemalloc;
+use super::mappings::Mappings;
 use super::process::{Process, Status};
 use crate::evidence::HeapStats;
 
@@ -45,6 +49,21 @@ impl Probe {
     /// The kernel's totals.
     pub fn status(&self) -> Status {
         self.process.status().unwrap_or_default()
+    }
+
+    /// Its memory on GPUs. This allocates, but only in a process that has loaded CUDA's driver.
+    pub(crate) fn gpu(&self) -> Use {
+        let is_driver = |module: &Module| module.name.to_str().is_ok_and(|name| name.contains("libcuda.so"));
+        match Module::find(is_driver) {
+            Some(_) => Devices::read().of(&self.process, &Mappings::read(&self.process)),
+            None => Use::None,
+        }
+    }
+
+    /// What NVIDIA's driver counts as this process's memory on its GPUs, or as all processes' where it does not say
+    /// whose is whose. `None` without CUDA, or if that cannot be read. It allocates if CUDA is loaded.
+    pub fn gpu_bytes(&self) -> Option<u64> {
+        self.gpu().bytes()
     }
 
     /// Calls that have allocated or reallocated so far, from Rust or C, on any thread.

@@ -8,6 +8,7 @@ use plateau_tracer::table::Origin;
 
 use super::calls::Calls;
 use super::census::{Census, Cohorts, Count};
+use super::gpu::Use;
 use super::holders::{Heap, Holders, Moment};
 use super::mappings::Mappings;
 use super::process::{Process, Status};
@@ -31,6 +32,7 @@ pub(crate) struct Recorder {
     gauges: HashMap<(Quantity, Of), Gauge>,
     census: Census,
     holders: Holders,
+    unread_gpu: Option<String>,
 }
 
 impl Recorder {
@@ -102,6 +104,14 @@ impl Recorder {
         })
     }
 
+    pub fn note_gpu(&mut self, gpu: Use) {
+        if let Some((bytes, object)) = gpu.figure() {
+            self.set(Quantity::Device, Of::Process, bytes as i64).object = Some(object.into());
+        } else if let Use::Unread(reason) = gpu {
+            self.unread_gpu = Some(reason);
+        }
+    }
+
     pub fn note_files(&mut self, mappings: &Mappings) {
         for (file, bytes) in mappings.files() {
             self.set(Quantity::MappedFile, Of::Named(file.into()), bytes as i64);
@@ -130,7 +140,7 @@ impl Recorder {
         };
         let mut gauges = Vec::from_iter(self.gauges.iter().filter_map(gauge));
         gauges.sort_by(|a, b| (a.quantity, a.stack, &a.object).cmp(&(b.quantity, b.stack, &b.object)));
-        let mut record = Record { readings: self.readings.clone(), gauges, ..Record::default() };
+        let mut record = Record { readings: self.readings.clone(), gauges, unread_gpu: self.unread_gpu.clone(), ..Record::default() };
         let Some(mut resolver) = resolver else { return record };
         let ((cohorts, other_blocks), mut births) =
             (self.census.cohorts(), calls.births(self.census.births()));

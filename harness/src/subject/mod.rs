@@ -32,6 +32,11 @@ pub trait Subject {
     fn holdings(&self) -> Vec<Holding> {
         Vec::new()
     }
+
+    /// The same for a GPU's memory. These have no address.
+    fn gpu_holdings(&self) -> Vec<Holding> {
+        Vec::new()
+    }
 }
 
 impl<S: Subject + ?Sized> Subject for Box<S> {
@@ -53,6 +58,10 @@ impl<S: Subject + ?Sized> Subject for Box<S> {
 
     fn holdings(&self) -> Vec<Holding> {
         (**self).holdings()
+    }
+
+    fn gpu_holdings(&self) -> Vec<Holding> {
+        (**self).gpu_holdings()
     }
 }
 

@@ -2,7 +2,7 @@
 
 use std::path::Path;
 
-use plateau_engine::{self as engine, BLOCK_TOKENS, Engine, Options, Purpose, RequestId, Stage};
+use plateau_engine::{self as engine, BLOCK_TOKENS, Device, Engine, Options, Purpose, RequestId, Stage};
 use plateau_models::{Model, Role, TokenId};
 
 use super::{Error, Holding, KvPool, Owner, Progress, Request, Setup, Subject};
@@ -33,6 +33,8 @@ impl Native {
                 Stage::Weights => "load",
                 Stage::KvCache => "KV allocation",
                 Stage::Scratch => "scratch",
+                Stage::GraphCapture => "graph capture",
+                Stage::GraphReplay => "graph replay",
             });
         })?;
         let token_bytes =
@@ -91,6 +93,7 @@ impl Subject for Native {
 
     fn holdings(&self) -> Vec<Holding> {
         let mut regions = self.engine.regions().to_vec();
+        regions.retain(|region| region.device == Device::Cpu);
         let embedding =
             regions.iter().find(|region| region.purpose == Purpose::Weights(Role::Embedding)).cloned();
         regions.extend(embedding.filter(|_| self.tied).map(|region| engine::Region {
@@ -108,6 +111,17 @@ impl Subject for Native {
         buffers
             .chain([Holding { name: "tokenizer".into(), owner: Owner::Tokenizer, address: None, bytes }])
             .collect()
+    }
+
+    fn gpu_holdings(&self) -> Vec<Holding> {
+        let regions = self.engine.regions().iter().filter(|region| region.device != Device::Cpu);
+        let holding = |region: &engine::Region| Holding {
+            name: region.name.clone(),
+            owner: owner(region.purpose),
+            address: None,
+            bytes: region.size.0,
+        };
+        regions.map(holding).collect()
     }
 }
 

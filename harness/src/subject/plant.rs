@@ -148,4 +148,8 @@ impl<S: Subject> Subject for Planted<S> {
     fn holdings(&self) -> Vec<Holding> {
         self.subject.holdings()
     }
+
+    fn gpu_holdings(&self) -> Vec<Holding> {
+        self.subject.gpu_holdings()
+    }
 }

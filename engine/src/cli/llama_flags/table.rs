@@ -44,6 +44,7 @@ pub(super) const FLAGS: &[(&str, &str, Meaning)] = &[
     ("--cors-origins", "_CORS_ORIGINS", Same("--cors-origin")),
     ("-c --ctx-size", "_CTX_SIZE", Same("--ctx-size")),
     ("-np --parallel", "_N_PARALLEL", Count("--parallel")),
+    ("-dev --device", "_DEVICE", Same("--device")),
     ("-t --threads", "_THREADS", Count("--threads")),
     ("-b --batch-size", "_BATCH", Same("--batch-size")),
     ("-ctk --cache-type-k", "_CACHE_TYPE_K", KvType),
@@ -85,7 +86,7 @@ pub(super) const FLAGS: &[(&str, &str, Meaning)] = &[
     ("--no-mmproj", "_NO_MMPROJ", Switch(&[])),
 
     ("-ngl --gpu-layers --n-gpu-layers", "_N_GPU_LAYERS", IdleValue),
-    ("-dev --device -sm --split-mode -ts --tensor-split -mg --main-gpu", "_DEVICE _SPLIT_MODE _TENSOR_SPLIT _MAIN_GPU", IdleValue),
+    ("-sm --split-mode -ts --tensor-split -mg --main-gpu", "_SPLIT_MODE _TENSOR_SPLIT _MAIN_GPU", IdleValue),
     ("-ot --override-tensor -ncmoe --n-cpu-moe", "_OVERRIDE_TENSOR _N_CPU_MOE", IdleValue),
     ("-fit --fit -fitt --fit-target -fitc --fit-ctx", "_FIT _FIT_TARGET _FIT_CTX", IdleValue),
     ("-fa --flash-attn", "_FLASH_ATTN", IdleEither),

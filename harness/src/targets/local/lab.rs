@@ -77,6 +77,7 @@ impl<'a, 'l> LocalLab<'a, 'l> {
         let (status, mapped) =
             (self.probe.status(), install::mapped_bytes().iter().sum::<u64>() + table.grown_bytes());
         recorder.count(&self.probe.process, &status);
+        recorder.note_gpu(self.probe.gpu());
         recorder.set(Quantity::AddressSpace, Of::Process, (status.address_space_bytes - mapped) as i64);
     }
 }

@@ -19,6 +19,7 @@ use super::progress::Ticker;
 use crate::evidence::{Evidence, InconclusiveReason};
 use crate::report::{Provenance, Report};
 use crate::sensors::Probe;
+use crate::sensors::gpu::Use;
 use crate::sensors::mappings::Mappings;
 use crate::subject::{Error, Setup, Subject};
 use crate::thresholds::ENGINE_HORIZON;
@@ -68,11 +69,19 @@ impl Hunt {
         let outcome = outcome.and_then(|()| {
             investigation.run(&mut LocalLab::new(&probe, &guard, loader, &mut ticker), Some(deadline))
         });
-        let gpu = Mappings::read(&probe.process).open_gpu(&probe.process);
-        evidence
-            .reasons
-            .extend(gpu.map(|_| InconclusiveReason::UnreadGpu("only `harness watch` reads it".into())));
+        evidence.reasons.extend(why_gpu_is_unread(&probe).map(InconclusiveReason::UnreadGpu));
         self.conclude(&mut report, evidence, outcome.err());
         Ok(report)
+    }
+}
+
+fn why_gpu_is_unread(probe: &Probe) -> Option<String> {
+    match probe.gpu() {
+        Use::Unread(reason) => Some(reason),
+        Use::Own(_) | Use::Shared(_) => None,
+        Use::None => {
+            let file = Mappings::read(&probe.process).open_gpu(&probe.process)?;
+            Some(format!("it has {file} open, and a hunt reads only what is used through CUDA"))
+        }
     }
 }

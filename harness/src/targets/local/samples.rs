@@ -52,6 +52,7 @@ impl<'a> Samples<'a> {
     }
 
     pub fn stage(&mut self, name: &'static str) {
+        let gpu_bytes = self.probe.gpu_bytes();
         let status = self.probe.status();
         let change_bytes =
             self.stages.last().map_or(0, |last| status.rss_bytes as i64 - last.rss_bytes as i64);
@@ -63,7 +64,7 @@ impl<'a> Samples<'a> {
             .map(|stage| stage.peak_rss_bytes)
             .fold(status.peak_rss_bytes.max(rss_bytes), u64::max);
         if self.stages.len() < MAX_STAGES {
-            self.stages.push(Stage { name, rss_bytes, change_bytes, peak_rss_bytes, heap_bytes });
+            self.stages.push(Stage { name, rss_bytes, change_bytes, peak_rss_bytes, heap_bytes, gpu_bytes });
         }
     }
 
@@ -100,6 +101,8 @@ impl<'a> Samples<'a> {
 
     pub fn round_end(&mut self, work: &Work, subject: &dyn Subject) -> RoundEnd {
         let began = Instant::now();
+        // The first reading of a GPU loads a library, which is then in the other figures too.
+        let gpu_bytes = self.probe.gpu_bytes();
         let (heap, status, process) = (self.probe.heap(), self.probe.status(), &self.probe.process);
         let end = RoundEnd {
             round: work.rounds - 1,
@@ -111,6 +114,7 @@ impl<'a> Samples<'a> {
             descriptors: Some(process.entries("fd").len() as u64),
             children: process.children().len() as u64,
             kv_blocks_held: subject.kv_pool().map(|pool| pool.total_blocks - pool.free_blocks),
+            gpu_bytes,
             throughput: Some(std::mem::take(&mut self.speed[1]).throughput()),
         };
         self.rounds.push(end.clone());

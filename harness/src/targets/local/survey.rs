@@ -86,7 +86,7 @@ impl Survey<'_, '_> {
 
         if let Some(subject) = driver.subject.as_ref().filter(|_| index == 0) {
             let holdings = subject.holdings();
-            self.report.ledger = Some(ledger::take(probe, &holdings, harness_bytes));
+            self.report.ledger = Some(ledger::take(probe, &holdings, &subject.gpu_holdings(), harness_bytes));
             self.report.kv_cache = kv_size(subject, &holdings);
         }
         let records = vec![totals.into_record()];
@@ -128,7 +128,8 @@ fn subject(driver: &Driver) -> &dyn Subject {
 
 fn kv_size(subject: &dyn Subject, holdings: &[Holding]) -> Option<KvSize> {
     let pool = subject.kv_pool()?;
-    let buffers = || holdings.iter().filter(|holding| holding.owner == Owner::KvCache);
+    let on_gpu = subject.gpu_holdings();
+    let buffers = || holdings.iter().chain(&on_gpu).filter(|holding| holding.owner == Owner::KvCache);
     let tokens = pool.total_blocks * pool.block_tokens;
     Some(KvSize {
         tokens,

@@ -69,6 +69,9 @@ impl<'a> Totals<'a> {
                 Gauge { block_bytes, ..gauge(Quantity::KvBlocks, Some("the KV pool".into())) },
             )
         }));
+        let gpu = probe.gpu();
+        let object = gpu.figure().map_or("GPU memory", |(_, object)| object);
+        gauges.push((Meter::Total(|end| end.gpu_bytes), gauge(Quantity::Device, Some(object.into()))));
         if !is_reloaded {
             let (mappings, [_, direct]) = (Mappings::read(&probe.process), install::mappings());
             let is_file = |range: &Range<usize>| {
@@ -96,7 +99,10 @@ impl<'a> Totals<'a> {
             Self { probe, readings: resident(MAX_READINGS), gauges, fragmented_at_start: 0, is_reloaded };
         probe.jemalloc.purge();
         totals.fragmented_at_start = fragmented_bytes(probe);
-        totals.push(&RoundEnd::default(), Reading { boundary: Boundary::Start, ..Reading::default() });
+        totals.push(
+            &RoundEnd { gpu_bytes: gpu.bytes(), ..RoundEnd::default() },
+            Reading { boundary: Boundary::Start, ..Reading::default() },
+        );
         totals
     }
 

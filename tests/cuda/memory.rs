@@ -1,0 +1,58 @@
+//! Memory on the GPU and on the host is fixed at start-up, predicted, and given back.
+
+use plateau_engine::{Device, Engine, Footprint, Options, Request};
+use plateau_harness::{Hunt, Probe};
+use plateau_models::{Blueprint, Config, DType, TokenId};
+
+use crate::on_gpu;
+use crate::requests::{model_of, tiny_model};
+use crate::support::tiny;
+
+fn free_on_gpu() -> u64 {
+    Device::Cuda(0).gpu().unwrap().unwrap().free_bytes
+}
+
+/// Each step of decoding replays one graph.
+pub fn assert_replays_change_nothing(blueprint: &Blueprint, sequences: usize, prompt_len: usize) {
+    const REPLAYS: usize = 1000;
+    let options = Options { draft_max: 0, ..on_gpu() }.sized_for(sequences, prompt_len + 2 * REPLAYS);
+    let (mut engine, probe) = (Engine::new(&model_of(blueprint), &options).unwrap(), Probe::new().unwrap());
+    for _ in 0..sequences {
+        let request = Request::new(vec![TokenId(5); prompt_len], 2 * REPLAYS);
+        engine.submit(Request { ignore_end: true, reuse_prefix: false, ..request }).unwrap();
+    }
+    while engine.step().prefill_tokens > 0 {}
+    let on_device = || (free_on_gpu(), probe.gpu_bytes().expect("NVML reads it"));
+    let on_host = || (probe.allocations(), probe.heap().allocated_bytes, probe.status().anonymous_bytes);
+    let before = (on_device(), on_host());
+    for _ in 0..REPLAYS {
+        assert_eq!(engine.step().decode_tokens, sequences);
+    }
+    let host = on_host();
+    assert_eq!((on_device(), host), before);
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn a_thousand_replays_change_no_memory_on_the_gpu_or_the_host() {
+    let config = Config { layers: 1, dim: 32, ffn_dim: 32, heads: 1, kv_heads: 1, ..tiny().config };
+    Hunt::alone(|| assert_replays_change_nothing(&Blueprint::uniform("least", config, DType::Q8_0), 1, 20));
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn the_footprint_is_predicted_exactly_and_given_back() {
+    Hunt::alone(|| {
+        let (model, options) = (tiny_model(), on_gpu());
+        // The driver keeps what it needed for the first graph.
+        drop(Engine::new(&model, &options).unwrap());
+        let free = free_on_gpu();
+        let engine = Engine::new(&model, &options).unwrap();
+        let footprint = Footprint::of(engine.regions());
+        assert_eq!(Footprint::predict(&tiny(), &options).unwrap(), footprint);
+        assert_eq!((footprint.device, footprint.weights), (Device::Cuda(0), tiny().weight_bytes()));
+        assert!(free - free_on_gpu() >= footprint.total().0);
+        drop(engine);
+        assert_eq!(free_on_gpu(), free);
+    });
+}

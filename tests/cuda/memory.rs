@@ -23,13 +23,17 @@ pub fn assert_replays_change_nothing(blueprint: &Blueprint, sequences: usize, pr
     }
     while engine.step().prefill_tokens > 0 {}
     let on_device = || (free_on_gpu(), probe.gpu_bytes().expect("NVML reads it"));
-    let on_host = || (probe.allocations(), probe.heap().allocated_bytes, probe.status().anonymous_bytes);
+    let on_host = || (probe.allocations(), probe.heap().allocated_bytes);
     let before = (on_device(), on_host());
+    let resident_before = probe.status().anonymous_bytes;
     for _ in 0..REPLAYS {
         assert_eq!(engine.step().decode_tokens, sequences);
     }
-    let host = on_host();
+    let (host, touched) = (on_host(), probe.status().anonymous_bytes.saturating_sub(resident_before));
+    println!("{sequences} sequences: {touched} bytes became resident");
     assert_eq!((on_device(), host), before);
+    // A request's list of tokens is allocated when it is submitted, and its pages are touched as it fills.
+    assert!(touched <= (sequences * REPLAYS * size_of::<TokenId>() + (128 << 10)) as u64, "{touched}");
 }
 
 #[test]

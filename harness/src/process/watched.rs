@@ -356,6 +356,11 @@ impl WatchedProcess {
         self.files.closing(&self.process.path(format!("fd/{}", message.number)), stack);
     }
 
+    /// Whether enough garbage has been found for it to be a finding.
+    pub fn has_much_garbage(&self) -> bool {
+        self.recorder.garbage_bytes() > NOTABLE * PAGE_TOLERANCE
+    }
+
     /// The collector runs before each reading at a mark, so only the shim has seen this garbage.
     fn add_collected_garbage(&mut self, sites: &mut Vec<Site>, symbols: &mut Symbols) {
         let collected =

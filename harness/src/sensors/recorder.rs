@@ -112,6 +112,11 @@ impl Recorder {
         }
     }
 
+    /// All that searches have found to be garbage.
+    pub fn garbage_bytes(&self) -> u64 {
+        self.census.garbage_bytes()
+    }
+
     pub fn note_files(&mut self, mappings: &Mappings) {
         for (file, bytes) in mappings.files() {
             self.set(Quantity::MappedFile, Of::Named(file.into()), bytes as i64);
@@ -140,7 +145,12 @@ impl Recorder {
         };
         let mut gauges = Vec::from_iter(self.gauges.iter().filter_map(gauge));
         gauges.sort_by(|a, b| (a.quantity, a.stack, &a.object).cmp(&(b.quantity, b.stack, &b.object)));
-        let mut record = Record { readings: self.readings.clone(), gauges, unread_gpu: self.unread_gpu.clone(), ..Record::default() };
+        let mut record = Record {
+            readings: self.readings.clone(),
+            gauges,
+            unread_gpu: self.unread_gpu.clone(),
+            ..Record::default()
+        };
         let Some(mut resolver) = resolver else { return record };
         let ((cohorts, other_blocks), mut births) =
             (self.census.cohorts(), calls.births(self.census.births()));

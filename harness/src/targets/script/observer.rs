@@ -53,12 +53,25 @@ pub(super) struct Observer {
 fn progress(tree: &mut Tree, pid: u32) -> Progress {
     let seconds = tree.seconds();
     let table = tree.process(pid).and_then(|watched| watched.traced()).map(|shared| &shared.table);
-    let [allocations, live_blocks, known_frames] = table.map_or([0; 3], |table| {
-        [table.allocations(), table.blocks.heap_blocks(), table.stacks.known_frames()]
+    let [allocations, live_blocks, known_frames, heap_bytes] = table.map_or([0; 4], |table| {
+        [
+            table.allocations(),
+            table.blocks.heap_blocks(),
+            table.stacks.known_frames(),
+            table.blocks.heap_bytes(),
+        ]
     });
     // A fork takes as long to read as its parent.
     let older_blocks = tree.process(pid).map_or(0, |watched| watched.older_blocks());
-    Progress { seconds, allocations, live_blocks: live_blocks + older_blocks, known_frames }
+    let has_garbage = tree.process(pid).is_some_and(|watched| watched.has_much_garbage());
+    let bytes_with_garbage = if has_garbage { heap_bytes } else { 0 };
+    Progress {
+        seconds,
+        allocations,
+        live_blocks: live_blocks + older_blocks,
+        known_frames,
+        bytes_with_garbage,
+    }
 }
 
 fn pause_at(tree: &mut Tree, pid: u32, allocation: u64) {

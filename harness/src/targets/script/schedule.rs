@@ -21,6 +21,8 @@ pub(super) struct Progress {
     pub allocations: u64,
     pub live_blocks: u64,
     pub known_frames: u64,
+    /// The size of its heap, if garbage is known to pile up in it.
+    pub bytes_with_garbage: u64,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -47,6 +49,8 @@ pub(super) struct Schedule {
     /// How many readings it has had since then, and the time that the last one took.
     readings: usize,
     cost: f64,
+    /// The most `bytes_with_garbage` that a reading has seen.
+    peak_bytes: u64,
     state: State,
     is_loading_code: bool,
     /// It is read by the clock alone, never in a burst, and is not stopped for a search.
@@ -62,6 +66,7 @@ impl Schedule {
             last: now,
             readings: 0,
             cost: 0.0,
+            peak_bytes: 0,
             state: State::Running,
             is_loading_code: false,
             is_gentle: false,
@@ -124,7 +129,12 @@ impl Schedule {
             (false, false) => TIME_SHARE,
             (false, true) => 2.0 * TIME_SHARE,
         };
-        let wait = (steady * READING_STEP / 4.0).max(time_share * self.cost).max(SHORTEST_WAIT);
+        // A collection may come at any moment, and a peak that no reading saw cannot be explained.
+        let is_at_new_peak = now.bytes_with_garbage as f64 > (1.0 + READING_STEP) * self.peak_bytes as f64;
+        let wait = match self.state {
+            State::Running if is_at_new_peak && !self.is_gentle => SHORTEST_WAIT,
+            _ => (steady * READING_STEP / 4.0).max(time_share * self.cost).max(SHORTEST_WAIT),
+        };
         match self.state {
             State::Running if now.seconds < self.last.seconds + wait => Action::Wait,
             State::Running if now.allocations > self.last.allocations => {
@@ -149,6 +159,7 @@ impl Schedule {
         let is_paused = matches!(self.state, State::Preparing(_));
         (self.last, self.state, self.readings) = (now, State::Running, self.readings + 1);
         self.cost = (now.seconds - began).min(PATIENCE);
+        self.peak_bytes = self.peak_bytes.max(now.bytes_with_garbage);
         if is_paused { self.cost } else { 0.0 }
     }
 
@@ -189,6 +200,7 @@ mod tests {
             allocations,
             live_blocks: allocations.min(1_000_000) / 10,
             known_frames: allocations.min(1_000_000) / 5,
+            ..Progress::default()
         };
         let (mut schedule, mut readings) = (Schedule::new(at(0)), Vec::new());
         while let now @ Progress { allocations: ..10_000_000, .. } = at(schedule.next_pause()) {
@@ -207,6 +219,15 @@ mod tests {
         assert!(readings_when_fast.iter().all(|at| !(200_000..1_000_000).contains(at)));
         assert!(readings_when_fast.iter().filter(|at| **at > 1_000_000).count() < 150);
         assert!(readings_when_fast.last() > Some(&9_400_000));
+    }
+
+    #[test]
+    fn garbage_at_a_new_peak_is_read_however_costly_readings_are() {
+        let at =
+            |seconds, bytes_with_garbage| Progress { seconds, bytes_with_garbage, ..Progress::default() };
+        let mut schedule = Schedule::new(at(0.0, 0));
+        schedule.on_reading(9.0, at(10.0, 1000));
+        assert_eq!([1050, 1100].map(|bytes| schedule.on_tick(at(10.1, bytes))), [Action::Wait, Action::Read]);
     }
 
     #[test]

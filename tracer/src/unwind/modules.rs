@@ -41,7 +41,12 @@ pub struct Module {
 impl Module {
     /// `None` for generated code, and while another thread forks.
     pub(super) fn containing(address: usize) -> Option<Self> {
-        Self::search(|module| module.contains(address)).ok()?
+        Self::find(|module| module.contains(address))
+    }
+
+    /// The first that `is_it`, unless a fork is under way.
+    pub fn find(is_it: impl FnMut(&Self) -> bool) -> Option<Self> {
+        Self::search(is_it).ok()?
     }
 
     /// Visits each, once no fork is under way. The wait is bounded, since the caller may be a handler of that fork.

@@ -84,3 +84,8 @@ fn blocks_on_a_gpu_have_their_line_and_holder_however_the_driver_is_found() {
         }
     }
 }
+
+#[test]
+fn blocks_that_an_earlier_loop_lost_on_a_gpu_are_a_leak_on_the_gpu() {
+    assert_eq!(causes(&watch_client("linked", "lose-at-first", 1)), ["gpu-leak"]);
+}

@@ -31,7 +31,7 @@ int main(int count, char **arguments) {
         char *block = NULL;
         assert(allocate(&block, 1ul << 40) == 2);
         allocate(&block, 3 << 20);  // the block
-        if (!strcmp(arguments[2], "free")) release(block);
+        if (!strcmp(arguments[2], "free") || (!strcmp(arguments[2], "lose-at-first") && round >= 12)) release(block);
         if (!strcmp(arguments[2], "keep")) kept[round] = block;
         plateau_round();
     }

@@ -122,9 +122,12 @@ impl Stacks {
         frames.take_while(|frame| frame.code != Code::Own)
     }
 
-    /// Whether it is of loading a package that is not the user's.
+    /// Whether it is of loading a package that is not the user's, or of starting CUDA's driver, which loads as much.
     pub fn is_of_an_import(&self, stack: StackId) -> bool {
-        self.below_own_code(stack).any(|frame| frame.file().starts_with("<frozen importlib"))
+        const DRIVER_STARTS: [&str; 2] = ["cuInit", "cuDevicePrimaryCtxRetain"];
+        self.below_own_code(stack).any(|frame| {
+            frame.file().starts_with("<frozen importlib") || DRIVER_STARTS.contains(&frame.function.as_str())
+        })
     }
 
     /// Whether the user's own line made the blocks, with no line of a library's between.

@@ -176,7 +176,9 @@ fn place_leftovers<'a>(
         _ if stacks.is_of_an_import(site.stack) => return (start_up(Rule::Import), None),
         _ if gains.is_empty() => return (Place::new(Kind::Bounded, Rule::Plateau), None),
         _ if is_early && !is_a_loop => return (start_up(Rule::BeforeTheWork), None),
-        _ if is_lost && is_a_loop && is_notable => (Rule::LostInALoop, Direction::Level, Some(Cause::Leak)),
+        _ if is_lost && is_a_loop && is_notable => {
+            (Rule::LostInALoop, Direction::Level, Some(Source::of(site).leak()))
+        }
         Some(rule) => (rule, Direction::Level, Some(Cause::BoundedCache)),
         None if rises_late => (Rule::LateRise, Direction::Undecided, None),
         None => (Rule::PhaseEnded, Direction::Level, Some(Cause::Kept)),

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use super::cause::Rule;
+use super::cause::{Cause, Rule};
 use super::history::History;
 use super::trend::{self, Direction, Trend, TrendParameters};
 use super::window::{Window, Windows};
@@ -72,6 +72,11 @@ impl Source {
 
     pub fn is_on_a_gpu(self) -> bool {
         matches!(self, Self::Gpu(_) | Self::Gauge(Quantity::Device))
+    }
+
+    /// The cause of blocks that were lost here.
+    pub fn leak(self) -> Cause {
+        if self.is_on_a_gpu() { Cause::GpuLeak } else { Cause::Leak }
     }
 
     pub fn is_count(self) -> bool {

@@ -3,7 +3,7 @@
 use super::balance::{self, Balance};
 use super::candidates::{self, Candidate, Source, Tolerance};
 use super::cases::{Case, Context, Settings};
-use super::cause::{Cause, Rule};
+use super::cause::Rule;
 use super::phases::{MainPhase, Timeline};
 use super::trend::Direction;
 use super::window::{self, Window, Windows};
@@ -177,7 +177,7 @@ impl<'a> Outcome<'a> {
                     let lost = cohorts.filter(|cohort| cohort.is_live_at(whole.end));
                     let (bytes, blocks) =
                         lost.fold((0, 0), |sum, cohort| (sum.0 + cohort.bytes, sum.1 + cohort.blocks));
-                    Case { rule: Rule::LostInALoop, cause: Some(Cause::Leak), bytes, blocks, ..case }
+                    Case { rule: Rule::LostInALoop, cause: Some(case.source.leak()), bytes, blocks, ..case }
                 }
                 Rule::SteadyRise if is_rivalled && !is_lost => {
                     case.ruled(Rule::RivalPhase, Direction::Undecided, None)

@@ -154,7 +154,12 @@ impl Mappings {
     /// The resident bytes of each mapped file that is not code, and that the kernel can drop.
     pub fn files(&self) -> BTreeMap<&str, u64> {
         let mut files = BTreeMap::new();
-        for mapping in self.all.iter().filter(|mapping| mapping.kind == MappingKind::File) {
+        // A device's pages, such as those of a GPU's driver, are no part of the page cache.
+        let is_device =
+            |mapping: &Mapping| mapping.path.as_deref().is_some_and(|path| path.starts_with("/dev/"));
+        for mapping in
+            self.all.iter().filter(|mapping| mapping.kind == MappingKind::File && !is_device(mapping))
+        {
             *files.entry(mapping.path.as_deref().unwrap_or_default()).or_default() += mapping.rss_bytes;
         }
         files

@@ -120,9 +120,9 @@ fn is_a_rival(record: &Record, own: &[Reading], other: &[Reading]) -> bool {
 
 fn main_phases(record: &Record, stacks: &Stacks, periods: &mut [Period]) -> Vec<MainPhase> {
     let readings = &record.readings[..];
-    let mut phases = Vec::from_iter(
-        quiet_stretches(readings).into_iter().flat_map(|stretch| split_by_code(record, stacks, stretch)),
-    );
+    let stretches =
+        quiet_stretches(readings).into_iter().flat_map(|stretch| split_off_set_up(readings, stretch));
+    let mut phases = Vec::from_iter(stretches.flat_map(|stretch| split_by_code(record, stacks, stretch)));
     // Importing a large package has loops of its own, which are no work of the program's unless nothing follows.
     let last = phases.pop();
     phases.retain(|phase| !is_mostly_imports(record, stacks, phase));
@@ -201,6 +201,25 @@ fn quiet_stretches(readings: &[Reading]) -> Vec<Range<usize>> {
         }
     }
     stretches
+}
+
+/// Cuts off the start of a stretch, if that makes most of its allocations in a small part of its time, and is no one loop. A
+/// native library, such as a GPU's driver, sets itself up so in the first call of the user's loop.
+fn split_off_set_up(readings: &[Reading], stretch: Range<usize>) -> Vec<Range<usize>> {
+    let all = &readings[stretch.clone()];
+    let same_code = || all.chunk_by(|before, after| before.known_frames == after.known_frames);
+    let longest = same_code().max_by(|a, b| time(a).total_cmp(&time(b))).unwrap_or(all);
+    let cut = all.partition_point(|reading| reading.known_frames < longest[0].known_frames);
+    let set_up = allocations(&all[..=cut]);
+    let is_set_up = time(longest) > MAJORITY * time(all)
+        && set_up > allocations(&all[cut..])
+        && same_code().all(|part| allocations(part) < MAJORITY * set_up);
+    let (start, end) = (stretch.start, stretch.end);
+    if is_set_up && cut >= LEAST_READINGS {
+        vec![start..start + cut, start + cut..end]
+    } else {
+        vec![stretch]
+    }
 }
 
 /// Cuts a stretch where the lines that have been allocating stop for good, and other lines or none take over.

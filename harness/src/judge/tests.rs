@@ -287,7 +287,7 @@ fn a_few_early_survivors_among_long_lives_are_not_blown_up_into_a_leak() {
 /// Each was written by `harness watch --evidence`, and cut down to its judged part and its largest sites.
 #[test]
 fn recordings_of_real_programs_get_their_known_answers() {
-    use Cause::{AllocatorRetention, BoundedCache, Leak, MappingLeak};
+    use Cause::{AllocatorRetention, BoundedCache, GpuLeak, Leak, MappingLeak};
     for (name, recording, verdict, expected) in [
         ("aiohttp 3.10.10", include_str!("recordings/missing-route.json"), Verdict::Leak, &[Leak][..]),
         (
@@ -299,6 +299,10 @@ fn recordings_of_real_programs_get_their_known_answers() {
         ("LlamaRAMCache", include_str!("recordings/ram-cache.json"), Verdict::Clean, &[BoundedCache]),
         ("Node.js", include_str!("recordings/sessions.json"), Verdict::Leak, &[MappingLeak]),
         ("a sawtooth", include_str!("recordings/sawtooth.json"), Verdict::Leak, &[Leak]),
+        // These three ran on an H100. The driver makes most of the first two's allocations in their first call.
+        ("cudaMallocAsync, freed", include_str!("recordings/cuda-pool.json"), Verdict::Clean, &[]),
+        ("cudaMallocPitch, kept", include_str!("recordings/cuda-kept.json"), Verdict::Leak, &[GpuLeak]),
+        ("a list of CUDA tensors", include_str!("recordings/cuda-tensors.json"), Verdict::Leak, &[GpuLeak]),
     ] {
         let evidence = serde_json::from_str(recording).unwrap();
         assert_eq!(

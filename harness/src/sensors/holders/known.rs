@@ -147,6 +147,11 @@ impl Known {
         else {
             return Site::default();
         };
+        let holder = holder.as_ref().map(|holder| &self.holders[&holder.identity]);
+        // A container that is always empty holds nothing, so the search has followed a stale pointer in it.
+        if holder.and_then(|holder| holder.lengths.iter().map(|length| length.entries).max()) == Some(0) {
+            return Site::default();
+        }
         let holding = match fate {
             Fate::Held => Some(Holding::Held { steps: words(steps, resolver), is_chain: *is_chain }),
             Fate::Lost => Some(Holding::Lost),
@@ -170,7 +175,7 @@ impl Known {
         }
         Site {
             holding,
-            holder: holder.as_ref().map(|holder| self.holders[&holder.identity].index),
+            holder: holder.map(|holder| holder.index),
             contents: Contents {
                 blocks: counts.blocks,
                 objects: objects.into_iter().collect(),

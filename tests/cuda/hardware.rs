@@ -30,5 +30,5 @@ fn logits_are_bit_identical_for_every_shape_and_long_prompts() {
 #[test]
 #[ignore = "needs a real GPU"]
 fn a_thousand_replays_of_a_full_batch_change_no_memory() {
-    Hunt::alone(|| assert_replays_change_nothing(&wide(), 10, 2000));
+    Hunt::alone(|| _ = assert_replays_change_nothing(&wide(), 10, 2000));
 }

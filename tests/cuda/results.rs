@@ -87,9 +87,13 @@ pub fn assert_agrees_with_the_cpu(blueprint: &Blueprint, length: usize) {
 pub fn assert_bit_identical(blueprint: &Blueprint, count: usize, longest: usize, most_tokens: usize) {
     let (model, mut rng) = (model_of(blueprint), Rng::with_seed(2));
     let requests = (0..count).map(|number| any_request(&mut rng, number, longest));
-    let requests = Vec::from_iter(
-        requests.map(|request| Request { max_tokens: request.max_tokens.min(most_tokens), ..request }),
-    );
+    let whole_mask =
+        |mask: &[u32]| mask.iter().cycle().take(blueprint.config.vocab.div_ceil(32)).copied().collect();
+    let requests = Vec::from_iter(requests.map(|request| Request {
+        max_tokens: request.max_tokens.min(most_tokens),
+        mask: request.mask.as_deref().map(whole_mask),
+        ..request
+    }));
     let unshared =
         Vec::from_iter(requests.iter().map(|request| Request { reuse_prefix: false, ..request.clone() }));
     let (roomy, tight) = (count * (longest + 192), longest + 192);

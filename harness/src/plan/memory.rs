@@ -14,8 +14,8 @@ const BYTES_PER_POOL_TOKEN: u64 = 5;
 // What `plateau serve` has besides, fitted in the same way: more code, and the vocabulary as grammars need it.
 const SERVER_BYTES: u64 = 7_000_000;
 const SERVER_BYTES_PER_VOCABULARY_TOKEN: u64 = 175;
-// On a GPU, measured on an H100 with driver 580: the driver's context with the kernels, which a GPU that is measured has
-// taken already; and the graphs, with the rounding of allocations to pages of 2 MiB.
+// On a GPU: the driver's context with the kernels, which a GPU that is measured has taken already; and the graphs, with the
+// rounding of allocations to pages of 2 MiB. On an H100 with driver 580, a context took 518 MiB and both together 532.
 const GPU_CONTEXT_BYTES: u64 = 520 << 20;
 const GPU_ENGINE_BYTES: u64 = 16 << 20;
 

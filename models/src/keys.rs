@@ -50,11 +50,8 @@ impl Keys<'_> {
         };
         let usual_gain = yarn_gain(factor, 1.0)
             / yarn_gain(factor, self.float("rope.scaling.yarn_log_multiplier")?.unwrap_or(0.0));
-        let gain = if kind == "yarn" {
-            self.float("rope.scaling.yarn_attn_factor")?.unwrap_or(usual_gain)
-        } else {
-            1.0
-        };
+        // `yarn_attn_factor` is not read, as in llama.cpp: its converter puts either the whole gain or a factor there.
+        let gain = if kind == "yarn" { usual_gain } else { 1.0 };
         let first_context = self.count("rope.scaling.original_context_length")?;
         let stretch = Stretch {
             first_context: first_context.unwrap_or(context),
@@ -68,7 +65,8 @@ impl Keys<'_> {
 
     fn window(&self, family: &Family) -> Result<Option<Window>> {
         let Some(tokens) = self.count("attention.sliding_window")? else { return Ok(None) };
-        let rope_base = self.float("rope.freq_base_swa")?.or((family.full_every > 0).then_some(10_000.0));
+        let rope_base = self.float("rope.freq_base_swa")?.or(self.float("rope.local.freq_base")?);
+        let rope_base = rope_base.or((family.full_every > 0).then_some(10_000.0));
         let full_every = self.count("attention.sliding_window_pattern")?.unwrap_or(family.full_every);
         Ok(Some(Window { tokens, full_every, rope_base }))
     }
@@ -88,6 +86,11 @@ impl Config {
                 "heads with keys of {head_dim} and values of {values} are not supported"
             ));
         }
+        // Ollama's Gemma 3 files have names of their own for the bases, and leave out what is usual for that family.
+        let is_gemma = architecture == "gemma3";
+        let rope_base = metadata
+            .float(&format!("{architecture}.rope.freq_base"))?
+            .or(keys.float("rope.global.freq_base")?);
         Self {
             layers: keys.required("block_count")?,
             dim,
@@ -103,8 +106,9 @@ impl Config {
             norm_eps: keys
                 .float(epsilon)?
                 .or(keys.float("attention.layer_norm_epsilon")?)
+                .or(is_gemma.then_some(1e-6))
                 .ok_or_else(|| keys.missing(epsilon))?,
-            rope_base: metadata.float(&format!("{architecture}.rope.freq_base"))?.unwrap_or(10_000.0),
+            rope_base: rope_base.unwrap_or(if is_gemma { 1e6 } else { 10_000.0 }),
             rope_dims: keys.count("rope.dimension_count")?.unwrap_or(head_dim),
             tied: tensors.get("output.weight").is_none(),
             ..Self::PLAIN
@@ -118,6 +122,7 @@ impl Config {
         if family.architecture.starts_with("granite") && keys.flag("rope.scaling.finetuned")? == Some(false) {
             return Err(unsupported!("a Granite model with no rotary embedding is not supported"));
         }
+        crate::unknown_keys::refuse(&file.metadata, family.architecture)?;
         let rows = |name: &str| file.tensors.get(&format!("blk.0.{name}")).map(|tensor| tensor.rows);
         let count = keys.count("expert_count")?.filter(|count| *count > 0);
         let (rope_scale, stretch) = keys.stretch(plain.context)?;

@@ -12,6 +12,7 @@ pub struct Model {
     tokenizer: Arc<Tokenizer>,
     chat_template: Option<ChatTemplate>,
     pooling: Option<&'static str>,
+    sampling: SamplingAdvice,
     divisors: Divisors,
     tensors: Tensors,
 }
@@ -32,6 +33,7 @@ impl Model {
         Ok(Self {
             chat_template: file.metadata.text("tokenizer.chat_template")?.map(ChatTemplate::new),
             pooling: pooling(&file.metadata)?,
+            sampling: SamplingAdvice::read(&file.metadata)?,
             divisors: Divisors::read(&blueprint.config, &file.tensors)?,
             tokenizer: Arc::new(tokenizer),
             tensors: file.tensors,
@@ -60,6 +62,10 @@ impl Model {
         self.pooling
     }
 
+    pub fn sampling(&self) -> &SamplingAdvice {
+        &self.sampling
+    }
+
     /// The rotations of an engine whose sequences have up to `longest` tokens.
     pub fn rotations(&self, longest: usize) -> Vec<Rotation> {
         self.divisors.rotations(self.config(), longest)
@@ -75,6 +81,37 @@ impl Model {
         let checked = gguf::check_finite(&part.whole.name(), info.dtype, self.tensors.data(info));
         self.tensors.release(info);
         checked
+    }
+}
+
+/// What a file's `general.sampling` keys recommend.
+#[derive(Debug, Clone, Default, PartialEq)]
+pub struct SamplingAdvice {
+    pub temperature: Option<f32>,
+    pub top_k: Option<i64>,
+    pub top_p: Option<f32>,
+    pub min_p: Option<f32>,
+    pub repeat_penalty: Option<f32>,
+    /// -1 is all tokens.
+    pub repeat_last_n: Option<i64>,
+    /// The keys that turn on a sampler which the engine lacks.
+    pub unsupported: Vec<String>,
+}
+
+impl SamplingAdvice {
+    fn read(metadata: &Metadata) -> Result<Self> {
+        let key = |name: &str| format!("general.sampling.{name}");
+        let number = |name: &str| metadata.number(&key(name));
+        let is_on = |name: &&str| number(name).is_ok_and(|value| value.is_some_and(|value| value > 0.0));
+        Ok(Self {
+            temperature: number("temp")?,
+            top_k: number("top_k")?.map(|count| count as i64),
+            top_p: number("top_p")?,
+            min_p: number("min_p")?,
+            repeat_penalty: number("penalty_repeat")?,
+            repeat_last_n: number("penalty_last_n")?.map(|count| count as i64),
+            unsupported: ["mirostat", "xtc_probability"].into_iter().filter(is_on).map(key).collect(),
+        })
     }
 }
 

@@ -12,7 +12,7 @@ use candle_core::quantized::gguf_file::Content;
 use candle_core::{Device, Tensor};
 use candle_transformers::models::quantized_llama::ModelWeights;
 use plateau_engine::{Engine, Options, Request};
-use plateau_models::{Blueprint, Model, TokenId, synthetic};
+use plateau_models::{Blueprint, Model, TokenId, gguf, synthetic};
 use serde_json::{Value, json};
 use tempfile::TempDir;
 
@@ -133,6 +133,8 @@ pub fn request(address: &str, path: &str, headers: &[(&str, &str)], body: Option
 pub struct Server {
     pub process: Child,
     pub address: String,
+    /// What it wrote before it listened.
+    pub start_up: String,
     /// The rest of its standard error.
     pub log: Lines<BufReader<ChildStderr>>,
 }
@@ -141,9 +143,15 @@ impl Server {
     pub fn start(mut command: Command) -> Self {
         let mut process = command.args(["--port", "0"]).stderr(Stdio::piped()).spawn().unwrap();
         let mut log = BufReader::new(process.stderr.take().unwrap()).lines();
-        let address =
-            log.find_map(|line| Some(line.unwrap().strip_prefix("listening on http://")?.to_owned()));
-        Self { address: address.expect("the server starts"), process, log }
+        let mut start_up = String::new();
+        let mut lines = log.by_ref().map(Result::unwrap).inspect(|line| start_up.extend([line, "\n"]));
+        let address = lines.find_map(|line| Some(line.strip_prefix("listening on http://")?.to_owned()));
+        Self {
+            address: address.unwrap_or_else(|| panic!("the server did not start: {start_up}")),
+            start_up,
+            process,
+            log,
+        }
     }
 }
 
@@ -183,6 +191,17 @@ impl Folder {
 
     pub fn model(&self, blueprint: &Blueprint) -> PathBuf {
         self.write("model.gguf", model_bytes(blueprint))
+    }
+
+    /// The same weights, under changed metadata.
+    pub fn changed_model(&self, blueprint: &Blueprint, change: impl FnOnce(&mut gguf::Metadata)) -> PathBuf {
+        let (mut metadata, mut rng, mut bytes) =
+            (synthetic::metadata(blueprint), fastrand::Rng::with_seed(0), Vec::new());
+        change(&mut metadata);
+        let entries = Vec::from_iter(blueprint.tensors.iter().map(|spec| spec.entry()));
+        let row = |tensor: usize, _| synthetic::random_row(&blueprint.tensors[tensor], &mut rng);
+        gguf::write(&mut bytes, &metadata, &entries, row).unwrap();
+        self.write("changed.gguf", bytes)
     }
 }
 

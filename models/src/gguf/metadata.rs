@@ -58,6 +58,14 @@ impl Metadata {
         self.read(key, "a floating-point number", as_float)
     }
 
+    /// Of any type, and with either sign.
+    pub fn number(&self, key: &str) -> Result<Option<f32>> {
+        let whole = |value: &Value| {
+            value.to_i32().ok().map(|whole| whole as f32).or(as_count(value).map(|count| count as f32))
+        };
+        self.read(key, "a number", |value| as_float(value).or(whole(value)))
+    }
+
     pub fn flag(&self, key: &str) -> Result<Option<bool>> {
         self.read(key, "true or false", |value| value.to_bool().ok())
     }
@@ -98,7 +106,7 @@ impl Metadata {
         self.0.remove(key);
     }
 
-    pub(super) fn entries(&self) -> impl ExactSizeIterator<Item = (&String, &Value)> {
+    pub(crate) fn entries(&self) -> impl ExactSizeIterator<Item = (&String, &Value)> {
         self.0.iter()
     }
 }

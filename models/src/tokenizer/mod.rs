@@ -5,6 +5,7 @@
 mod bpe;
 mod merge;
 pub(crate) mod patterns;
+mod roles;
 mod sink;
 mod split;
 mod spm;
@@ -13,11 +14,12 @@ mod vocab;
 use std::path::Path;
 
 use aho_corasick::{AhoCorasick, AhoCorasickKind, MatchKind};
+pub use roles::Infill;
 use serde::{Deserialize, Serialize};
 pub use sink::Progress;
 use sink::Sink;
 pub(crate) use vocab::Kind;
-use vocab::{END_SPELLINGS, Strings, Vocab};
+use vocab::{Strings, Vocab};
 
 use crate::Bytes;
 use crate::error::{Error, Result, invalid, unsupported};
@@ -83,6 +85,7 @@ pub struct Tokenizer {
     /// Phi-3's special tokens take the white space that follows them.
     trims_after_specials: bool,
     ends: Vec<TokenId>,
+    infill: Option<Infill>,
 }
 
 impl Tokenizer {
@@ -114,9 +117,21 @@ impl Tokenizer {
             }
         };
         let (bos, eos) = (named("bos", default_ends[0])?, named("eos", default_ends[1])?);
-        let spelled = END_SPELLINGS.iter().filter_map(|text| vocab.find(text.as_bytes()));
-        let ends =
-            [eos, named("eot", None)?, named("eom", None)?].into_iter().flatten().chain(spelled).collect();
+        let find = |text: &str| vocab.find(text.as_bytes());
+        let with_role = |(names, spellings): roles::Role| {
+            let declared = names.iter().find_map(|name| named(name, None).unwrap_or(None));
+            declared.or_else(|| spellings.iter().find_map(|text| find(text)))
+        };
+        let [repository, file, padding] = [roles::REPOSITORY, roles::FILE, roles::PADDING].map(with_role);
+        let spelled = roles::end_spellings(|text| find(text).is_some()).into_iter().map(find);
+        let declared = [eos, named("eot", None)?, named("eom", None)?];
+        let ends = declared.into_iter().chain(spelled).chain([repository, file, padding]).flatten().collect();
+        let infill = match [roles::PREFIX, roles::SUFFIX, roles::MIDDLE].map(with_role) {
+            [Some(prefix), Some(suffix), Some(middle)] => {
+                Some(Infill { prefix, suffix, middle, repository, file })
+            }
+            _ => None,
+        };
 
         let pieces = Strings::from_iter(vocab.ids().map(|token| match (vocab.kind(token), &algorithm) {
             (Kind::Control | Kind::Unknown | Kind::Unused, _) => Vec::new(),
@@ -142,6 +157,7 @@ impl Tokenizer {
             bos,
             eos,
             ends,
+            infill,
         })
     }
 
@@ -268,9 +284,19 @@ impl Tokenizer {
         self.vocab.ids().map(|token| self.spelling(token).len()).max().unwrap_or(0)
     }
 
-    /// The control token that is spelled `text`, if there is one.
-    pub fn control(&self, text: &str) -> Option<TokenId> {
-        self.vocab.find(text.as_bytes()).filter(|token| self.vocab.kind(*token) == Kind::Control)
+    /// The control tokens that `text` spells.
+    pub fn controls_in(&self, text: &str) -> impl Iterator<Item = TokenId> {
+        let specials = self
+            .all_specials
+            .automaton
+            .find_iter(text)
+            .map(|found| self.all_specials.tokens[found.pattern()]);
+        specials.filter(|token| self.vocab.kind(*token) == Kind::Control)
+    }
+
+    /// `None` if the model was not trained to fill in the middle.
+    pub fn infill(&self) -> Option<Infill> {
+        self.infill
     }
 
     /// Whether the token is markup rather than text.
@@ -341,6 +367,23 @@ mod tests {
         assert_eq!(tokenizer.encode("a", true, Specials::Parse), [1, 3, 4, 2].map(TokenId));
         assert_eq!(tokenizer.encode("a", false, Specials::Parse), [3, 4].map(TokenId));
         assert_eq!(tokenizer.encode_guarded("a", &mut |_| true).unwrap(), [1, 3, 4].map(TokenId));
+    }
+
+    #[test]
+    fn an_answer_ends_at_the_tokens_that_end_one_in_that_vocabulary() {
+        let ends = |words: &[&str]| {
+            let tokenizer = tokenizer(words, false);
+            Vec::from_iter((6..tokenizer.len() as u32).map(|id| tokenizer.ends().contains(&TokenId(id))))
+        };
+        assert_eq!(
+            ends(&["<|fim_pad|>", "<|repo_name|>", "<|file_sep|>", "<|fim_middle|>"]),
+            [true, true, true, false]
+        );
+        assert_eq!(ends(&["<|end|>"]), [true]);
+        assert_eq!(ends(&["<|end|>", "<|return|>", "<|call|>"]), [false, true, true]);
+        // The last token of a spelling is the one that counts.
+        assert_eq!(ends(&["<eos>", "</s>"]), [true, false]);
+        assert_eq!(tokenizer(&["<eos>", "</s>"], false).piece(TokenId(7)), b"</s>");
     }
 
     #[test]

@@ -1,24 +1,11 @@
 //! The token table, in a few flat allocations.
 
-use super::TokenId;
+use super::{TokenId, roles};
 use crate::error::{Result, invalid};
 use crate::gguf::Metadata;
 
 /// No published token comes near this; it bounds the buffers that hold generated text.
 const MAX_TOKEN_BYTES: usize = 4096;
-
-/// Files often leave end tokens out of their metadata or give them the wrong type, so these are also known by their spelling.
-pub(super) const END_SPELLINGS: [&str; 9] = [
-    "</s>",
-    "<|endoftext|>",
-    "<|end_of_text|>",
-    "<|eot_id|>",
-    "<|eom_id|>",
-    "<|im_end|>",
-    "<|end|>",
-    "<end_of_turn>",
-    "<EOT>",
-];
 
 /// `tokenizer.ggml.token_type`.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -86,7 +73,8 @@ impl Vocab {
         if kinds.len() != tokens.len() {
             return Err(invalid!("there are {} tokens but {} token types", tokens.len(), kinds.len()));
         }
-        for (kind, _) in kinds.iter_mut().zip(&tokens).filter(|(_, text)| END_SPELLINGS.contains(text)) {
+        let ends = roles::end_spellings(|text| tokens.contains(&text));
+        for (kind, _) in kinds.iter_mut().zip(&tokens).filter(|(_, text)| ends.contains(text)) {
             *kind = Kind::Control;
         }
         let mut by_text: Box<[TokenId]> = (0..tokens.len() as u32).map(TokenId).collect();

@@ -9,7 +9,7 @@ use crate::error::{Error, Result, invalid};
 use crate::files::is_plain_name;
 use crate::gguf::{self, Gguf};
 use crate::hub::Repo;
-use crate::{Blueprint, Outline, OutputFile, checkpoint, files, synthetic};
+use crate::{Blueprint, Outline, OutputFile, Tokenizer, checkpoint, files, synthetic};
 
 pub const DEFAULT_MODEL: &str = "hf:HuggingFaceTB/SmolLM2-135M-Instruct";
 
@@ -119,7 +119,7 @@ impl Source {
         }
     }
 
-    /// The model's shape, without generating weights, and without downloading safetensors.
+    /// The model's shape, without generating or downloading weights.
     pub fn blueprint(&self) -> Result<Blueprint> {
         match self {
             Self::Synthetic(name) => synthetic::blueprint(name),
@@ -127,9 +127,13 @@ impl Source {
                 convert::blueprint(&Repo::new(repo)?.config()?, &self.short_name())
             }
             Self::Path(folder) if folder.is_dir() => convert::blueprint(folder, &self.short_name()),
-            _ => {
+            Self::Path(_) => {
                 let path = self.gguf_file()?;
                 Blueprint::from_gguf(&Gguf::open(&path)?, &self.short_name()).map_err(Error::in_file(&path))
+            }
+            Self::Hub { .. } | Self::Quantised { .. } => {
+                let (path, file) = self.gguf_headers()?;
+                Blueprint::from_gguf(&file, &self.short_name()).map_err(Error::in_file(&path))
             }
         }
     }
@@ -137,26 +141,48 @@ impl Source {
     /// As [`Self::blueprint`], but for most decoders that the engine cannot run too, and from no more of a GGUF file than its header.
     pub fn outline(&self) -> Result<Outline> {
         let name = self.short_name();
-        let (path, file) = match self {
-            Self::Synthetic(name) => return Ok(Outline::of(synthetic::blueprint(name)?, None)),
-            Self::Hub { repo, file: None } => return convert::outline(&Repo::new(repo)?.config()?, &name),
-            Self::Path(folder) if folder.is_dir() => return convert::outline(folder, &name),
-            Self::Hub { repo, file: Some(file) } => {
-                let repo = Repo::new(repo)?;
-                (file.into(), Gguf::headers(file.as_ref(), |part| repo.gguf_header(&part.to_string_lossy()))?)
+        match self {
+            Self::Synthetic(name) => Ok(Outline::of(synthetic::blueprint(name)?, None)),
+            Self::Hub { repo, file: None } => convert::outline(&Repo::new(repo)?.config()?, &name),
+            Self::Path(folder) if folder.is_dir() => convert::outline(folder, &name),
+            _ => {
+                let (path, file) = self.gguf_headers()?;
+                Outline::from_gguf(&file, &name).map_err(Error::in_file(&path))
             }
+        }
+    }
+
+    /// A GGUF file's is read from its header, so it may have any architecture.
+    pub fn tokenizer(&self) -> Result<Tokenizer> {
+        if !self.is_gguf_on_hub() {
+            return Tokenizer::open(&self.fetch()?);
+        }
+        let (path, file) = self.gguf_headers()?;
+        Tokenizer::from_metadata(&file.metadata).map_err(Error::in_file(&path))
+    }
+
+    fn is_gguf_on_hub(&self) -> bool {
+        matches!(self, Self::Hub { file: Some(_), .. } | Self::Quantised { .. })
+    }
+
+    /// The repository and the name of a GGUF file that is on a hub.
+    fn hub_file(&self) -> Result<Option<(Repo, String)>> {
+        Ok(match self {
+            Self::Hub { repo, file: Some(file) } => Some((Repo::new(repo)?, file.clone())),
             Self::Quantised { repo, tag } => {
-                return Self::Hub {
-                    repo: repo.clone(),
-                    file: Some(Repo::new(repo)?.gguf_name(tag.as_deref())?),
-                }
-                .outline();
+                let repo = Repo::new(repo)?;
+                let name = repo.gguf_name(tag.as_deref())?;
+                Some((repo, name))
             }
-            Self::Path(_) => {
-                self.gguf_file().and_then(|path| Ok((path.clone(), Gguf::headers(&path, files::map)?)))?
-            }
-        };
-        Outline::from_gguf(&file, &name).map_err(Error::in_file(&path))
+            _ => None,
+        })
+    }
+
+    fn gguf_headers(&self) -> Result<(PathBuf, Gguf)> {
+        match self.hub_file()? {
+            Some((repo, name)) => Ok((name.clone().into(), repo.gguf_headers(&name)?)),
+            None => self.gguf_file().and_then(|path| Ok((path.clone(), Gguf::headers(&path, files::map)?))),
+        }
     }
 
     fn checkpoint(&self) -> Result<Option<Checkpoint>> {
@@ -173,11 +199,16 @@ impl Source {
     }
 
     fn gguf_file(&self) -> Result<PathBuf> {
+        if let Some((repo, name)) = self.hub_file()? {
+            let can_run = |file: Gguf| {
+                Blueprint::from_gguf(&file, &name)?;
+                Tokenizer::from_metadata(&file.metadata).map(drop)
+            };
+            // A model that cannot run is refused from its header, before its weights are downloaded.
+            return repo
+                .gguf(&name, || can_run(repo.gguf_headers(&name)?).map_err(Error::in_file(name.as_ref())));
+        }
         match self {
-            Self::Hub { repo, file: Some(file) } => Repo::new(repo)?.gguf(file),
-            Self::Quantised { repo, tag } => {
-                Repo::new(repo).and_then(|repo| repo.gguf(&repo.gguf_name(tag.as_deref())?))
-            }
             Self::Path(path) if path.extension().is_some_and(|extension| extension == "safetensors") => {
                 Err(invalid!("{self} is not a GGUF file: give the folder that holds it and its config.json"))
             }

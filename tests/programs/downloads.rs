@@ -14,9 +14,13 @@ enum Fault {
     None,
     /// The first download of the weights is cut off.
     Drops,
+    /// Every download of them is, each a little further on.
+    KeepsDropping,
     Corrupts,
     /// It asks for a second's patience, and then fails once.
     IsBusy,
+    /// The same patience, by the hub's own header.
+    LimitsTheRate,
     /// It sends everything on to another address of its own.
     Mirrors,
     RefusesTheToken,
@@ -60,6 +64,12 @@ impl Hub {
     }
 }
 
+fn of_another_architecture() -> Vec<u8> {
+    let folder = Folder::new();
+    std::fs::read(folder.changed_model(&tiny(), |keys| keys.set_text("general.architecture", "mamba")))
+        .unwrap()
+}
+
 fn answer(
     mut stream: TcpStream,
     fault: Fault,
@@ -83,6 +93,7 @@ fn answer(
     match (fault, *requests) {
         (Fault::IsBusy, 1) => return short("429 Busy\r\nretry-after: 1", ""),
         (Fault::IsBusy, 3) => return short("503 Busy\r\nretry-after: 0", ""),
+        (Fault::LimitsTheRate, 1) => return short("429 Busy\r\nratelimit: \"resolvers\";r=0;t=2", ""),
         (Fault::RefusesTheToken, _) => return short("401 Unauthorized", ""),
         (Fault::Mirrors, _) if !path.starts_with("/origin") => {
             return short(&format!("308 Moved\r\nlocation: {url}/origin{path}"), "");
@@ -95,7 +106,8 @@ fn answer(
     }
     let mut files = checkpoint()
         .into_iter()
-        .chain(["tiny.gguf", "tiny-Q8_0.gguf"].map(|name| (name, model_bytes(&tiny()))));
+        .chain(["tiny.gguf", "tiny-Q8_0.gguf"].map(|name| (name, model_bytes(&tiny()))))
+        .chain(head.contains("/other.gguf").then(|| ("other.gguf", of_another_architecture())));
     let Some((name, file)) = files.find(|(name, _)| head.contains(&format!("/{name} "))) else {
         return stream
             .write_all(b"HTTP/1.1 404 Not Found\r\nconnection: close\r\ncontent-length: 0\r\n\r\n")
@@ -114,6 +126,7 @@ fn answer(
         match fault {
             _ if name != "model.safetensors" => {}
             Fault::Drops if downloads.is_empty() => body.truncate(5000),
+            Fault::KeepsDropping if downloads.len() < 9 => body.truncate(500),
             Fault::Corrupts => body[length - 1] ^= 1,
             _ => {}
         }
@@ -151,6 +164,21 @@ fn a_cut_download_resumes() {
 }
 
 #[test]
+fn a_download_goes_on_for_as_long_as_it_gets_further() {
+    assert_eq!(Hub::start(Fault::KeepsDropping).tokenize().exits(0), "[4,5]\n");
+}
+
+#[test]
+fn a_gguf_file_that_cannot_run_is_refused_before_it_is_downloaded_but_can_tokenize() {
+    let (hub, model) = (Hub::start(Fault::None), "--model hf:owner/repo/other.gguf");
+    for command in ["run -p a", "serve --port 0"] {
+        hub.reached_by(plateau(&format!("{command} {model}"))).is_refused("\"mamba\" is not supported");
+    }
+    hub.reached_by(plateau(&format!("tokenize {model} --file"))).arg(hub.folder.path("text")).exits(0);
+    assert!(!hub.folder.path("home/.cache/huggingface/hub/models--owner--repo/blobs").exists());
+}
+
+#[test]
 fn a_corrupt_download_never_enters_the_cache() {
     let hub = Hub::start(Fault::Corrupts);
     hub.tokenize().is_refused("SHA-256");
@@ -167,6 +195,7 @@ fn offline_the_error_suggests_a_synthetic_model() {
 fn a_busy_hub_is_waited_for_a_mirror_is_followed_and_a_bad_token_is_named() {
     let ran = Hub::start(Fault::IsBusy).tokenize().run();
     assert!(ran.out == "[4,5]\n" && ran.errors.contains("trying again in 1 s"), "{}", ran.errors);
+    assert!(Hub::start(Fault::LimitsTheRate).tokenize().run().errors.contains("trying again in 2 s"));
     assert_eq!(Hub::start(Fault::Mirrors).tokenize().exits(0), "[4,5]\n");
     Hub::start(Fault::RefusesTheToken).tokenize().is_refused("has expired");
 }

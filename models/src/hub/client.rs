@@ -68,6 +68,16 @@ fn retry_after(response: &Response<Body>) -> Option<Duration> {
     text.parse().ok().map(Duration::from_secs).or_else(until)
 }
 
+/// The hub's `RateLimit: "api";r=0;t=55` gives the requests that remain, and the seconds until there are more.
+fn rate_limit_reset(response: &Response<Body>) -> Option<Duration> {
+    let reset = |policy: &str| {
+        let number =
+            |name| policy.split(';').find_map(|part| part.trim().strip_prefix(name)?.parse::<u64>().ok());
+        number("t=").filter(|_| number("r=") == Some(0))
+    };
+    header(response, "ratelimit")?.split(',').filter_map(reset).max().map(Duration::from_secs)
+}
+
 impl Client {
     pub fn new() -> Self {
         let saved = || {
@@ -134,8 +144,8 @@ impl Client {
                 request
             };
             let response = self.agent.run(request.build()).map_err(|cause| failed(url, cause))?;
-            let (status, wait) =
-                (response.status(), retry_after(&response).unwrap_or(Duration::from_secs(1 << attempt)));
+            let asked = retry_after(&response).max(rate_limit_reset(&response));
+            let (status, wait) = (response.status(), asked.unwrap_or(Duration::from_secs(1 << attempt)));
             match status == StatusCode::TOO_MANY_REQUESTS || status.is_server_error() {
                 false => return Ok(response),
                 true if attempt == RETRIES || wait > LONGEST_WAIT => {

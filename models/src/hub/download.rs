@@ -9,6 +9,7 @@ use crate::error::{Error, Result};
 use crate::files;
 use crate::gguf::byte_progress;
 
+/// How many attempts in a row may fail to get further than any before.
 const ATTEMPTS: usize = 4;
 /// Small files download in silence.
 const ANNOUNCE_FROM_BYTES: u64 = 8 << 20;
@@ -21,14 +22,15 @@ pub(super) fn download(client: &Client, remote: &Remote, name: &str, blob: &Path
     if let Some(size) = remote.size.filter(|size| *size >= ANNOUNCE_FROM_BYTES) {
         eprintln!("downloading {name} ({})", crate::Bytes(size));
     }
-    let mut outcome = Ok(());
-    for _ in 0..ATTEMPTS {
-        outcome = resume(client, remote, name, &partial).and_then(|()| verify(remote, &partial));
-        if !matches!(outcome, Err(Error::Download { .. })) {
-            break;
+    let size = || partial.metadata().map_or(0, |file| file.len());
+    let (mut furthest, mut failures) = (size(), 0);
+    while let Err(error) = resume(client, remote, name, &partial).and_then(|()| verify(remote, &partial)) {
+        failures = if size() > furthest { 0 } else { failures + 1 };
+        furthest = furthest.max(size());
+        if failures == ATTEMPTS || !matches!(error, Error::Download { .. }) {
+            return Err(error);
         }
     }
-    outcome?;
     fs::rename(&partial, blob).map_err(Error::io("write", blob))
 }
 

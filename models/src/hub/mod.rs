@@ -72,12 +72,13 @@ impl Repo {
         Ok(self.snapshot(&commit))
     }
 
-    /// A GGUF file, with any further parts beside it.
-    pub fn gguf(&self, name: &str) -> Result<PathBuf> {
+    /// A GGUF file, with any further parts beside it. Nothing is downloaded unless `check` passes.
+    pub fn gguf(&self, name: &str, check: impl FnOnce() -> Result<()>) -> Result<PathBuf> {
         let parts = gguf::shard_names(name).unwrap_or_else(|| vec![name.into()]);
         if let Some(cached) = self.snapshot_with(&parts) {
             return Ok(cached.join(name));
         }
+        check()?;
         let commit = self.required(name, None)?;
         parts.iter().try_for_each(|part| self.required(part, Some(&commit)).map(drop))?;
         Ok(self.snapshot(&commit).join(name))
@@ -121,8 +122,13 @@ impl Repo {
         Ok(entries.into_iter().map(|entry| entry.path).collect())
     }
 
-    /// The start of a file, long enough to hold its GGUF header, without downloading the rest.
-    pub fn gguf_header(&self, name: &str) -> Result<Vec<u8>> {
+    /// The headers of a GGUF file and of any further parts, without downloading the rest.
+    pub fn gguf_headers(&self, name: &str) -> Result<gguf::Gguf> {
+        gguf::Gguf::headers(name.as_ref(), |part| self.gguf_header(&part.to_string_lossy()))
+    }
+
+    /// The start of a file, long enough to hold its header.
+    fn gguf_header(&self, name: &str) -> Result<Vec<u8>> {
         const PIECE: u64 = 4 << 20;
         let url = self.url(None, name);
         let mut source: Box<dyn Read> =

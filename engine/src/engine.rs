@@ -32,6 +32,15 @@ pub struct Counters {
     pub preemptions: u64,
 }
 
+/// How far a prompt has been read.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct Prefill {
+    pub request: RequestId,
+    /// With those that came from the prefix cache.
+    pub done_tokens: usize,
+    pub cached_tokens: usize,
+}
+
 /// A model, its KV pool and its threads. See the [crate documentation](crate) for an example.
 pub struct Engine {
     scheduler: Scheduler,
@@ -100,11 +109,12 @@ impl Engine {
 
     /// Queues a request, or refuses one that could never run. What this allocates is freed when the
     /// request ends.
-    pub fn submit(&mut self, request: Request) -> Result<RequestId> {
+    pub fn submit(&mut self, mut request: Request) -> Result<RequestId> {
         request.check(self.tokenizer.len())?;
         let (prompt, output, pool) = (request.prompt.len(), request.max_tokens, self.pool_tokens());
         check_context(prompt, output, self.context)?;
         check_context(prompt, output, pool).map_err(|_| Error::BeyondPool { prompt, output, pool })?;
+        request.spelled.extend(request.stop.iter().flat_map(|stop| self.tokenizer.controls_in(stop)));
         let id = RequestId(self.submitted);
         self.submitted += 1;
         self.scheduler.add(Sequence::new(
@@ -122,12 +132,19 @@ impl Engine {
         self.scheduler.cancel(request)
     }
 
-    /// Replaces the [`mask`](Request::mask) of a request that has one and has not ended. It panics on a
-    /// mask of another length.
+    /// Replaces the [`mask`](Request::mask) of a request that has one and has not ended, and ends its
+    /// [`pause`](Self::pause). It panics on a mask of another length.
     pub fn allow(&mut self, request: RequestId, mask: &[u32]) {
-        if let Some(own) = self.scheduler.find(request).and_then(|sequence| sequence.mask.as_mut()) {
-            own.copy_from_slice(mask);
+        if let Some(sequence) = self.scheduler.find(request) {
+            sequence.mask.iter_mut().for_each(|own| own.copy_from_slice(mask));
+            sequence.is_paused = false;
         }
+    }
+
+    /// Leaves a request out of the steps until its next mask comes through [`Self::allow`]. It keeps its blocks, and
+    /// its result does not change.
+    pub fn pause(&mut self, request: RequestId) {
+        self.scheduler.find(request).into_iter().for_each(Sequence::pause);
     }
 
     /// Runs one batch: a token or more for every decoding request, and prompt chunks in the room that is left.
@@ -182,6 +199,16 @@ impl Engine {
     /// The requests that hold blocks. The others wait.
     pub fn running(&self) -> impl Iterator<Item = RequestId> {
         self.scheduler.started().map(|sequence| sequence.id)
+    }
+
+    /// The running requests whose prompts are still being read.
+    pub fn prefills(&self) -> impl Iterator<Item = Prefill> {
+        let unread = self.scheduler.started().filter(|sequence| sequence.tokens.len() == sequence.prompt_len);
+        unread.map(|sequence| Prefill {
+            request: sequence.id,
+            done_tokens: sequence.computed,
+            cached_tokens: sequence.cached_tokens,
+        })
     }
 
     /// How many requests can run at once.

@@ -60,7 +60,7 @@ pub use benchmark::{Benchmark, Profile};
 pub use blocks::BLOCK_TOKENS;
 pub use cost::{Cost, CostModel, StepShape};
 pub use device::{Device, GpuInfo};
-pub use engine::{Counters, Engine};
+pub use engine::{Counters, Engine, Prefill};
 pub use error::{Error, Result};
 pub use footprint::{Footprint, REQUEST_MEMORY};
 pub use kernels::attention::KvType;

@@ -16,7 +16,7 @@ pub struct Request {
     /// At least 1.
     pub max_tokens: usize,
     pub sampling: Sampling,
-    /// Generation ends before the first of these, which is not part of the text.
+    /// Generation ends before the first of these, which is not part of the text. They may spell control tokens.
     pub stop: Vec<String>,
     /// Goes on past end tokens.
     pub ignore_end: bool,

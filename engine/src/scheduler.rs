@@ -61,7 +61,7 @@ impl Scheduler {
         let mut decoding = 0;
         for sequence in self.sequences.iter_mut().take(self.running) {
             if sequence.is_decoding() {
-                sequence.scheduled = usize::from(!hold);
+                sequence.scheduled = usize::from(!hold && !sequence.is_paused);
                 decoding += sequence.scheduled;
             } else {
                 sequence.skip_cached(&mut self.pools);

@@ -49,6 +49,8 @@ pub(crate) struct Sequence {
     pub draft: Guesses,
     pub cached_tokens: usize,
     pub finished: bool,
+    /// It gets no rows while it waits for its next mask.
+    pub is_paused: bool,
     pub blocks: Vec<BlockId>,
     pub in_windows: WindowBlocks,
     /// How many blocks are in the prefix cache, and what they spell. `None` if it does not take part.
@@ -89,6 +91,7 @@ impl Sequence {
             draft: Guesses::default(),
             cached_tokens: 0,
             finished: false,
+            is_paused: false,
             blocks: Vec::with_capacity(max_len.div_ceil(BLOCK_TOKENS)),
             in_windows: WindowBlocks::with_capacity(
                 usize::from(has_windows) * max_len.div_ceil(BLOCK_TOKENS),
@@ -121,6 +124,9 @@ impl Sequence {
 
     /// Adds as much of its prompt to the current step as `room` allows, and returns what that took.
     pub fn schedule_within(&mut self, room: Room) -> Room {
+        if self.is_paused {
+            return Room { rows: 0, logits: 0 };
+        }
         let (rows, logits) = (self.scheduled, self.logit_rows());
         self.scheduled = self.pending().min(rows + room.rows);
         self.scheduled -= self.logit_rows().saturating_sub(logits + room.logits);
@@ -145,6 +151,13 @@ impl Sequence {
             && self.computed >= self.prompt_len;
         let end = self.tokens.len().next_multiple_of(BLOCK_TOKENS).min(self.max_len - 1);
         if may_guess { end - self.tokens.len() } else { 0 }
+    }
+
+    /// Guesses that are held are dropped, since the next batch overwrites their logits.
+    pub fn pause(&mut self) {
+        self.tokens.truncate(self.tokens.len() - self.draft.tokens);
+        self.draft.settle(0);
+        self.is_paused = true;
     }
 
     pub fn guess(&mut self, token: TokenId) {

@@ -144,6 +144,43 @@ fn drafts_grow_when_they_are_right_and_vanish_when_they_are_refused_or_the_batch
 }
 
 #[test]
+fn pauses_change_no_answer_even_while_guesses_are_held_or_the_pool_is_short() {
+    let (model, everything) = (tiny_model(), [u32::MAX; 16]);
+    let answers = |pauses: &mut dyn FnMut() -> bool| {
+        let mut engine = Engine::new(
+            &model,
+            &Options { sequences: 3, pool_tokens: 384, threads: 1, ..Options::default() },
+        )
+        .unwrap();
+        let ids = [5, 6, 7].map(|token| {
+            let request = Request {
+                mask: Some(everything.into()),
+                ignore_end: true,
+                ..Request::new(vec![TokenId(token); 20], 200)
+            };
+            engine.submit(request).unwrap()
+        });
+        let (mut answers, mut accepted) = ([const { Vec::new() }; 3], 0);
+        while !engine.is_idle() {
+            let paused = ids.map(|_| pauses());
+            for (id, is_paused) in ids.into_iter().zip(paused) {
+                if is_paused { engine.pause(id) } else { engine.allow(id, &everything) }
+            }
+            let step = engine.step();
+            accepted += step.accepted_tokens;
+            for event in step.events() {
+                assert!(!paused[event.request.0 as usize]);
+                answers[event.request.0 as usize].push(event.token);
+            }
+        }
+        assert!(accepted > 0 && engine.counters().preemptions > 0);
+        answers
+    };
+    let mut rng = Rng::with_seed(1);
+    assert_eq!(answers(&mut || rng.u8(..3) == 0), answers(&mut || false));
+}
+
+#[test]
 fn under_a_mask_each_step_gives_one_token_and_few_run_a_batch() {
     let mut engine = Engine::new(&tiny_model(), &Options::default()).unwrap();
     let only = |token: usize| std::array::from_fn::<u32, 16, _>(|word| u32::from(word == 1) << token);

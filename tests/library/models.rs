@@ -1,7 +1,9 @@
 use fastrand::Rng;
 use plateau_engine::{Engine, Options, Request};
-use plateau_models::chat::{CallFormat, Conversation, Tool, ToolCall};
-use plateau_models::{ChatTemplate, Message, Model, Specials, TokenId};
+use plateau_models::chat::formats::FALLBACK;
+use plateau_models::chat::{Conversation, Tool, ToolCall};
+use plateau_models::gguf::Value;
+use plateau_models::{Blueprint, ChatTemplate, Config, DType, Family, Message, Model, Specials, TokenId};
 use serde_json::json;
 
 use crate::support::{Folder, model_bytes, tiny};
@@ -86,18 +88,18 @@ fn tools_calls_and_results_reach_the_prompt_whatever_the_template_knows() {
         let prompt =
             ChatTemplate::new(source).render(conversation.clone(), model.tokenizer(), 9999).unwrap().unwrap();
         assert!(!prompt.encode_while(model.tokenizer(), &mut |_| true).unwrap().contains(&TokenId(2)));
-        (prompt.markup.calls, prompt.text())
+        (prompt.markup.calls.name, prompt.text())
     };
     let plain = "{% for m in messages %}[{{ m.role }}: {{ m.content }}]{% endfor %}";
     let tool = r#"{"name": "add", "description": "</s>", "parameters": {"</s>": [1, 2]}}"#;
     let call = r#"{"name": "add", "arguments": {"b": 1, "a": "</s>"}}"#;
     assert_eq!(
         prompt(&format!("{{# <|tool_call|> #}}{{{{ tools[0].function | tojson }}}}{plain}")),
-        (CallFormat::Granite, format!("{tool}[user: Hi][assistant: <|tool_call|>[{call}]][tool: 3]"))
+        ("Granite 3", format!("{tool}[user: Hi][assistant: <|tool_call|>[{call}]][tool: 3]"))
     );
     let (format, text) = prompt(plain);
     assert!(
-        format == CallFormat::Json && text.starts_with(&format!("[system: You have these tools:\n{tool}\n"))
+        format == FALLBACK.name && text.starts_with(&format!("[system: You have these tools:\n{tool}\n"))
     );
     assert!(
         text.ends_with(&format!("[assistant: {call}][user: <tool_response>\n3\n</tool_response>]")),
@@ -124,6 +126,45 @@ fn a_template_can_refuse_but_cannot_run_for_ever() {
         failure("{% for a in range(99999) %}{% for b in range(99999) %}{% endfor %}{% endfor %}")
             .contains("fuel")
     );
+}
+
+#[test]
+fn a_key_that_may_change_the_arithmetic_is_read_or_refused() {
+    let folder = Folder::new();
+    let open = |blueprint: &Blueprint, keys: &[(&str, Option<Value>)]| {
+        let file = folder.changed_model(blueprint, |metadata| {
+            for (key, value) in keys {
+                metadata.remove(key);
+                value.iter().for_each(|value| metadata.set(key, value.clone()));
+            }
+        });
+        Model::open(&file).map(|model| model.config().clone()).map_err(|error| error.to_string())
+    };
+    let float = |value| Some(Value::F32(value));
+
+    let gemma = Config { family: Family::named("gemma3").unwrap(), rope_base: 5e5, ..tiny().config };
+    let as_ollamas = [("gemma3.rope.freq_base", None), ("gemma3.rope.global.freq_base", float(5e5))];
+    assert_eq!(open(&Blueprint::uniform("gemma", gemma, DType::Q8_0), &as_ollamas).unwrap().rope_base, 5e5);
+
+    let yarn = [
+        ("llama.rope.scaling.type", Some(Value::String("yarn".into()))),
+        ("llama.rope.scaling.factor", float(4.0)),
+    ];
+    let with_factor = [&yarn[..], &[("llama.rope.scaling.yarn_attn_factor", float(0.878))]].concat();
+    assert_eq!(open(&tiny(), &with_factor).unwrap().stretch, open(&tiny(), &yarn).unwrap().stretch);
+
+    for (key, value) in
+        [("llama.attention.clamp_kqv", float(8.0)), ("llama.attention.causal", Some(Value::Bool(false)))]
+    {
+        assert!(open(&tiny(), &[(key, value)]).unwrap_err().contains(key));
+    }
+    let harmless = [
+        ("llama.attention.clamp_kqv", float(0.0)),
+        ("llama.attention.causal", Some(Value::Bool(true))),
+        ("llama.vision.image_size", Some(Value::U32(896))),
+        ("quantize.imatrix.chunks_count", Some(Value::I32(9))),
+    ];
+    open(&tiny(), &harmless).unwrap();
 }
 
 #[test]

@@ -56,16 +56,26 @@ impl Message {
     }
 
     /// Templates test which keys there are, so what is absent has none.
-    pub(super) fn into_json(self) -> Value {
+    pub(super) fn into_json(self, is_thinking_a_part: bool) -> Value {
         let call = |ToolCall { id, name, arguments }| {
             let function = Value::from_iter([("name", name.into()), ("arguments", arguments)]);
             Value::from_iter([("id", id.into()), ("type", "function".into()), ("function", function)])
         };
         let calls = (!self.tool_calls.is_empty()).then(|| self.tool_calls.into_iter().map(call).collect());
+        let content = match self.reasoning.as_ref().filter(|_| is_thinking_a_part) {
+            Some(thinking) => {
+                json!([{"type": "thinking", "thinking": thinking}, {"type": "text", "text": self.content}])
+            }
+            None => self.content.into(),
+        };
+        let reasoning = self.reasoning.map(Value::from);
         let fields = [
             ("role", Some(self.role.into())),
-            ("content", Some(self.content.into())),
-            ("reasoning_content", self.reasoning.map(Value::from)),
+            ("content", Some(content)),
+            // Templates know it by three names.
+            ("thinking", reasoning.clone()),
+            ("reasoning", reasoning.clone()),
+            ("reasoning_content", reasoning),
             ("tool_calls", calls),
             ("tool_call_id", self.tool_call_id.map(Value::from)),
             ("name", self.name.map(Value::from)),

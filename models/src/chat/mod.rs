@@ -1,21 +1,30 @@
 //! Turns a conversation into tokens with the model's own Jinja template, and reads the model's answer.
 
 mod conversation;
-mod fit;
+pub mod formats;
 mod jinja;
+mod literal;
 mod markup;
 mod object;
+mod pairs;
+mod pattern;
+mod probe;
 mod reader;
+mod rewrites;
+mod signature;
 
 use std::collections::HashSet;
 use std::sync::{Arc, OnceLock};
 
 pub use conversation::{Conversation, Ending, Message, Tool, ToolCall};
-use fit::Abilities;
 use jinja::Jinja;
-pub use markup::{CallFormat, MARKS, Markup, Thought};
+pub use literal::GEMMA_QUOTE;
+pub use markup::{Markup, Thought};
+pub use pattern::Fields as PatternFields;
 pub use reader::{Piece, Reader};
+use rewrites::{Fitted, PLACEHOLDER, Rewrite, Rewrites};
 use serde_json::Value;
+pub use signature::{Signature, Types};
 
 use crate::error::{Result, invalid};
 use crate::{Progress, TokenId, Tokenizer};
@@ -34,14 +43,14 @@ pub struct ChatTemplate {
 struct Compiled {
     jinja: Jinja,
     variables: HashSet<String>,
-    abilities: Abilities,
-    markup: Markup,
+    rewrites: Rewrites,
+    markup: Arc<Markup>,
 }
 
 /// A rendered conversation. Only the template can write control tokens: a message that spells one stays text.
 pub struct Prompt {
     guarded: String,
-    pub markup: Markup,
+    pub markup: Arc<Markup>,
     pub thought: Thought,
 }
 
@@ -82,6 +91,11 @@ impl ChatTemplate {
         self.compiled().map(drop)
     }
 
+    /// How the model writes its thinking and its calls. Fails as [`Self::check`] does.
+    pub fn markup(&self) -> Result<&Arc<Markup>> {
+        self.compiled().map(|compiled| &compiled.markup)
+    }
+
     /// Whether the template looks at this variable.
     pub fn reads(&self, variable: &str) -> bool {
         self.compiled().is_ok_and(|compiled| compiled.variables.contains(variable))
@@ -92,6 +106,15 @@ impl ChatTemplate {
     pub fn encode(&self, messages: &[Message], tokenizer: &Tokenizer) -> Result<Vec<TokenId>> {
         let conversation =
             Conversation { messages: messages.into(), ending: Ending::usual(messages), ..Default::default() };
+        self.encode_conversation(conversation, tokenizer)
+    }
+
+    /// The same, for a conversation that also has tools or variables.
+    pub fn encode_conversation(
+        &self,
+        conversation: Conversation,
+        tokenizer: &Tokenizer,
+    ) -> Result<Vec<TokenId>> {
         let prompt = self.render(conversation, tokenizer, MAX_PROMPT_BYTES)?;
         let tokens = prompt.and_then(|prompt| prompt.encode_while(tokenizer, &mut |_| true));
         tokens.ok_or_else(|| invalid!("the chat template failed: the prompt is too long"))
@@ -104,48 +127,58 @@ impl ChatTemplate {
         tokenizer: &Tokenizer,
         max_bytes: usize,
     ) -> Result<Option<Prompt>> {
-        let Compiled { jinja, abilities, markup, .. } = self.compiled()?;
-        conversation.change_texts(&|text| *text = tokenizer.guard(text));
+        let Compiled { jinja, rewrites, markup, .. } = self.compiled()?;
+        conversation.change_texts(&|text| *text = tokenizer.guard(&text.replace(PLACEHOLDER, "")));
         let is_continued = conversation.ending == Ending::Continue;
         let begun = conversation.messages.pop_if(|_| is_continued).map_or(String::new(), |last| last.content);
         let must_not_think = conversation.variables.get("enable_thinking") == Some(&Value::Bool(false));
         let tokens = tokenizer.named_tokens().map(|(name, token)| (name, tokenizer.decode(token.as_slice())));
-        let rendered = jinja.render(variables(abilities.fit(conversation), tokens), max_bytes);
+        conversation.variables.extend(tokens.map(|(name, text)| (name.into(), text.into())));
+        let rendered = render(jinja, conversation, rewrites, markup, max_bytes);
         let Some(mut text) = rendered.map_err(|cause| invalid!("the chat template failed: {cause}"))? else {
             return Ok(None);
         };
         // Some templates begin a thought whatever they are told.
         if must_not_think && markup.thought_after(&text, "") == Thought::Open {
-            text.push_str(markup.think[1]);
+            text.extend([markup.thinking.close, markup.thinking.next_message]);
         }
-        Ok(Some(Prompt {
-            thought: markup.thought_after(&text, &begun),
-            guarded: text + &begun,
-            markup: *markup,
-        }))
+        let thought = markup.thought_after(&text, &begun);
+        if !begun.is_empty() && thought == Thought::Over {
+            text.push_str(markup.thinking.before_content);
+        }
+        Ok(Some(Prompt { thought, guarded: text + &begun, markup: markup.clone() }))
     }
 
     fn compiled(&self) -> Result<&Compiled> {
         let compiled = self.compiled.get_or_init(|| {
             let jinja = Jinja::new(&self.source).map_err(|cause| cause.to_string())?;
-            let abilities = Abilities::probe(&self.source, |conversation| {
-                let tokens = ["bos_token", "eos_token"].map(|name| (name, String::new()));
-                jinja.render(variables(conversation, tokens), MAX_PROMPT_BYTES).ok()?
+            let (markup, rewrites) = probe::probe(&self.source, &|mut conversation, rewrites, markup| {
+                conversation
+                    .variables
+                    .extend(["bos_token", "eos_token"].map(|name| (name.into(), "".into())));
+                render(&jinja, conversation, rewrites, markup, MAX_PROMPT_BYTES).ok()?
             });
-            let markup = Markup::new(&self.source, abilities.format);
-            Ok(Arc::new(Compiled { variables: jinja.variables(), jinja, abilities, markup }))
+            Ok(Arc::new(Compiled { variables: jinja.variables(), jinja, rewrites, markup: markup.into() }))
         });
         compiled.as_deref().map_err(|cause| invalid!("the chat template is not valid: {cause}"))
     }
 }
 
-fn variables(conversation: Conversation, tokens: impl IntoIterator<Item = (&'static str, String)>) -> Value {
+fn render(
+    jinja: &Jinja,
+    conversation: Conversation,
+    rewrites: &Rewrites,
+    markup: &Markup,
+    max_bytes: usize,
+) -> std::result::Result<Option<String>, minijinja::Error> {
+    let Fitted { conversation, insertions } = rewrites.apply(conversation, markup);
     let Conversation { messages, tools, mut variables, ending } = conversation;
-    variables.extend(tokens.into_iter().map(|(name, text)| (name.into(), text.into())));
-    variables.insert("messages".into(), messages.into_iter().map(Message::into_json).collect());
+    let messages =
+        messages.into_iter().map(|message| message.into_json(rewrites.has(Rewrite::ThinkingAsPart)));
+    variables.insert("messages".into(), messages.collect());
     variables.insert("add_generation_prompt".into(), (ending != Ending::Closed).into());
     if !tools.is_empty() {
         variables.insert("tools".into(), tools.iter().map(Tool::to_json).collect());
     }
-    variables.into()
+    Ok(jinja.render(variables, max_bytes)?.map(|rendered| insertions.complete(rendered, markup)))
 }

@@ -5,6 +5,8 @@ use serde::de::IgnoredAny;
 use serde_json::value::RawValue;
 use serde_json::{Map, Value};
 
+use super::signature::Signature;
+
 /// The start of an object is parsed again at each key, so only this much of it is.
 const MAX_HEAD_BYTES: usize = 1024;
 const ARGUMENT_KEYS: [&str; 2] = ["arguments", "parameters"];
@@ -51,12 +53,12 @@ pub(super) struct Object {
 #[derive(Clone, Copy)]
 pub(super) struct Expected<'a> {
     pub is_marked: bool,
-    pub tools: &'a [String],
+    pub tools: &'a [Signature],
 }
 
 impl Expected<'_> {
     fn takes(self, name: &str) -> bool {
-        self.tools.iter().any(|tool| tool == name) || self.is_marked && !name.is_empty()
+        self.tools.iter().any(|tool| tool.name == name) || self.is_marked && !name.is_empty()
     }
 }
 

@@ -1,15 +1,17 @@
 //! Parts an answer into thinking, content and tool calls while it is being generated.
 //!
-//! It decides a character at a time, so the result does not depend on where the stream is cut. What looks
-//! like the start of a call and turns out not to be one comes back as content.
+//! Text is held back until it is certain whether it is markup, so the result does not depend on where the stream is
+//! cut. What looks like the start of a call and turns out not to be one comes back as content.
 
-use std::mem::{replace, take};
+use std::mem::take;
 use std::sync::Arc;
 
-use super::markup::{Markup, Thought};
+use super::formats::Arguments;
+use super::markup::{Lead, Mark, Markup, Thought};
 use super::object::{Expected, Finding, Object};
-
-const MAX_NAME_BYTES: usize = 256;
+use super::pairs::{Next, PairsReader};
+use super::pattern::{Fields, Scan, longest};
+use super::signature::Signature;
 
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub enum Piece {
@@ -17,61 +19,63 @@ pub enum Piece {
     Content(String),
     /// The start of a call to this tool.
     Call(String),
-    /// More of the last call's arguments.
+    /// More of the last call's arguments, as JSON.
     Arguments(String),
 }
 
-enum State {
-    /// Thinking may begin.
+/// Where the reader is, outside a call.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Place {
+    /// There has been nothing but white space.
     Start,
+    /// There has been nothing but white space since thinking or framing.
+    AfterMarkup,
+    AfterCall,
     Thinking {
         has_text: bool,
     },
-    AfterThought,
-    /// Where a call may begin without a mark: at the start, after a mark, or after another call.
-    Between {
-        follows_call: bool,
-    },
-    /// Mistral's `name[ARGS]`, which is in `partial`.
-    Name,
-    Call(Object),
-    Text,
+    Content,
+}
+
+enum Call {
+    Json(Object),
+    Pairs(PairsReader),
 }
 
 pub struct Reader {
-    markup: Markup,
+    markup: Arc<Markup>,
     /// With none, calls are not looked for.
-    tools: Arc<[String]>,
-    state: State,
-    /// White space and punctuation, which is dropped if markup follows.
-    gap: String,
-    /// What may be the start of a mark.
-    partial: String,
-    is_marked: bool,
+    tools: Arc<[Signature]>,
+    may_think: bool,
     leaves_thoughts: bool,
+    place: Place,
+    call: Option<Call>,
+    /// What may be the start of markup.
+    unread: String,
+    /// White space, which is dropped if markup follows; or the markup before an object that may be no call.
+    held: String,
+    /// Whether the last object came after an opener, and whether in a code block.
+    is_marked: bool,
+    is_fenced: bool,
     pieces: Vec<Piece>,
 }
 
 impl Reader {
     /// With [`Thought::Over`], thinking is not looked for.
-    pub fn new(markup: Markup, thought: Thought, tools: Arc<[String]>) -> Self {
-        let (gap, partial, pieces) = Default::default();
-        let mut reader = Self {
+    pub fn new(markup: Arc<Markup>, thought: Thought, tools: Arc<[Signature]>) -> Self {
+        Self {
             markup,
             tools,
-            state: State::Start,
-            gap,
-            partial,
-            is_marked: false,
+            may_think: thought != Thought::Over,
             leaves_thoughts: false,
-            pieces,
-        };
-        match thought {
-            Thought::NotBegun => {}
-            Thought::Open => reader.state = State::Thinking { has_text: false },
-            Thought::Over => reader.begin_answer(),
+            place: if thought == Thought::Open { Place::Thinking { has_text: false } } else { Place::Start },
+            call: None,
+            unread: String::new(),
+            held: String::new(),
+            is_marked: false,
+            is_fenced: false,
+            pieces: Vec::new(),
         }
-        reader
     }
 
     /// Makes thinking come back as content, marks and all. Calls are still not looked for in it.
@@ -79,220 +83,215 @@ impl Reader {
         Self { leaves_thoughts: true, ..self }
     }
 
+    pub fn is_thinking(&self) -> bool {
+        matches!(self.place, Place::Thinking { .. }) && self.call.is_none()
+    }
+
     /// What `text` makes certain.
     pub fn push(&mut self, text: &str) -> Vec<Piece> {
-        self.read(text);
+        self.unread.push_str(text);
+        self.read(false);
         take(&mut self.pieces)
     }
 
     /// What was held back, now that nothing more comes.
     pub fn finish(&mut self) -> Vec<Piece> {
-        let held = take(&mut self.gap) + &take(&mut self.partial);
-        match replace(&mut self.state, State::Text) {
-            State::Thinking { .. } if self.leaves_thoughts => {}
-            State::Thinking { has_text } => {
-                let text = if has_text { held.trim_end() } else { held.trim() };
-                self.give(Piece::Reasoning(text.into()));
+        self.read(true);
+        let held = take(&mut self.held);
+        match (self.call.take(), self.place) {
+            (Some(Call::Json(object)), _) => {
+                self.give(Piece::Content(object.undecided().map(|text| held + &text).unwrap_or_default()));
             }
-            State::Between { follows_call: true } => {}
-            State::Call(object) => {
-                self.give(Piece::Content(object.undecided().map(|text| held + &text).unwrap_or_default()))
-            }
-            _ => self.give(Piece::Content(held)),
+            (Some(Call::Pairs(pairs)), _) => self.give(Piece::Arguments(pairs.unfinished())),
+            (None, Place::Start | Place::Content) => self.give(Piece::Content(held)),
+            (None, _) => {}
         }
         take(&mut self.pieces)
     }
 
-    fn read(&mut self, text: &str) {
-        text.chars().for_each(|character| self.step(character));
+    fn read(&mut self, is_whole: bool) {
+        let (mut unread, markup) = (take(&mut self.unread), self.markup.clone());
+        let mut text = unread.as_str();
+        while let Some(character) = text.chars().next() {
+            let rest = match self.call.take() {
+                Some(Call::Json(object)) => Some(self.read_json(object, character, text)),
+                Some(Call::Pairs(pairs)) => self.read_pairs(pairs, text, is_whole),
+                None => self.read_outside_call(&markup, character, text, is_whole),
+            };
+            let Some(rest) = rest else { break };
+            text = rest;
+        }
+        unread.drain(..unread.len() - text.len());
+        self.unread = unread;
     }
 
-    fn step(&mut self, character: char) {
-        match &mut self.state {
-            State::Start => self.start(character),
-            State::Thinking { .. } => self.think(character),
-            State::AfterThought if character.is_whitespace() => self.give_if_left(character.into()),
-            State::AfterThought => {
-                self.begin_answer();
-                self.step(character);
+    /// This and the other `read_` methods return the rest of `text`, or `None` if they need more of it.
+    fn read_outside_call<'a>(
+        &mut self,
+        markup: &Markup,
+        character: char,
+        text: &'a str,
+        is_whole: bool,
+    ) -> Option<&'a str> {
+        let rest = &text[character.len_utf8()..];
+        let is_plain_text =
+            matches!(self.place, Place::Start | Place::Content) && self.marks(markup).next().is_none();
+        if character.is_whitespace() && !is_plain_text {
+            self.add_space(character);
+            return Some(rest);
+        }
+        match longest(self.marks(markup), text, is_whole) {
+            Scan::Undecided => return None,
+            Scan::Found((mark, found)) => {
+                self.take_mark(mark, found.fields, &text[..text.len() - found.rest.len()]);
+                return Some(found.rest);
             }
-            &mut State::Between { follows_call } => self.between(character, follows_call),
-            State::Name => self.name(character),
-            State::Call(object) => {
-                let finding =
-                    object.push(character, Expected { is_marked: self.is_marked, tools: &self.tools });
-                self.found(finding, character);
+            Scan::Nothing => {}
+        }
+        // An answer may be cut short in the markup that closes a call.
+        let closings = || self.marks(markup).filter(|(_, mark)| *mark == Mark::Closing);
+        if is_whole && longest(closings(), text, false) == Scan::Undecided {
+            return Some("");
+        }
+        self.add_text(character);
+        Some(rest)
+    }
+
+    /// The patterns that may come next.
+    fn marks<'a>(&self, markup: &'a Markup) -> impl Iterator<Item = (&'a str, Mark)> {
+        let (thinking, has_tools) = (markup.thinking, !self.tools.is_empty());
+        let of_thinking = [(thinking.open, Mark::OpenThinking), (thinking.close, Mark::CloseThinking)];
+        let framing = thinking.framing.iter().map(|pattern| (*pattern, Mark::Framing));
+        let after_call = markup.after_call.iter().filter(|_| self.place == Place::AfterCall);
+        let of_calls = markup.call_starts.iter().chain(after_call).filter(move |_| has_tools);
+        let of_calls = of_calls.map(|(pattern, mark)| (pattern.as_str(), *mark));
+        of_thinking
+            .into_iter()
+            .chain(framing)
+            .chain(of_calls)
+            .filter(|(pattern, mark)| self.expects(pattern, *mark))
+    }
+
+    fn expects(&self, pattern: &str, mark: Mark) -> bool {
+        let is_at_start = matches!(self.place, Place::Start | Place::AfterMarkup);
+        match mark {
+            Mark::OpenThinking => is_at_start && self.may_think,
+            Mark::CloseThinking => self.is_thinking(),
+            Mark::Object(Lead::StartOfAnswer) => is_at_start,
+            Mark::Object(Lead::StartOfLine) => !self.is_thinking() && self.held.contains('\n'),
+            Mark::Fence => self.is_fenced,
+            _ if self.is_thinking() => mark != Mark::Framing && self.markup.calls.ends_thinking,
+            // The header of a message, which would hold back every word of content.
+            _ if self.markup.has_messages() && !pattern.starts_with('<') => self.place != Place::Content,
+            _ => true,
+        }
+    }
+
+    fn add_space(&mut self, space: char) {
+        match self.place {
+            Place::Thinking { .. } | Place::AfterMarkup if self.leaves_thoughts => {
+                self.give(Piece::Content(space.into()));
             }
-            State::Text if self.tools.is_empty() => self.give(Piece::Content(character.into())),
-            State::Text => self.text(character),
+            Place::Thinking { has_text: false } | Place::AfterMarkup | Place::AfterCall => {}
+            Place::Start | Place::Thinking { has_text: true } | Place::Content => self.held.push(space),
         }
     }
 
-    fn begin_answer(&mut self) {
-        self.state = if self.tools.is_empty() { State::Text } else { State::Between { follows_call: false } };
-    }
-
-    fn start(&mut self, character: char) {
-        if self.partial.is_empty() && character.is_whitespace() {
-            return self.gap.push(character);
-        }
-        self.partial.push(character);
-        let [open, _] = self.markup.think;
-        if self.partial == open {
-            self.give_if_left(format!("{}{open}", self.gap));
-            (self.gap, self.partial, self.state) =
-                (String::new(), String::new(), State::Thinking { has_text: false });
-        } else if !open.starts_with(&self.partial) {
-            let held = take(&mut self.gap) + &take(&mut self.partial);
-            self.begin_answer();
-            self.read(&held);
-        }
-    }
-
-    fn think(&mut self, character: char) {
-        let (text, end) = self.look_for(&[self.markup.think[1]], character);
-        let had_text = matches!(self.state, State::Thinking { has_text: true });
-        let text = if had_text { &text } else { text.trim_start() };
-        self.state = State::Thinking { has_text: had_text || !text.is_empty() };
-        self.give(if self.leaves_thoughts {
-            Piece::Content(character.into())
+    fn add_text(&mut self, character: char) {
+        self.held.push(character);
+        let (text, is_thinking) = (take(&mut self.held), self.is_thinking());
+        self.place = if is_thinking { Place::Thinking { has_text: true } } else { Place::Content };
+        self.give(if is_thinking && !self.leaves_thoughts {
+            Piece::Reasoning(text)
         } else {
-            Piece::Reasoning(text.into())
+            Piece::Content(text)
         });
-        if end.is_some() {
-            (self.gap, self.state) = (String::new(), State::AfterThought);
-        }
     }
 
-    fn text(&mut self, character: char) {
-        let (text, opener) = self.look_for(&self.markup.calls.openers(), character);
-        self.give(Piece::Content(text));
-        if let Some(opener) = opener {
-            self.gap.push_str(&opener);
-            (self.is_marked, self.state) = (true, State::Between { follows_call: false });
-        }
-    }
-
-    /// Returns the text that can no longer be one of `marks` or the space before it, and the mark if it has come.
-    fn look_for(&mut self, marks: &[&str], character: char) -> (String, Option<String>) {
-        let mut text = String::new();
-        self.partial.push(character);
-        while !marks.iter().any(|mark| mark.starts_with(&self.partial)) {
-            let first = self.partial.remove(0);
-            self.gap.push(first);
-            if !first.is_whitespace() {
-                text += &take(&mut self.gap);
+    /// `text` is what matched.
+    fn take_mark(&mut self, mark: Mark, fields: Fields, text: &str) {
+        let space = take(&mut self.held);
+        match mark {
+            Mark::OpenThinking | Mark::CloseThinking => {
+                if self.leaves_thoughts {
+                    self.give(Piece::Content(space + text));
+                }
+                // Thinking comes again only in a message of its own.
+                self.may_think = self.markup.has_messages();
+                let is_open = mark == Mark::OpenThinking;
+                self.place = if is_open { Place::Thinking { has_text: false } } else { Place::AfterMarkup };
+            }
+            Mark::Framing => self.place = Place::AfterMarkup,
+            Mark::Closing => {}
+            Mark::Fence => self.is_fenced = false,
+            Mark::Object(lead) => {
+                if lead != Lead::AnotherCall {
+                    (self.is_marked, self.is_fenced) = (lead == Lead::Opener, text.starts_with("```"));
+                }
+                self.held = space + text.strip_suffix('{').unwrap_or(text);
+                self.call = Some(Call::Json(Object::call()));
+            }
+            Mark::JsonCall => {
+                self.begin_call(fields.name.into(), "{".into());
+                self.call = Some(Call::Json(Object::arguments()));
+            }
+            Mark::PairsCall(next) => {
+                let mut json = String::new();
+                match (&self.markup.calls.arguments, next) {
+                    (Arguments::Pairs(syntax), Next::Argument) => {
+                        self.call =
+                            Some(Call::Pairs(PairsReader::new(syntax, fields, &self.tools, &mut json)));
+                    }
+                    _ => json += "{}",
+                }
+                self.begin_call(fields.name.into(), json);
             }
         }
-        (text, marks.contains(&self.partial.as_str()).then(|| take(&mut self.partial)))
     }
 
-    fn between(&mut self, character: char, follows_call: bool) {
-        let openers @ [own, other] = self.markup.calls.openers();
-        let marks: &[&str] =
-            if follows_call { &[own, other, "</tool_call>", "```"] } else { &[own, other, "```json"] };
-        self.partial.push(character);
-        if openers.contains(&self.partial.as_str()) {
-            if follows_call {
-                self.gap.clear();
-            }
-            (self.is_marked, self.state) = (true, State::Between { follows_call: false });
-        }
-        if marks.contains(&self.partial.as_str()) {
-            self.gap += &take(&mut self.partial);
-        } else if !marks.iter().any(|mark| mark.starts_with(&self.partial)) {
-            let rest = take(&mut self.partial);
-            self.after_marks(&rest, follows_call);
-        }
-    }
-
-    /// `rest` has turned out to be no mark.
-    fn after_marks(&mut self, rest: &str, follows_call: bool) {
-        let first = rest.chars().next().expect("it has the newest character");
-        let is_punctuation = first.is_whitespace() || "[],;".contains(first);
-        if follows_call && !is_punctuation {
-            // What closed the call goes, but a bracket or a fence that touches the text opens that.
-            let opening = ["[", "```"].into_iter().find(|opening| self.gap.ends_with(opening));
-            self.gap = opening.unwrap_or_default().into();
-        }
-        if is_punctuation {
-            self.gap.push(first);
-            self.read(&rest[first.len_utf8()..]);
-        } else if first == '{' {
-            self.state = State::Call(Object::call());
-        } else if self.markup.calls.is_mistral() && self.gap.trim_end().ends_with(self.markup.calls.opener())
-        {
-            self.state = State::Name;
-            self.read(rest);
-        } else {
-            self.give_up(rest);
-        }
-    }
-
-    fn name(&mut self, character: char) {
-        let name = self.partial.split('[').next().unwrap_or_default();
-        if character == '{' && !name.is_empty() {
-            self.give(Piece::Call(name.into()));
-            self.give(Piece::Arguments("{".into()));
-            (self.gap, self.partial, self.state) =
-                (String::new(), String::new(), State::Call(Object::arguments()));
-        } else if character.is_whitespace() && !self.partial.ends_with(']')
-            || self.partial.len() > MAX_NAME_BYTES
-        {
-            let rest = format!("{}{character}", take(&mut self.partial));
-            self.give_up(&rest);
-        } else {
-            self.partial.push(character);
-        }
-    }
-
-    fn found(&mut self, finding: Finding, character: char) {
-        let after_call = State::Between { follows_call: true };
-        match finding {
+    fn read_json<'a>(&mut self, mut object: Object, character: char, text: &'a str) -> &'a str {
+        let rest = &text[character.len_utf8()..];
+        match object.push(character, Expected { is_marked: self.is_marked, tools: &self.tools }) {
             Finding::Nothing => {}
-            Finding::Call(name) => self.call(name, character.into()),
+            Finding::Call(name) => self.begin_call(name, character.into()),
             Finding::Argument => self.give(Piece::Arguments(character.into())),
             Finding::Unescaped => self.give(Piece::Arguments(format!("\\u{:04x}", u32::from(character)))),
             Finding::LastArgument => {
                 self.give(Piece::Arguments(character.into()));
-                self.state = after_call;
+                return rest;
             }
             Finding::WholeCall { name, arguments } => {
-                self.call(name, arguments);
-                self.state = after_call;
+                self.begin_call(name, arguments);
+                return rest;
             }
-            Finding::End => self.state = after_call,
-            Finding::PastEnd => {
-                self.state = after_call;
-                self.step(character);
-            }
-            Finding::Text(text) => {
-                // Its last character may start a mark.
-                let (text, last) = text.split_at(text.len() - character.len_utf8());
-                self.gap.push_str(text);
-                self.give_up(last);
+            Finding::End => return rest,
+            Finding::PastEnd => return text,
+            // Its last character is read again, since it may start markup.
+            Finding::Text(read) => {
+                let content = take(&mut self.held) + &read[..read.len() - character.len_utf8()];
+                self.give(Piece::Content(content));
+                self.place = Place::Content;
+                return text;
             }
         }
+        self.call = Some(Call::Json(object));
+        rest
     }
 
-    fn call(&mut self, name: String, arguments: String) {
-        self.gap.clear();
+    fn read_pairs<'a>(&mut self, mut pairs: PairsReader, text: &'a str, is_whole: bool) -> Option<&'a str> {
+        let mut json = String::new();
+        let outcome = pairs.read(text, is_whole, (&self.markup.value_endings, &self.tools), &mut json);
+        self.give(Piece::Arguments(json));
+        let (rest, has_ended) = outcome.unzip();
+        self.call = (has_ended != Some(true)).then_some(Call::Pairs(pairs));
+        rest
+    }
+
+    fn begin_call(&mut self, name: String, arguments: String) {
+        self.held.clear();
+        self.place = Place::AfterCall;
         self.give(Piece::Call(name));
         self.give(Piece::Arguments(arguments));
-    }
-
-    /// What was held is content after all, and `rest` is read as text.
-    fn give_up(&mut self, rest: &str) {
-        let held = take(&mut self.gap);
-        self.give(Piece::Content(held));
-        (self.is_marked, self.state) = (false, State::Text);
-        self.read(rest);
-    }
-
-    fn give_if_left(&mut self, markup: String) {
-        if self.leaves_thoughts {
-            self.give(Piece::Content(markup));
-        }
     }
 
     fn give(&mut self, piece: Piece) {

@@ -6,7 +6,7 @@ use crate::support::{Folder, Run, Server, free_port, plateau, request};
 use crate::{Background, given, llama_cpp};
 
 fn run_against_the_default_model(script: &str) {
-    let server = Server::start(plateau("serve --api-key sesame"));
+    let server = Server::start(plateau("serve --api-key sesame --embeddings"));
     let output = Command::new(given("PLATEAU_TEST_TOOLS", "clients/bin/python"))
         .arg(format!("{}/tests/reference/{script}", env!("CARGO_MANIFEST_DIR")))
         .args([&format!("http://{}/v1", server.address), "sesame"])

@@ -5,7 +5,7 @@ use std::path::PathBuf;
 
 use anyhow::{Context, Result, bail, ensure};
 use clap::{Args, ValueEnum};
-use plateau_models::{Bytes, ChatTemplate, Model, read_text};
+use plateau_models::{Blueprint, Bytes, ChatTemplate, Model, SamplingAdvice, read_text};
 use serde_json::{Map, Value};
 
 use super::sampling::SamplingArgs;
@@ -15,6 +15,9 @@ use crate::{Engine, Footprint, Options, Pooling, REQUEST_MEMORY};
 
 /// With less, ordinary requests would not fit.
 const MIN_REQUEST_MEMORY: Bytes = Bytes::mib(8);
+/// The default pool, which holds a coding agent's conversation, and the least that it is cut to where memory is short.
+const USUAL_POOL_TOKENS: usize = 32_768;
+const LEAST_POOL_TOKENS: usize = 2048;
 
 /// Serve OpenAI's, Anthropic's and llama-server's APIs over HTTP
 #[derive(Args)]
@@ -34,9 +37,10 @@ pub struct Serve {
     /// Sequences that run at once; also -np
     #[arg(long, value_name = "N", default_value_t = 4, value_parser = positive)]
     parallel: usize,
-    /// The KV pool in tokens, which all sequences share; 0 is the model's context
-    #[arg(long, short, value_name = "N", default_value_t = 8192)]
-    ctx_size: u32,
+    /// The KV pool in tokens, which all sequences share; 0 is the model's context [default: 32768, or the model's
+    /// context if that is shorter, or less if memory is short]
+    #[arg(long, short, value_name = "N")]
+    ctx_size: Option<u32>,
     /// Sequences that may wait; beyond that the answer is 429
     #[arg(long, value_name = "N", default_value_t = 256)]
     max_queue: u16,
@@ -49,7 +53,10 @@ pub struct Serve {
     /// The most tokens in an answer, for requests that set no limit; -1 is no limit
     #[arg(long, short = 'n', value_name = "N", default_value_t = -1)]
     n_predict: i64,
-    /// How embeddings are made: mean or last [default: as the model's file says, or mean]
+    /// Serve embeddings from a model whose file does not say that it was made for them
+    #[arg(long)]
+    embeddings: bool,
+    /// How embeddings are made: mean or last; implies --embeddings [default: as the model's file says, or mean]
     #[arg(long, value_name = "KIND")]
     pooling: Option<Pooling>,
     /// Use the prefix cache only for requests that ask for it
@@ -99,6 +106,9 @@ struct ChatArgs {
     /// Whether the model is told to think, where its template has a switch
     #[arg(long, value_name = "WHEN", default_value = "auto")]
     reasoning: Switch,
+    /// The most tokens of thinking, for requests that set no budget; -1 is no limit
+    #[arg(long, value_name = "N", default_value_t = -1)]
+    reasoning_budget: i64,
     /// Leave thinking in the content
     #[arg(long)]
     raw_reasoning: bool,
@@ -177,14 +187,15 @@ impl Serve {
             logs_requests: !self.log_disable,
             heap,
         };
-        let (template, defaults) = (self.chat.template()?, self.defaults()?);
+        let template = self.chat.template()?;
+        self.defaults(&SamplingAdvice::default())?;
         let listener = TcpListener::bind((self.host.as_str(), self.port))
             .with_context(|| format!("cannot listen on {}:{}", self.host, self.port))?;
-        server.run(listener, move || self.load(template, defaults))
+        server.run(listener, move || self.load(template))
     }
 
-    fn defaults(&self) -> Result<Defaults> {
-        let sampling = self.sampling.settings(Defaults::default().sampling.temperature);
+    fn defaults(&self, advice: &SamplingAdvice) -> Result<Defaults> {
+        let sampling = self.sampling.settings(advice, Defaults::default().sampling.temperature);
         sampling.check(0)?;
         Ok(Defaults {
             sampling,
@@ -192,52 +203,96 @@ impl Serve {
             max_tokens: self.n_predict.try_into().ok(),
             cache_prompt: !self.no_cache_prompt,
             template_variables: self.chat.variables(),
+            thinking_budget: self.chat.reasoning_budget.try_into().ok(),
             parts_reasoning: !self.chat.raw_reasoning,
             continues_assistant: !self.chat.no_prefill_assistant,
         })
     }
 
-    fn load(self, template: Option<ChatTemplate>, defaults: Defaults) -> Result<Loaded> {
-        let blueprint = self.model.model.blueprint()?;
-        let pool_tokens = if self.ctx_size == 0 { blueprint.config.context } else { self.ctx_size as usize };
-        let options = Options { sequences: self.parallel, pool_tokens, ..self.engine.options() };
-        let needed =
-            Footprint::predict_with_draft(&blueprint, self.draft.blueprint(&options)?.as_ref(), &options)?;
+    /// The engine's options and what it will take, if there is room for that.
+    fn size(&self, blueprint: &Blueprint) -> Result<(Options, Footprint)> {
+        let (context, draft) = (blueprint.config.context, self.draft.blueprint(&self.engine.options())?);
+        let options =
+            |pool_tokens| Options { sequences: self.parallel, pool_tokens, ..self.engine.options() };
+        let predict = |tokens| Footprint::predict_with_draft(blueprint, draft.as_ref(), &options(tokens));
+        // A pool that nobody asked for leaves as much again for the rest of the machine.
+        let fits_twice = |tokens| {
+            let twice =
+                |needed: Footprint| Footprint { kv_cache: needed.kv_cache + needed.kv_cache, ..needed };
+            predict(tokens)
+                .and_then(|needed| twice(needed).with_host_scratch(self.request_memory).check_available())
+                .is_ok()
+        };
+        let pool_tokens = match self.ctx_size {
+            Some(0) => context,
+            Some(tokens) => tokens as usize,
+            None => default_pool_tokens(context, fits_twice),
+        };
+        let needed = predict(pool_tokens)?;
         needed.with_host_scratch(self.request_memory).check_available()?;
+        Ok((options(pool_tokens), needed))
+    }
 
+    fn pooling(&self, model: &Model) -> Result<Pooling, String> {
+        let refusal = "this model's file declares no pooling, so it was not made for embeddings and its vectors would \
+                       retrieve badly; start the server with --embeddings or --pooling to get them anyway";
+        let own = || {
+            let name = model.pooling().or(self.embeddings.then_some("mean")).ok_or(refusal)?;
+            name.parse().map_err(|cause| format!("{cause}; see --pooling"))
+        };
+        self.pooling.map_or_else(own, Ok)
+    }
+
+    fn load(self, template: Option<ChatTemplate>) -> Result<Loaded> {
+        let blueprint = self.model.model.blueprint()?;
+        let ((options, needed), context) = (self.size(&blueprint)?, blueprint.config.context);
         let path = self.model.model.fetch()?;
         let model = Model::open(&path)?;
+        let (pooling, defaults) = (self.pooling(&model), self.defaults(model.sampling())?);
+        let engine = Engine::with_draft(&model, self.draft.open(&options)?.as_ref(), &options)?;
+
+        let name = self.alias.unwrap_or(blueprint.name);
+        let place = options.device.gpu()?.map_or(String::new(), |gpu| format!(" on {}", gpu.name));
+        let is_cut = self.ctx_size.is_none() && options.pool_tokens < context.min(USUAL_POOL_TOKENS);
+        eprintln!(
+            "{}: {}{place} for {} sequences in a pool of {} tokens{}, and up to {} for requests; the model's context is \
+             {context} tokens",
+            name.escape_debug(),
+            needed.total(),
+            self.parallel,
+            options.pool_tokens,
+            if is_cut { " (memory is short; -c sets it)" } else { "" },
+            self.request_memory
+        );
         let template = template.or_else(|| model.chat_template().cloned()).unwrap_or_else(|| {
             eprintln!(
                 "the model has no chat template, so chat uses ChatML; --chat-template-file gives another"
             );
             ChatTemplate::chat_ml()
         });
-        if let Err(fault) = template.check() {
-            eprintln!("chat will fail, since {fault}; --chat-template-file gives another");
+        match template.markup() {
+            Ok(markup) => eprintln!("{markup}"),
+            Err(fault) => eprintln!("chat will fail, since {fault}; --chat-template-file gives another"),
         }
-        let own_pooling =
-            || model.pooling().unwrap_or("mean").parse().map_err(|cause| format!("{cause}; see --pooling"));
-        let (engine, name) = (
-            Engine::with_draft(&model, self.draft.open(&options)?.as_ref(), &options)?,
-            self.alias.unwrap_or(blueprint.name),
-        );
-        let place = options.device.gpu()?.map_or(String::new(), |gpu| format!(" on {}", gpu.name));
-        eprintln!(
-            "{}: {}{place} for {} sequences in a pool of {pool_tokens} tokens, and up to {} for requests",
-            name.escape_debug(),
-            needed.total(),
-            self.parallel,
-            self.request_memory
-        );
         let file_name = path.file_name().unwrap_or_default().to_string_lossy().into();
-        Ok(Loaded {
-            engine,
-            name,
-            file_name,
-            template,
-            pooling: self.pooling.map_or_else(own_pooling, Ok),
-            defaults,
-        })
+        Ok(Loaded { engine, name, file_name, template, pooling, defaults })
+    }
+}
+
+fn default_pool_tokens(context: usize, fits: impl Fn(usize) -> bool) -> usize {
+    let usual = context.min(USUAL_POOL_TOKENS);
+    let smaller = (LEAST_POOL_TOKENS..usual).step_by(LEAST_POOL_TOKENS).rev();
+    [usual].into_iter().chain(smaller).find(|tokens| fits(*tokens)).unwrap_or(usual.min(LEAST_POOL_TOKENS))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::default_pool_tokens;
+
+    #[test]
+    fn the_default_pool_is_cut_to_the_context_and_to_what_fits() {
+        let pools = [(131_072, 99_999), (5000, 99_999), (131_072, 11_000), (131_072, 0), (512, 0)]
+            .map(|(context, room)| default_pool_tokens(context, |tokens| tokens <= room));
+        assert_eq!(pools, [32_768, 5000, 10_240, 2048, 512]);
     }
 }

@@ -58,6 +58,8 @@ struct Account {
     used: usize,
     /// What is kept for it, used or not.
     promised: usize,
+    /// The length of a body that is on its way. It costs nothing, but says whether the request is a large one.
+    declared: usize,
 }
 
 impl Account {
@@ -79,6 +81,11 @@ pub struct Lease {
 }
 
 impl Lease {
+    /// Makes a large body count as one from its first bytes, so that many of them cannot lock small ones out.
+    pub fn declare(&self, body_bytes: usize) {
+        self.account().declared = body_bytes;
+    }
+
     /// Pays for reading a request.
     pub fn take(&self, bytes: usize) -> Result<(), ApiError> {
         self.change(Stage::Arriving, |account| account.using(bytes))
@@ -101,7 +108,7 @@ impl Lease {
 
     /// Gives back everything but `bytes`.
     pub fn keep(&self, bytes: usize) -> Result<(), ApiError> {
-        self.change(Stage::Arriving, |account| Account { used: bytes, ..account })
+        self.change(Stage::Arriving, |account| Account { used: bytes, declared: 0, ..account })
     }
 
     /// Ends the request: whatever still works for it fails with the first such cause at its next payment.
@@ -129,7 +136,7 @@ impl Lease {
             self.budget.held.fetch_sub(before - after, Ordering::Relaxed);
         } else {
             self.check()?;
-            let ceiling = self.budget.ceiling(after, stage);
+            let ceiling = self.budget.ceiling(after.max(changed.declared), stage);
             let grown = |held: usize| held.checked_add(after - before).filter(|held| *held <= ceiling);
             let outcome = self.budget.held.fetch_update(Ordering::Relaxed, Ordering::Relaxed, grown);
             outcome.map_err(|_| refusal(after, ceiling))?;

@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 
 use axum::body::Body;
 use axum::extract::{self, MatchedPath, Request};
-use axum::http::{HeaderValue, StatusCode, header};
+use axum::http::{HeaderName, HeaderValue, StatusCode, header};
 use axum::middleware::Next;
 use axum::response::{IntoResponse, Response};
 use http_body_util::BodyExt;
@@ -14,6 +14,7 @@ use super::answer::{Usage, random_id};
 use super::budget::Lease;
 use super::error::ApiError;
 use super::intake;
+use super::query::Omissions;
 use super::state::{Phase, State};
 
 const PROBES: [&str; 2] = ["/health", "/v1/health"];
@@ -34,7 +35,8 @@ pub(super) struct Exchange {
 
 pub(super) struct Outcome {
     pub status: StatusCode,
-    pub code: Option<&'static str>,
+    pub error: Option<ApiError>,
+    pub omissions: Omissions,
     pub usage: Option<Usage>,
 }
 
@@ -67,9 +69,14 @@ pub(super) async fn attend(
         *response.body_mut() = error.as_anthropic().to_string().into();
     }
     let mut outcome = exchange.outcome();
-    (outcome.status, outcome.code) = (response.status(), error.and_then(|error| error.code));
-    drop(outcome);
+    (outcome.status, outcome.error) = (response.status(), error);
     let headers = response.headers_mut();
+    for (name, list) in outcome.omissions.lists() {
+        let name =
+            HeaderName::try_from(format!("x-plateau-{}", name.replace('_', "-"))).expect("it is plain");
+        headers.insert(name, HeaderValue::try_from(list).expect("its words are plain"));
+    }
+    drop(outcome);
     headers.insert("x-request-id", HeaderValue::from_str(&exchange.id).expect("it is hexadecimal"));
     state.access.allow_origin(origin, headers);
     if state.phase() == Phase::Draining {
@@ -94,7 +101,12 @@ impl Exchange {
             key,
             route: request.extensions().get().cloned(),
             arrived: Instant::now(),
-            outcome: Mutex::new(Outcome { status: gone.status, code: gone.code, usage: None }),
+            outcome: Mutex::new(Outcome {
+                status: gone.status,
+                error: Some(gone),
+                omissions: Omissions::default(),
+                usage: None,
+            }),
             state,
         })
     }
@@ -128,15 +140,17 @@ impl Exchange {
         self.outcome.lock().expect("no holder panics")
     }
 
-    /// No text of the client's is in it.
-    fn log_line(&self, Outcome { status, code, usage }: &Outcome) -> String {
+    /// No prompt and no answer is in it. The reason for a refusal may quote a name or a part of a schema.
+    fn log_line(&self, Outcome { status, error, omissions, usage }: &Outcome) -> String {
         let milliseconds = |time: Duration| format!("{:.1}", time.as_secs_f64() * 1e3);
         let mut fields = vec![
             ("id", self.id.clone()),
             ("route", self.route().into()),
             ("status", status.as_u16().to_string()),
         ];
-        fields.extend(code.map(|code| ("error", code.into())));
+        fields.extend(error.as_ref().and_then(|error| error.code).map(|code| ("error", code.into())));
+        fields.extend(error.iter().map(|error| ("reason", format!("{:?}", error.message()))));
+        fields.extend(omissions.lists());
         fields.extend((self.key > 0).then(|| ("key", self.key.to_string())));
         fields.extend(usage.iter().flat_map(|usage| {
             [

@@ -27,9 +27,10 @@ pub(super) async fn receive(body: Body, lease: &Lease) -> Result<Vec<u8>, ApiErr
     received
 }
 
-/// Nothing is paid for before the first bytes come.
+/// Room is paid for as bytes come, at most twice what has, so a client cannot hold memory by declaring a length.
 async fn collect(declared: usize, chunks: &mut BodyDataStream, lease: &Lease) -> Result<Vec<u8>, ApiError> {
     let (mut bytes, mut paid) = (Vec::new(), 0);
+    lease.declare(declared);
     while let Some(chunk) = chunks.next().await {
         let chunk = chunk
             .map_err(|_| ApiError::new(StatusCode::BAD_REQUEST, "body_cut_off", "the body is cut off"))?;
@@ -39,8 +40,7 @@ async fn collect(declared: usize, chunks: &mut BodyDataStream, lease: &Lease) ->
             return Err(ApiError::new(StatusCode::PAYLOAD_TOO_LARGE, "body_too_large", message));
         }
         if needed > paid {
-            // All of a declared body is paid for at once, so that a large one is never taken for a small one.
-            let room = if declared > 0 { declared } else { (2 * needed).min(MAX_BODY_BYTES) };
+            let room = (2 * needed).min(if declared > 0 { declared } else { MAX_BODY_BYTES });
             lease.take(room - paid)?;
             bytes.reserve_exact(room - bytes.len());
             paid = room;

@@ -1,6 +1,7 @@
 //! An HTTP server for OpenAI's, Anthropic's and llama-server's APIs, whose requests share one budget of memory.
 //!
-//! One thread steps the engine, another does all the networking, and a few parse and tokenize. A body goes from
+//! One thread steps the engine, another does all the networking, a few parse and tokenize, and each grammar
+//! that is being followed has one. A body goes from
 //! `intake` through one of the `dialects` to a `query`, which the `worker` runs; its tokens are gathered into an
 //! `answer`, whose events the dialect writes.
 
@@ -12,12 +13,13 @@ pub mod budget;
 mod connections;
 #[doc(hidden)]
 pub mod dialects;
-mod error;
+pub(crate) mod error;
 mod exchange;
-mod grammar;
+pub(crate) mod grammar;
 mod heap;
 mod intake;
 mod lanes;
+mod line_limits;
 mod log;
 mod metrics;
 mod prometheus;
@@ -27,6 +29,7 @@ mod reply;
 mod routes;
 mod setup;
 mod state;
+mod steering;
 mod worker;
 
 use std::collections::BTreeMap;

@@ -10,7 +10,7 @@ use axum::response::{IntoResponse, Response};
 use futures_util::stream;
 use tokio::sync::mpsc::{UnboundedReceiver, unbounded_channel};
 
-use super::answer::{Answer, Output, Update};
+use super::answer::{Answer, Event, Output, Update};
 use super::dialects::tokens::Handler;
 use super::dialects::{Dialect, Reading};
 use super::error::ApiError;
@@ -23,8 +23,9 @@ use super::worker::{Client, Job};
 
 /// A body of up to this size is read in a few milliseconds.
 const SMALL_BODY_BYTES: usize = 64 << 10;
-/// Proxies drop a connection that is silent for long, as one is while a long prompt is read.
-const KEEP_ALIVE: Duration = Duration::from_secs(15);
+/// Proxies and clients give up on a stream that is silent for long, as one is while a long prompt is read. Some count
+/// only events, and not comments.
+const KEEP_ALIVE: Duration = Duration::from_secs(5);
 
 /// Runs `work` on the body's fields, on another thread.
 async fn with_fields<T: Send + 'static>(
@@ -75,6 +76,7 @@ pub(super) async fn with_engine(
         query.constrain(constraint.insert(exchange.state.lanes.run(Lane::Grammar, compile).await?), &setup);
     }
     lease.keep(query.bytes() + constraint.as_ref().map_or(0, |constraint| constraint.bytes))?;
+    exchange.outcome().omissions = std::mem::take(&mut query.omissions);
     let answer = Answer::new(exchange.id.clone(), Arc::new(query), setup, lease)?;
     let reply = Reply {
         updates: enqueue(&exchange, &answer, constraint)?,
@@ -108,7 +110,7 @@ fn enqueue(
     let client = Client { query, lease: answer.lease.clone(), updates, queued: Instant::now() };
     service
         .jobs
-        .send(Job { client, constraint, places, next_choice: 0 })
+        .send(Job { client, constraint: constraint.map(Arc::new), places, next_choice: 0 })
         .map_err(|_| ApiError::engine_gone())?;
     Ok(receiver)
 }
@@ -161,7 +163,9 @@ impl Reply {
             (Output::new(self.answer.lease.clone()), tokio::time::Instant::now() + KEEP_ALIVE);
         while out.is_empty() {
             let Ok(update) = tokio::time::timeout_at(deadline, self.next_update()).await else {
-                return Ok(Bytes::from_static(b":\n\n"));
+                let unfinished = self.answer.choices.iter().position(|choice| choice.end.is_none());
+                self.dialect.stream(&mut self.answer, unfinished.unwrap_or(0), Event::Waiting, &mut out);
+                break;
             };
             let update = update?;
             let choice = update.choice;
@@ -181,7 +185,7 @@ impl Reply {
 
     fn note(&self, error: &ApiError) {
         let mut outcome = self.exchange.outcome();
-        (outcome.status, outcome.code) = (error.status, error.code);
+        (outcome.status, outcome.error) = (error.status, Some(error.clone()));
     }
 }
 

@@ -1,9 +1,9 @@
 //! What requests are read against: the model and the server's defaults. It never changes.
 
+use std::collections::BTreeSet;
 use std::sync::Arc;
 
-use plateau_models::chat::MARKS;
-use plateau_models::{ChatTemplate, TokenId, Tokenizer};
+use plateau_models::{ChatTemplate, Specials, TokenId, Tokenizer};
 use serde_json::{Map, Value};
 
 use super::error::ApiError;
@@ -33,6 +33,8 @@ pub struct Defaults {
     pub max_tokens: Option<usize>,
     pub cache_prompt: bool,
     pub template_variables: Map<String, Value>,
+    /// The most tokens of thinking in an answer.
+    pub thinking_budget: Option<usize>,
     /// Whether thinking is taken out of the content.
     pub parts_reasoning: bool,
     /// Whether a last message from the assistant is continued.
@@ -54,6 +56,7 @@ impl Default for Defaults {
             max_tokens: None,
             cache_prompt: true,
             template_variables: Map::new(),
+            thinking_budget: None,
             parts_reasoning: true,
             continues_assistant: true,
         }
@@ -75,8 +78,11 @@ pub struct Setup {
     pub pooling: Result<Pooling, String>,
     pub defaults: Defaults,
     pub grammars: Grammars,
-    /// The marks of thinking and of tool calls that are control tokens here.
+    /// The control tokens in the markup of thinking, and those together with the ones in the markup of calls.
+    pub thinking_marks: Vec<TokenId>,
     pub marks: Vec<TokenId>,
+    /// The tokens that end thinking.
+    pub end_of_thinking: Arc<[TokenId]>,
     pub longest_piece: usize,
     pub embedding_len: usize,
     /// The most tokens in one request.
@@ -91,7 +97,18 @@ impl Setup {
         heap: Heap,
     ) -> (Self, Engine) {
         let tokenizer = engine.tokenizer().clone();
-        let marks: Vec<TokenId> = MARKS.iter().filter_map(|mark| tokenizer.control(mark)).collect();
+        let markup = template.markup().ok();
+        let marks_in = |texts: Vec<&str>| {
+            let controls =
+                BTreeSet::from_iter(texts.into_iter().flat_map(|text| tokenizer.controls_in(text)));
+            Vec::from_iter(controls.into_iter().filter(|token| !tokenizer.ends().contains(token)))
+        };
+        let thinking_marks = marks_in(markup.iter().flat_map(|markup| markup.thinking_texts()).collect());
+        let marks = marks_in(
+            markup.iter().flat_map(|markup| markup.thinking_texts().chain(markup.call_texts())).collect(),
+        );
+        let close = markup.map_or("", |markup| markup.thinking.close);
+        let end_of_thinking = tokenizer.encode(close, false, Specials::Parse).into();
         let setup = Self {
             grammars: Grammars::new(&tokenizer, &marks, heap),
             longest_piece: tokenizer.longest_piece().max(1),
@@ -104,7 +121,9 @@ impl Setup {
             template,
             pooling,
             defaults,
+            thinking_marks,
             marks,
+            end_of_thinking,
         };
         (setup, engine)
     }

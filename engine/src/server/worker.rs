@@ -1,9 +1,10 @@
 //! The loop of the thread that owns the engine. It never waits for a client.
 
-use std::collections::{BTreeMap, LinkedList};
+use std::collections::{BTreeMap, BTreeSet, LinkedList};
 use std::sync::{Arc, mpsc};
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
+use plateau_models::TokenId;
 use tokio::sync::OwnedSemaphorePermit;
 use tokio::sync::mpsc::UnboundedSender;
 
@@ -12,10 +13,15 @@ use super::answer::{End, News, Times, Update};
 use super::budget::Lease;
 use super::error::ApiError;
 use super::grammar::Constraint;
+use super::line_limits::LineLimits;
 use super::metrics::SharedMetrics;
 use super::query::Query;
+use super::steering::{MaskOutcome, MaskThread, ThinkingBudget};
 use crate::scheduler::OVERTAKEN;
-use crate::{Engine, Event, RequestId};
+use crate::{Engine, Event, Finish, Prefill, RequestId};
+
+/// How long a step waits for masks. Most take a millisecond.
+const MASK_PATIENCE: Duration = Duration::from_millis(5);
 
 /// Where the updates of one query go. Each is paid for while it waits to be read.
 #[derive(Clone)]
@@ -29,7 +35,7 @@ pub(super) struct Client {
 /// A query with choices that the engine has yet to be given.
 pub(super) struct Job {
     pub client: Client,
-    pub constraint: Option<Constraint>,
+    pub constraint: Option<Arc<Constraint>>,
     /// Its places in the queue, which go to its last choices.
     pub places: OwnedSemaphorePermit,
     pub next_choice: usize,
@@ -39,12 +45,16 @@ pub(super) struct Job {
 struct Open {
     client: Client,
     choice: usize,
-    constraint: Option<Constraint>,
+    masks: Option<MaskThread>,
+    thinking_budget: Option<ThinkingBudget>,
+    line_limits: LineLimits,
     started: Option<Instant>,
+    /// How much of its prompt its client knows to have been read.
+    told_tokens: usize,
     /// When its first token came, and its newest.
     tokens_came: Option<(Instant, Instant)>,
     generated: usize,
-    _place: Option<OwnedSemaphorePermit>,
+    place: Arc<Option<OwnedSemaphorePermit>>,
 }
 
 impl Drop for Open {
@@ -74,13 +84,17 @@ pub(super) struct Worker {
     /// Queries take turns, so that one with many choices keeps nobody waiting for all of them.
     queue: LinkedList<Job>,
     open: BTreeMap<RequestId, Open>,
+    masks: (mpsc::Sender<MaskOutcome>, mpsc::Receiver<MaskOutcome>),
+    /// The choices whose masks were asked for after the last step, and have yet to come.
+    awaited: BTreeSet<RequestId>,
     metrics: SharedMetrics,
 }
 
 impl Worker {
     pub fn new(engine: Engine, metrics: SharedMetrics) -> Self {
         let sequences = engine.max_running();
-        let worker = Self { engine, sequences, queue: LinkedList::new(), open: BTreeMap::new(), metrics };
+        let (queue, open, awaited) = Default::default();
+        let worker = Self { engine, sequences, queue, open, masks: mpsc::channel(), awaited, metrics };
         worker.count();
         worker
     }
@@ -95,10 +109,11 @@ impl Worker {
             self.queue.extend(jobs.try_iter());
             self.cancel_abandoned();
             self.submit();
-            let updates = self.step();
+            let (updates, has_worked) = self.step();
             self.count();
             // Only now, so that a client that has its last token finds its place and its blocks free.
-            updates.into_iter().for_each(|(client, update)| client.send(update));
+            updates.into_iter().for_each(|(client, update)| client.send(Ok(update)));
+            self.collect_masks(has_worked);
         }
     }
 
@@ -119,9 +134,22 @@ impl Worker {
         for _ in 0..room {
             let Some(mut job) = self.queue.pop_front() else { return };
             match job.open_next() {
-                Ok(open) => {
+                Ok(mut open) => {
                     let request = open.client.query.request(open.choice);
-                    self.open.insert(self.engine.submit(request).expect("the request was checked"), open);
+                    let id = self.engine.submit(request).expect("the request was checked");
+                    if let Some(grammar) = job.constraint.clone() {
+                        match MaskThread::start(
+                            id,
+                            grammar,
+                            open.client.lease.clone(),
+                            &open.place,
+                            self.masks.0.clone(),
+                        ) {
+                            Ok(masks) => open.masks = Some(masks),
+                            Err(error) => open.client.send(Err(error)),
+                        }
+                    }
+                    self.open.insert(id, open);
                     self.queue.extend(Some(job).filter(|job| job.choices_left() > 0));
                 }
                 // Memory is short, or the client has hung up since the queue was last looked through.
@@ -133,49 +161,100 @@ impl Worker {
         }
     }
 
-    fn step(&mut self) -> Vec<(Client, Result<Update, ApiError>)> {
+    /// Also says whether any sequence took part.
+    fn step(&mut self) -> (Vec<(Client, Update)>, bool) {
         let began = Instant::now();
         let step = self.engine.step();
-        let (now, mut metrics) = (Instant::now(), self.metrics.lock());
+        let (now, mut metrics, has_worked) = (Instant::now(), self.metrics.lock(), step.sequences > 0);
         metrics.step(&step, now - began);
         let tokens = step.events().map(|event| (event.request, event.cached_tokens, Err(event)));
         let embeddings = step.embeddings().map(|(id, values)| (id, 0, Ok(values)));
-        let (mut updates, mut constrained) = (Vec::new(), Vec::new());
+        let (mut updates, mut steered, mut cut_short) = (Vec::new(), Vec::new(), Vec::new());
         for (id, cached_tokens, output) in tokens.chain(embeddings) {
-            let open = self.open.get_mut(&id).expect("an open request");
-            let started = *open.started.get_or_insert(began);
-            let news = output.map_or_else(|event| open.news(&event), |values| News::Embedding(values.into()));
-            if let News::Generated { token, end, .. } = &news {
+            // One step may bring more tokens after the one that has ended an answer at a line.
+            let Some(open) = self.open.get_mut(&id) else { continue };
+            open.started.get_or_insert(began);
+            let mut news =
+                output.map_or_else(|event| open.news(&event), |values| News::Embedding(values.into()));
+            if let News::Generated { token, text, end, .. } = &mut news {
                 let (first, newest) = open.tokens_came.unzip();
                 metrics.token(newest.map(|newest| now - newest), now - open.client.queued, cached_tokens);
                 (open.tokens_came, open.generated) = (Some((first.unwrap_or(now), now)), open.generated + 1);
-                constrained.extend((end.is_none() && open.constraint.is_some()).then_some((id, *token)));
+                if let Some(length) = open.line_limits.end_in(text, now - first.unwrap_or(now)) {
+                    (*text, *end) =
+                        (text[..length].into(), Some(End { finish: Finish::Length, stop_index: None }));
+                    cut_short.push(id);
+                }
+                open.thinking_budget.iter_mut().for_each(|budget| budget.add(*token, text));
+                steered.extend(
+                    (end.is_none() && open.client.query.common.mask.is_some()).then_some((id, *token)),
+                );
             }
-            let first = open.tokens_came.map_or(now, |(first, _)| first);
-            let times = Times {
-                queue: started - open.client.queued,
-                prompt: first - started,
-                generation: now - first,
-            };
-            let update = Update { choice: open.choice, news, cached_tokens, times };
+            let update = open.update(news, cached_tokens, now);
             let client = open.client.clone();
             if update.is_last() {
                 metrics.end(&update, client.query.prompt(open.choice).len(), open.generated);
                 self.open.remove(&id);
             }
-            updates.push((client, Ok(update)));
+            updates.push((client, update));
         }
         drop(metrics);
+        cut_short.into_iter().for_each(|id| _ = self.engine.cancel(id));
         for id in self.engine.running() {
             self.open.get_mut(&id).expect("an open request").started.get_or_insert(began);
         }
-        for (id, token) in constrained {
-            let Open { client, constraint, .. } = self.open.get_mut(&id).expect("an open request");
-            let constraint = constraint.as_mut().expect("it has one");
-            let failure = constraint.advance(token, &client.lease, |mask| self.engine.allow(id, mask)).err();
-            updates.extend(failure.map(|error| (client.clone(), Err(error))));
+        for Prefill { request, done_tokens, cached_tokens } in self.engine.prefills() {
+            let open = self.open.get_mut(&request).expect("an open request");
+            if open.client.query.returns_progress
+                && std::mem::replace(&mut open.told_tokens, done_tokens) != done_tokens
+            {
+                updates.push((
+                    open.client.clone(),
+                    open.update(News::Progress(done_tokens), cached_tokens, now),
+                ));
+            }
         }
-        updates
+        steered.into_iter().for_each(|(id, token)| self.ask_for_mask(id, token));
+        (updates, has_worked)
+    }
+
+    fn ask_for_mask(&mut self, id: RequestId, token: TokenId) {
+        let open = &self.open[&id];
+        match &open.masks {
+            Some(masks) => {
+                masks.advance(token);
+                self.awaited.insert(id);
+            }
+            None => self.allow(id, open.client.query.common.mask.clone().expect("it is steered")),
+        }
+    }
+
+    /// Waits briefly for the masks that have just been asked for. A choice whose mask is late sits out the steps until
+    /// it comes.
+    fn collect_masks(&mut self, has_worked: bool) {
+        let deadline = Instant::now() + MASK_PATIENCE;
+        loop {
+            let is_worth_waiting = !self.awaited.is_empty() || !has_worked && !self.open.is_empty();
+            let patience = if is_worth_waiting {
+                deadline.saturating_duration_since(Instant::now())
+            } else {
+                Duration::ZERO
+            };
+            let Ok((id, outcome)) = self.masks.1.recv_timeout(patience) else { break };
+            let outcome = outcome.unwrap_or_else(|panic| std::panic::resume_unwind(panic));
+            self.awaited.remove(&id);
+            match (self.open.get(&id), outcome) {
+                (Some(_), Ok(mask)) => self.allow(id, mask),
+                (Some(open), Err(error)) => open.client.send(Err(error)),
+                (None, _) => {}
+            }
+        }
+        std::mem::take(&mut self.awaited).into_iter().for_each(|id| self.engine.pause(id));
+    }
+
+    fn allow(&mut self, id: RequestId, mut mask: Box<[u32]>) {
+        self.open[&id].thinking_budget.iter().for_each(|budget| budget.narrow(&mut mask));
+        self.engine.allow(id, &mask);
     }
 
     fn count(&self) {
@@ -192,17 +271,34 @@ impl Job {
 
     fn open_next(&mut self) -> Result<Open, ApiError> {
         let (client, choice) = (self.client.clone(), self.next_choice);
-        let constraint =
-            self.constraint.as_ref().map(|constraint| constraint.fork(&client.lease)).transpose()?;
         client.lease.spend(client.query.engine_bytes(choice))?;
         let place =
             (self.choices_left() <= self.places.num_permits()).then(|| self.places.split(1)).flatten();
         self.next_choice += 1;
-        Ok(Open { client, choice, constraint, started: None, tokens_came: None, generated: 0, _place: place })
+        Ok(Open {
+            choice,
+            masks: None,
+            thinking_budget: client.query.thinking_budget(),
+            line_limits: client.query.line_limits,
+            started: None,
+            told_tokens: 0,
+            tokens_came: None,
+            generated: 0,
+            place: Arc::new(place),
+            client,
+        })
     }
 }
 
 impl Open {
+    fn update(&self, news: News, cached_tokens: usize, now: Instant) -> Update {
+        let (started, first) =
+            (self.started.unwrap_or(now), self.tokens_came.map_or(now, |(first, _)| first));
+        let times =
+            Times { queue: started - self.client.queued, prompt: first - started, generation: now - first };
+        Update { choice: self.choice, news, cached_tokens, times }
+    }
+
     fn news(&self, event: &Event) -> News {
         let logprobs = self.client.query.logprobs.map(|count| {
             let normaliser = event.log_normaliser();

@@ -138,7 +138,7 @@ fn the_prefix_cache_changes_no_answer_and_is_counted() {
 
 #[test]
 fn bad_requests_get_errors_that_name_the_cause() {
-    let server = serve("--ctx-size 256");
+    let server = serve("--ctx-size 256 --embeddings");
     let user = hello();
     for (path, body, words) in [
         ("completions", json!({}), "prompt is required"),
@@ -153,7 +153,7 @@ fn bad_requests_get_errors_that_name_the_cause() {
         ("completions", json!({"prompt": "a", "n": 0}), "n must be"),
         ("completions", json!({"prompt": "a", "logit_bias": {"5": "x"}}), "logit_bias"),
         ("completions", json!({"prompt": "a", "mirostat": 2}), "mirostat is not supported"),
-        ("completions", json!({"prompt": "a", "samplers": ["temperature"]}), "samplers must have"),
+        ("completions", json!({"prompt": "a", "samplers": ["temperature", "top_k"]}), "samplers must be"),
         ("chat/completions", json!({"messages": []}), "at least one message"),
         (
             "chat/completions",
@@ -165,11 +165,7 @@ fn bad_requests_get_errors_that_name_the_cause() {
             json!({"messages": user, "documents": [{"text": "a"}]}),
             "documents is not supported",
         ),
-        (
-            "chat/completions",
-            json!({"messages": user, "reasoning_effort": "high"}),
-            "reasoning_effort is not supported",
-        ),
+        ("completions", json!({"prompt": "a", "suffix": "b"}), "no tokens for filling in the middle"),
         ("chat/completions", json!({"messages": user, "continue_final_message": true}), "from the assistant"),
         ("chat/completions", json!({"messages": user, "tool_choice": "required"}), "not in tools"),
         ("responses", json!({"input": "a", "previous_response_id": "b"}), "stores nothing"),
@@ -189,7 +185,7 @@ fn bad_requests_get_errors_that_name_the_cause() {
     }
     server.post(
         "/v1/chat/completions",
-        &json!({"messages": user, "tools": [], "response_format": {"type": "text"}, "typical_p": 1.0, "seed": 42.0}),
+        &json!({"messages": user, "tools": [], "response_format": {"type": "text"}, "reasoning_effort": "high", "max_tokens": 9, "typical_p": 1.0, "seed": 42.0}),
         200,
     );
     assert_eq!(server.request("/v1/completions", &[], Some(&"[".repeat(100_000))).0, 400);
@@ -275,7 +271,7 @@ fn the_harness_finds_the_server_flat_and_no_request_fails() {
 
 #[test]
 fn a_wrong_key_or_an_occupied_address_is_bad_usage_for_watch() {
-    let server = serve("--api-key sesame");
+    let server = serve("--api-key sesame --ctx-size 8192");
     let (url, pid) = (&server.address, server.process.id());
     harness(&format!("watch --url {url} --pid {pid}")).is_refused("HTTP 401");
     harness(&format!("watch --url {url} -- sleep 60")).is_refused("already answers");

@@ -1,3 +1,5 @@
+use std::io::{BufRead, BufReader, Read};
+
 use serde_json::{Value, json};
 
 use super::{hello, serve, serve_agent};
@@ -57,6 +59,59 @@ fn dates_and_times_are_ones_that_exist() {
 }
 
 #[test]
+fn pydantics_types_are_enforced_even_under_strict() {
+    let (server, short) = (
+        serve(""),
+        |format: &str| json!({"type": "string", "format": format, "maxLength": 3, "writeOnly": true}),
+    );
+    let counts = json!({"type": "object", "propertyNames": {"enum": ["x", "y"]}, "additionalProperties": {"const": 1}});
+    let properties = json!({
+        "path": short("path"), "bytes": short("binary"), "secret": short("password"), "counts": counts,
+        "id": {"type": "string", "format": "uuid4"},
+    });
+    let schema = json!({"type": "object", "properties": properties, "required": ["path", "bytes", "secret", "counts", "id"]});
+    for text in server.samples(
+        json!({"response_format": {"type": "json_schema", "strict": true, "schema": schema}, "seed": 1}),
+    ) {
+        let value: Value = serde_json::from_str(&text).unwrap();
+        let id = value["id"].as_str().unwrap().as_bytes();
+        assert!(id.len() == 36 && id[14] == b'4' && b"89abAB".contains(&id[19]), "{text}");
+        assert!(value["counts"].as_object().unwrap().keys().all(|key| key == "x" || key == "y"), "{text}");
+    }
+}
+
+#[test]
+fn what_cannot_be_enforced_is_named_in_a_header_and_the_log_and_the_rest_is_enforced() {
+    let mut server = serve("");
+    let overlapping = json!({"oneOf": [{"enum": [1, 2]}, {"enum": [2, 3]}]});
+    let schema =
+        json!({"type": "array", "items": overlapping, "uniqueItems": true, "minItems": 1, "maxItems": 1});
+    let mut reply = String::new();
+    let body = json!({"prompt": "a", "json_schema": schema, "max_tokens": 200}).to_string();
+    server.send("/v1/completions", &body).read_to_string(&mut reply).unwrap();
+    let (head, body) = reply.split_once("\r\n\r\n").unwrap();
+    assert!(head.contains("x-plateau-not-enforced: oneOf,uniqueItems"), "{reply}");
+    let text = serde_json::from_str::<Value>(body).unwrap()["choices"][0]["text"].take();
+    assert!((1..=3).contains(&serde_json::from_str::<[u8; 1]>(text.as_str().unwrap()).unwrap()[0]));
+    assert!(server.log.next().unwrap().unwrap().contains(" not_enforced=oneOf,uniqueItems "));
+}
+
+/// The slow grammar goes on until its time is up, which takes far fewer tokens than the other answer has.
+#[test]
+fn a_slow_grammar_does_not_set_the_pace_of_other_answers() {
+    let server = serve("--draft-max 0");
+    let ambiguous = json!({"prompt": "a", "grammar": "root ::= root root | [a-z ]", "max_tokens": 9999, "logit_bias": [[2, false]], "stream": true});
+    let mut slow = BufReader::new(server.send("/v1/completions", &ambiguous.to_string())).lines();
+    slow.find(|line| line.as_ref().unwrap().starts_with("data: ")).unwrap().unwrap();
+    let _beside = server.open(false);
+    server.wait_for("requests_running", 2);
+    let before = server.metric("generated_tokens_total");
+    let slow_tokens = slow.filter(|line| line.as_ref().unwrap().starts_with("data: ")).count() as u64;
+    let other_tokens = (server.metric("generated_tokens_total") - before).saturating_sub(slow_tokens);
+    assert!(other_tokens > 2 * slow_tokens, "{other_tokens} and {slow_tokens}");
+}
+
+#[test]
 fn answers_fit_a_gbnf_grammar() {
     let server = serve("");
     let is_nested =
@@ -94,7 +149,11 @@ fn a_constraint_that_cannot_be_used_is_refused_with_the_reason() {
         json!({"$ref": "#/$defs/d0", "$defs": Value::from_iter((0..count).map(link))})
     };
     for (field, value, words) in [
-        ("json_schema", json!({"type": "array", "uniqueItems": true}), "uniqueItems"),
+        (
+            "response_format",
+            json!({"type": "json_schema", "strict": true, "schema": {"uniqueItems": true}}),
+            "uniqueItems",
+        ),
         ("json_schema", json!({"type": "hiccup"}), "hiccup"),
         ("json_schema", json!({"$ref": "http://127.0.0.1:9/schema"}), "$ref"),
         ("json_schema", json!({"type": "integer", "minimum": 2, "maximum": 1}), "Unsatisfiable"),

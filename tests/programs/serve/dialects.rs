@@ -131,9 +131,20 @@ fn embeddings_have_length_one_and_follow_the_pooling() {
         let vector = |item: &Value| serde_json::from_value::<Vec<f32>>(item["embedding"].clone()).unwrap();
         Vec::from_iter(answer["data"].as_array().unwrap().iter().map(vector))
     };
-    let (mean, last) = (embed("--max-queue 0 -np 1"), embed("--pooling last"));
+    let (mean, last) = (embed("--embeddings --max-queue 0 -np 1"), embed("--pooling last"));
     assert!(mean[0] == last[0] && mean[1] != last[1]);
     assert!(
         mean.iter().all(|vector| (vector.iter().map(|value| value * value).sum::<f32>() - 1.0).abs() < 1e-4)
+    );
+}
+
+#[test]
+fn only_a_model_that_declares_its_pooling_gives_embeddings_unasked() {
+    let body = json!({"input": "a"});
+    serve("").refuses("/v1/embeddings", &body, 400, "--embeddings");
+    super::serve_changed("", |keys| keys.set_count("llama.pooling_type", 3)).post(
+        "/v1/embeddings",
+        &body,
+        200,
     );
 }

@@ -47,7 +47,7 @@ fn large_requests() -> Vec<(&'static str, String)> {
 
 #[test]
 fn large_requests_together_stay_in_the_budget_and_small_ones_are_answered_throughout() {
-    let (server, requests, upload) = (serve(""), large_requests(), filled(" "));
+    let (server, requests, upload) = (serve("--embeddings"), large_requests(), filled(" "));
     let small = || server.post("/v1/completions", &json!({"prompt": "a", "max_tokens": 2}), 200);
     small();
     let (idle, is_done) = (server.status("VmRSS"), AtomicBool::new(false));
@@ -79,6 +79,19 @@ fn large_requests_together_stay_in_the_budget_and_small_ones_are_answered_throug
     server.wait_until_idle();
     let [peak, after] = ["VmHWM", "VmRSS"].map(|name| server.status(name).saturating_sub(idle));
     assert!(peak < 128 * MIB && after < 16 * MIB, "{} and {} MiB", peak / MIB, after / MIB);
+}
+
+#[test]
+fn an_upload_is_charged_for_what_has_come_and_not_for_what_it_declares() {
+    let server = serve("");
+    let _stalled = Vec::from_iter((0..24).map(|_| server.send_part("/v1/completions", "{", 6_000_000)));
+    server.post("/v1/completions", &json!({"prompt": "a", "max_tokens": 1}), 200);
+    server.post(
+        "/v1/completions",
+        &json!({"prompt": "a", "max_tokens": 1, "ignored": "a".repeat(5_000_000)}),
+        200,
+    );
+    assert!(server.metric("request_memory_bytes") < 4 * MIB);
 }
 
 #[test]

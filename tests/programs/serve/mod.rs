@@ -1,8 +1,11 @@
 //! `plateau serve` over HTTP, on a tiny model of random weights.
 
+mod agents;
 mod basics;
 mod constraints;
 mod dialects;
+mod editors;
+mod formats;
 mod memory;
 mod operations;
 mod tools;
@@ -11,9 +14,10 @@ use std::io::Write;
 use std::net::TcpStream;
 use std::time::{Duration, Instant};
 
+use plateau_models::gguf::Metadata;
 use serde_json::{Value, json};
 
-use crate::support::{Folder, Server, TINY, plateau, request};
+use crate::support::{Folder, Server, TINY, plateau, request, tiny};
 
 fn serve(options: &str) -> Server {
     Server::start(plateau(&format!("serve {TINY} --threads 1 {options}")))
@@ -21,15 +25,28 @@ fn serve(options: &str) -> Server {
 
 /// With a chat template that knows thinking, documents and Hermes' tool calls.
 fn serve_agent(options: &str) -> Server {
-    const TEMPLATE: &str = "{# <think></think> <tool_call>{\"arguments\": {}}</tool_call> #}\
+    const TEMPLATE: &str = "{# <think></think> #}\
         {% for tool in tools %}({{ tool.function.name }}){% endfor %}{% for d in documents %}({{ d.text }}){% endfor %}\
         {% for m in messages %}[{{ m.role }} {{ m.reasoning_content }}|{{ m.content }}|\
-        {% for call in m.tool_calls %}{{ call.function | tojson }}{% endfor %}{{ m.tool_call_id }}]{% endfor %}\
+        {% for call in m.tool_calls %}<tool_call>{{ call.function | tojson }}</tool_call>{% endfor %}{{ m.tool_call_id }}]{% endfor %}\
         {% if add_generation_prompt %}>{% if enable_thinking is defined %}<think>\
         {% if not enable_thinking %}</think>{% endif %}{% endif %}{% endif %}";
     let mut command = plateau(&format!("serve {TINY} --threads 1 {options}"));
     let folder = Folder::new();
     command.arg("--chat-template-file").arg(folder.write("template", TEMPLATE));
+    Server::start(command)
+}
+
+fn serve_with_template(template: &str, options: &str) -> Server {
+    let mut command = plateau(&format!("serve {TINY} --threads 1 {options} --chat-template"));
+    command.arg(template);
+    Server::start(command)
+}
+
+/// Serves the tiny model with its metadata changed.
+fn serve_changed(options: &str, change: impl FnOnce(&mut Metadata)) -> Server {
+    let (folder, mut command) = (Folder::new(), plateau(&format!("serve --threads 1 {options} --model")));
+    command.arg(folder.changed_model(&tiny(), change));
     Server::start(command)
 }
 

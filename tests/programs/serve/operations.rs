@@ -4,10 +4,11 @@ use std::sync::mpsc;
 
 use plateau_engine::server::{self, Heap, Loaded};
 use plateau_engine::{Engine, Options, Pooling};
+use plateau_models::gguf::{self, Metadata};
 use plateau_models::{ChatTemplate, Model};
 use serde_json::{Value, json};
 
-use super::serve;
+use super::{serve, serve_agent, serve_changed};
 use crate::support::{Folder, Run, Server, TINY, plateau, request, tiny};
 
 #[test]
@@ -39,11 +40,13 @@ fn llama_servers_flags_and_variables_work() {
 #[test]
 fn what_llama_server_would_do_and_this_cannot_is_refused_by_name() {
     for (arguments, words) in [
-        ("serve --lora adapter.gguf", "--lora"),
+        ("serve --lora adapter.gguf", "--lora is a flag of llama-server's"),
+        ("serve --no-mmproj-offload", "--no-mmproj-offload is a flag of llama-server's"),
+        ("serve --prot 80", "unexpected argument"),
+        ("serve -m a.gguf -m b.gguf", "more than one model"),
         ("serve -lcs lookup.bin", "-lcs is not supported"),
         ("serve --context-shift", "--context-shift is not supported"),
         ("serve -ctk q4_0", "-ctk q4_0 is not supported"),
-        ("serve --reasoning-budget 100", "it can be -1 or 0"),
         ("serve --chat-template llama3", "llama3"),
         ("serve --top-p 3", "top_p is 3"),
         ("serve -m missing.gguf --port 0", "missing.gguf"),
@@ -54,6 +57,40 @@ fn what_llama_server_would_do_and_this_cannot_is_refused_by_name() {
     plateau("serve").env("LLAMA_ARG_ROPE_SCALE", "2").is_refused("LLAMA_ARG_ROPE_SCALE");
     plateau("serve").env("LLAMA_API_KEY", "").is_refused("a key is one or more");
     plateau("serve --api-key-file").arg(Folder::new().write("keys", "# none\n")).is_refused("keys");
+}
+
+#[test]
+fn start_up_gives_the_pool_the_context_and_the_formats_and_says_what_has_no_effect() {
+    let long = |keys: &mut Metadata| keys.set_count("llama.context_length", 100_000);
+    for (server, words) in [
+        (
+            serve_changed("", long),
+            "a pool of 32768 tokens, and up to 96.0 MiB for requests; the model's context is 100000",
+        ),
+        (serve(""), "a pool of 16384 tokens"),
+        (serve_agent(""), "tool calls: Hermes; thinking: <think> … </think>"),
+        (serve("-ctk q8_0"), "q8_0 has no effect unless both -ctk and -ctv give it"),
+    ] {
+        assert!(server.start_up.contains(words), "{}", server.start_up);
+    }
+}
+
+#[test]
+fn a_files_sampling_settings_are_the_defaults_unless_a_flag_says_otherwise() {
+    let server = serve_changed("--top-p 0.5", |keys| {
+        keys.set("general.sampling.temp", gguf::Value::F32(0.25));
+        keys.set("general.sampling.top_p", gguf::Value::F32(0.75));
+        keys.set("general.sampling.top_k", gguf::Value::I32(20));
+        keys.set("general.sampling.mirostat", gguf::Value::I32(2));
+    });
+    let settings =
+        server.post("/completion", &json!({"prompt": "a", "n_predict": 1}), 200)["generation_settings"]
+            .take();
+    assert_eq!(
+        json!([settings["temperature"], settings["top_p"], settings["top_k"]]),
+        json!([0.25, 0.5, 20])
+    );
+    assert!(server.start_up.contains("general.sampling.mirostat"), "{}", server.start_up);
 }
 
 #[test]
@@ -98,7 +135,14 @@ fn each_request_has_one_line_in_the_log_and_none_of_its_text() {
     );
     assert!(line.contains(" generated_tokens=3 queue_ms=") && !line.contains("secret"), "{line}");
     server.request("/secret?secret", &[], None);
-    assert!(server.log.next().unwrap().unwrap().contains(" route=- status=404 error=unknown_url total_ms="));
+    assert!(
+        server
+            .log
+            .next()
+            .unwrap()
+            .unwrap()
+            .contains(" route=- status=404 error=unknown_url reason=\"there is no such endpoint\" total_ms=")
+    );
     let abandoned = server.open(true);
     server.wait_for("requests_running", 1);
     drop(abandoned);
@@ -147,9 +191,9 @@ fn health_is_503_while_loading_and_a_panic_in_the_engine_ends_the_server() {
             defaults,
         })
     };
-    // The engine's thread asks for this only when a request has a grammar.
+    // A panic while a mask is made is the engine's.
     let thread_balance =
-        || if std::thread::current().name() == Some("plateau-engine") { panic!("planted") } else { 0 };
+        || if std::thread::current().name() == Some("plateau-mask") { panic!("planted") } else { 0 };
     let heap = Heap { thread_balance, ..Heap::OPAQUE };
     let server = server::Server {
         access: Default::default(),

@@ -1,6 +1,6 @@
 use serde_json::{Value, json};
 
-use super::{dictated, hello, serve, serve_agent};
+use super::{dictated, hello, serve_agent};
 
 pub const ANSWER: &str = "<think>Hm.</think>So:<tool_call>{\"name\": \"f\", \"arguments\": {\"n\": 1}}</tool_call>\
     <tool_call>{\"name\": \"g\", \"arguments\": {}}</tool_call>";
@@ -48,50 +48,6 @@ fn thinking_content_and_calls_are_the_same_whole_or_streamed() {
 }
 
 #[test]
-fn a_required_call_is_made_in_every_format() {
-    let with_template = |marks: &str| {
-        let mut command = crate::support::plateau("serve -m synthetic:tiny -t 1 --chat-template");
-        command.arg(format!("{{# {marks} #}}{{{{ tools }}}}{{{{ messages }}}}"));
-        crate::support::Server::start(command)
-    };
-    let marks = [
-        "</tool_call> arguments\"",
-        "<|tool_call|>",
-        "[TOOL_CALLS]",
-        "[TOOL_CALLS] [ARGS]",
-        "<|start_header_id|>ipython \"parameters\": ",
-    ];
-    for server in marks.map(with_template).into_iter().chain([serve("")]) {
-        for (choice, names) in
-            [(json!("required"), "fg"), (json!({"type": "function", "function": {"name": "f"}}), "f")]
-        {
-            let body = json!({"messages": hello(), "tools": tools(), "tool_choice": choice, "parallel_tool_calls": false, "n": 6, "seed": 1});
-            for choice in server.post("/v1/chat/completions", &body, 200)["choices"].as_array().unwrap() {
-                let [call] = &choice["message"]["tool_calls"].as_array().unwrap()[..] else {
-                    panic!("{choice}")
-                };
-                let [name, arguments] =
-                    ["name", "arguments"].map(|key| call["function"][key].as_str().unwrap());
-                let arguments: Value = serde_json::from_str(arguments).unwrap();
-                let allowed =
-                    if name == "f" { vec![json!({"n": 1}), json!({"n": 2})] } else { vec![json!({})] };
-                assert!(
-                    names.contains(name)
-                        && allowed.contains(&arguments)
-                        && choice["message"]["content"].is_null(),
-                    "{choice}"
-                );
-            }
-        }
-        let mut strict =
-            json!({"messages": hello(), "tools": tools(), "logit_bias": [["a", 100]], "max_tokens": 3});
-        strict["tools"][0]["function"]["strict"] = true.into();
-        let choice = &server.post("/v1/chat/completions", &strict, 200)["choices"][0];
-        assert!(choice["message"]["content"] == " a a a", "{choice}");
-    }
-}
-
-#[test]
 fn no_start_of_an_answer_gets_round_a_strict_tool() {
     let server = serve_agent("");
     for start in ["[", "`", ","] {
@@ -108,7 +64,7 @@ fn no_start_of_an_answer_gets_round_a_strict_tool() {
         body["logit_bias"] = json!([[id(start), 100], [id("{"), 80]]);
         let answer = server.post("/v1/chat/completions", &body, 200);
         let content = answer["choices"][0]["message"]["content"].as_str().unwrap();
-        assert!(content.starts_with(start) && content[1..].starts_with('{') == (start == "`"), "{content}");
+        assert!(content.starts_with(start) && content[1..].starts_with('{') == (start != "["), "{content}");
     }
 }
 
@@ -137,7 +93,7 @@ fn every_field_of_a_conversation_reaches_the_template() {
     for (mut body, prompt) in [
         (
             json!({"messages": history, "tools": tools()}),
-            r#"(f)(g)[assistant Hm||{"name": "f", "arguments": {"n": 1}}][tool |3|c]>"#,
+            r#"(f)(g)[assistant Hm||<tool_call>{"name": "f", "arguments": {"n": 1}}</tool_call>][tool |3|c]>"#,
         ),
         (json!({"tools": tools(), "tool_choice": "none"}), "[user |Hi|]>"),
         (json!({"documents": [{"text": "d"}]}), "(d)[user |Hi|]>"),

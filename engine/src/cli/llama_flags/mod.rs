@@ -1,14 +1,15 @@
 //! Rewrites a command line and an environment that were made for llama-server.
 //!
 //! Nothing of llama-server's is passed over in silence: it works, is said to have no effect, or is refused by
-//! name. Long flags that the table lacks are left for clap to refuse.
+//! name. Other long flags are left for clap to refuse.
 
 mod table;
 
+use std::collections::BTreeMap;
 use std::ffi::OsString;
 
 use anyhow::{Context, Result, bail, ensure};
-use table::{FLAGS, Meaning};
+use table::{FLAGS, LACKING, Meaning};
 
 const PREFIX: &str = "LLAMA_ARG";
 
@@ -33,6 +34,11 @@ pub(super) fn translate(
             settings.extend(read_variable(&name.to_string_lossy(), value)?);
         }
     }
+    let models = Vec::from_iter(given.iter().filter(|flag| Some(topic(flag.row)) == row_of("--model")));
+    ensure!(
+        models.windows(2).all(|pair| pair[0].value == pair[1].value),
+        "more than one model is given, and a server has one; start a server for each"
+    );
     // The command line overrides the environment.
     settings.retain(|setting| given.iter().all(|flag| topic(flag.row) != topic(setting.row)));
     settings.extend(given);
@@ -76,8 +82,13 @@ fn read_flags(arguments: Vec<OsString>) -> Result<(Vec<Setting>, Vec<OsString>)>
         let (name, attached) =
             text.split_once('=').map_or((text, None), |(name, value)| (name, Some(value.into())));
         let Some(row) = row_of(&name.replace('_', "-")) else {
-            let is_word = |rest: &str| rest.len() > 1 && rest.bytes().all(|byte| byte.is_ascii_lowercase());
+            let is_word = |rest: &str| rest.len() > 1 && rest.bytes().all(|byte| byte.is_ascii_alphabetic());
             ensure!(!name.strip_prefix('-').is_some_and(is_word), "{name} is not supported");
+            let positive = name.replace('_', "-").replacen("--no-", "--", 1);
+            ensure!(
+                !LACKING.iter().any(|start| positive.starts_with(start)),
+                "{name} is a flag of llama-server's, and is not supported here"
+            );
             own.push(argument);
             continue;
         };
@@ -114,7 +125,7 @@ fn read_variable(name: &str, value: OsString) -> Result<Option<Setting>> {
 }
 
 fn rewrite(settings: &[Setting]) -> Result<Vec<OsString>> {
-    let (mut arguments, mut idle, mut kv_types) = (Vec::new(), Vec::new(), Vec::new());
+    let (mut arguments, mut idle, mut kv_types) = (Vec::new(), Vec::new(), BTreeMap::new());
     let (mut repository, mut file) = (None, None);
     for (index, Setting { name, row, value }) in settings.iter().enumerate() {
         let value = value.clone().unwrap_or_default();
@@ -136,7 +147,9 @@ fn rewrite(settings: &[Setting]) -> Result<Vec<OsString>> {
             Meaning::IdleSwitch | Meaning::IdleValue | Meaning::IdleEither => idle.push(name.as_str()),
             Meaning::Repository => repository = Some((name, text)),
             Meaning::RepositoryFile => file = Some((name, text)),
-            Meaning::KvType if ["f32", "f16", "bf16", "q8_0"].contains(&text.as_str()) => kv_types.push(text),
+            Meaning::KvType if ["f32", "f16", "bf16", "q8_0"].contains(&text.as_str()) => {
+                kv_types.insert(*row, text);
+            }
             Meaning::KvType => bail!("{name} {text} is not supported; it can be f16 or q8_0"),
             Meaning::HubValue(variable) => set_variable(variable, &text),
             Meaning::HubSwitch(variable) => set_variable(variable, "1"),
@@ -144,8 +157,12 @@ fn rewrite(settings: &[Setting]) -> Result<Vec<OsString>> {
         }
     }
     // Keys and values have one type here, so it is the more exact of the two.
-    if kv_types == ["q8_0", "q8_0"] {
-        arguments.push("--kv-type=q8_0".into());
+    match kv_types.values().filter(|name| *name == "q8_0").count() {
+        0 => {}
+        1 => eprintln!(
+            "keys and values have one type here, so q8_0 has no effect unless both -ctk and -ctv give it"
+        ),
+        _ => arguments.push("--kv-type=q8_0".into()),
     }
     match (repository, file) {
         (Some((_, repository)), Some((_, file))) => arguments

@@ -18,6 +18,7 @@ pub use usage::{Times, Usage};
 use super::budget::Lease;
 use super::error::ApiError;
 use super::query::Query;
+use super::query::tools::ClientTool;
 use super::setup::Setup;
 use crate::Finish;
 
@@ -30,8 +31,8 @@ const PART_BYTES: usize = 2 << 10;
 pub enum Kind {
     Reasoning,
     Content,
-    /// To this tool. The text is its arguments.
-    Call(String),
+    /// To this tool. The text is its arguments, as JSON.
+    Call(ClientTool),
 }
 
 pub struct Part {
@@ -42,6 +43,10 @@ pub struct Part {
 
 /// What happens to one choice. Numbers are those of its parts.
 pub enum Event {
+    /// Nothing has happened for a while, and a client would take a silent stream for a dead one.
+    Waiting,
+    /// So many tokens of its prompt have been read.
+    Progress(usize),
     /// Its prompt has been read, and its first token has come.
     Began,
     Opened(usize),
@@ -115,6 +120,13 @@ impl Answer {
         self.choices.iter().enumerate().map(usage).fold(Usage::default(), Usage::and)
     }
 
+    /// llama-server's `prompt_progress`.
+    pub fn progress(&self, choice: usize, done_tokens: usize) -> serde_json::Value {
+        let Usage { prompt_tokens, cached_tokens, times, .. } = self.choices[choice].usage;
+        let time_ms = times.prompt.as_millis() as u64;
+        serde_json::json!({"total": prompt_tokens, "cache": cached_tokens, "processed": done_tokens, "time_ms": time_ms})
+    }
+
     pub fn stop_string(&self, choice: usize) -> Option<&str> {
         Some(&self.query.common.stop[self.choices[choice].end?.stop_index?])
     }
@@ -123,12 +135,15 @@ impl Answer {
         self.lease.give_back(update.bytes());
         self.unfinished -= usize::from(update.is_last());
         let Update { choice: index, news, cached_tokens, times } = update;
-        if !std::mem::replace(&mut self.choices[index].has_news, true) && self.query.common.score_prompt {
+        let is_first =
+            !matches!(news, News::Progress(_)) && !std::mem::replace(&mut self.choices[index].has_news, true);
+        if is_first && self.query.common.score_prompt {
             self.begin_scoring(index)?;
         }
         let choice = &mut self.choices[index];
         choice.usage = Usage { cached_tokens, times, ..choice.usage };
         match news {
+            News::Progress(tokens) => return Ok(vec![Event::Progress(tokens)]),
             News::Embedding(values) => {
                 self.lease.spend(size_of_val(&*values)).map(|()| choice.embedding = values)?
             }
@@ -193,7 +208,7 @@ impl Answer {
         }
         let choice = &mut self.choices[index];
         let old_parts = choice.parts.len();
-        choice.add_text(&all_text, end, &mut events);
+        choice.add_text(&all_text, end, &self.query.client_tools, &mut events);
         let new_parts = choice.parts.len() - old_parts;
         self.lease.spend(TEXT_COPIES * all_text.len() + 2 * size_of::<TokenId>() + new_parts * PART_BYTES)?;
         Ok(events)
@@ -215,7 +230,7 @@ fn foreseen_bytes(query: &Query, choice: usize, setup: &Setup) -> usize {
 }
 
 impl Choice {
-    fn add_text(&mut self, text: &str, end: Option<End>, events: &mut Vec<Event>) {
+    fn add_text(&mut self, text: &str, end: Option<End>, tools: &[ClientTool], events: &mut Vec<Event>) {
         self.scores.confirm(text.len());
         let mut pieces = Vec::new();
         match &mut self.reader {
@@ -225,7 +240,7 @@ impl Choice {
             }
             None => Piece::Content(text.into()).append_to(&mut pieces),
         }
-        pieces.into_iter().for_each(|piece| self.add_piece(piece, events));
+        pieces.into_iter().for_each(|piece| self.add_piece(piece, tools, events));
         if let Some(End { finish, .. }) = end {
             if finish != Finish::StopString {
                 self.scores.confirm_all();
@@ -236,13 +251,13 @@ impl Choice {
         }
     }
 
-    fn add_piece(&mut self, piece: Piece, events: &mut Vec<Event>) {
+    fn add_piece(&mut self, piece: Piece, tools: &[ClientTool], events: &mut Vec<Event>) {
         let unless_open =
             |kind| Some(kind).filter(|kind| self.parts.last().is_none_or(|last| last.kind != *kind));
         let (opened, text) = match piece {
             Piece::Reasoning(text) => (unless_open(Kind::Reasoning), text),
             Piece::Content(text) => (unless_open(Kind::Content), text),
-            Piece::Call(name) => (Some(Kind::Call(name)), String::new()),
+            Piece::Call(name) => (Some(Kind::Call(ClientTool::called(&name, tools))), String::new()),
             Piece::Arguments(text) => (None, text),
         };
         if let Some(kind) = opened {
@@ -265,8 +280,8 @@ impl Choice {
         self.parts.iter().filter(|part| part.kind == *kind).map(|part| part.text.as_str()).collect()
     }
 
-    /// Each call, with its tool's name.
-    pub fn calls(&self) -> impl Iterator<Item = (&str, &Part)> {
+    /// Each call, with its tool.
+    pub fn calls(&self) -> impl Iterator<Item = (&ClientTool, &Part)> {
         self.parts.iter().filter_map(|part| Some((part.tool()?, part)))
     }
 
@@ -285,7 +300,7 @@ impl Choice {
 }
 
 impl Part {
-    pub fn tool(&self) -> Option<&str> {
-        if let Kind::Call(name) = &self.kind { Some(name) } else { None }
+    pub fn tool(&self) -> Option<&ClientTool> {
+        if let Kind::Call(tool) = &self.kind { Some(tool) } else { None }
     }
 }

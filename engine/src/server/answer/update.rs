@@ -16,6 +16,8 @@ pub struct Update {
 
 #[derive(Debug)]
 pub enum News {
+    /// So many tokens of the prompt have been read.
+    Progress(usize),
     /// A token of a prompt that is being scored.
     Scored(TokenId, Logprobs),
     Generated {
@@ -39,6 +41,7 @@ impl Update {
         let likeliest = |logprobs: &Logprobs| size_of_val(&*logprobs.likeliest);
         size_of::<Self>()
             + match &self.news {
+                News::Progress(_) => 0,
                 News::Scored(_, logprobs) => likeliest(logprobs),
                 News::Generated { text, logprobs, .. } => {
                     text.len().max(16) + logprobs.as_ref().map_or(0, likeliest)

@@ -7,7 +7,8 @@ use serde_json::{Value, json};
 use super::{Dialect, chat};
 use crate::server::answer::{Answer, Event, Json, Kind, Output, Part, With};
 use crate::server::error::ApiError;
-use crate::server::query::chat::{Chat, ToolChoice, arguments_of, take, take_text, text_of};
+use crate::server::query::chat::{Chat, ToolChoice, arguments_of, take, take_text, text_of, text_of_result};
+use crate::server::query::tools::ClientTool;
 use crate::server::query::{Draft, Fields};
 use crate::server::setup::Setup;
 
@@ -35,27 +36,21 @@ pub fn conversation(fields: &Fields, setup: &Setup) -> Result<Chat, ApiError> {
     messages.into_iter().try_for_each(|message| add_message(message, &mut chat.messages, fields))?;
     add_tools(&mut chat, fields)?;
 
-    // This API's clients send both whatever the model, and the reply shows whether there was thinking.
-    if let Some(effort) =
-        take_text(&mut config, "effort").filter(|_| setup.template.reads("reasoning_effort"))
-    {
-        chat.set_effort("output_config", effort, setup)?;
-    }
-    if let Some(kind) = take_text(&mut fields.value("thinking")?, "type") {
-        chat.set_thinking(kind != "disabled");
-    }
+    // This API's clients send an effort whatever the model, and do not mean it to turn thinking on.
+    let effort = take_text(&mut config, "effort").filter(|_| setup.template.reads("reasoning_effort"));
+    effort.into_iter().for_each(|effort| chat.set_effort(effort, setup));
+    let thinking = fields.value("thinking")?;
+    thinking["type"].as_str().into_iter().for_each(|kind| chat.set_thinking(kind != "disabled"));
+    chat.thinking_budget = thinking["budget_tokens"].as_u64().map(|tokens| tokens as usize);
     Ok(chat)
 }
 
 fn add_tools(chat: &mut Chat, fields: &Fields) -> Result<(), ApiError> {
     for mut tool in fields.list("tools")? {
-        if !tool["type"].is_null() && tool["type"] != "custom" {
-            return Err(ApiError::field(
-                "tools",
-                format!("must be the client's own; the type {} is not supported", tool["type"]),
-            ));
+        match take_text(&mut tool, "type").filter(|kind| kind != "custom") {
+            Some(kind) => chat.tools.left_out.push(kind),
+            None => chat.tools.add(&mut tool, "input_schema", None, false)?,
         }
-        chat.add_tool(&mut tool, "input_schema")?;
     }
     let choice = fields.value("tool_choice")?;
     chat.tool_choice = match (choice["type"].as_str(), choice["name"].as_str()) {
@@ -98,8 +93,10 @@ fn add_message(mut given: Value, messages: &mut Vec<Message>, fields: &Fields) -
             }),
             Some("tool_result") => {
                 let content = Some(take(&mut block, "content")).filter(|content| !content.is_null());
-                let text =
-                    content.map(|content| text_of(content, "messages")).transpose()?.unwrap_or_default();
+                let text = content
+                    .map(|content| text_of_result(content, "messages"))
+                    .transpose()?
+                    .unwrap_or_default();
                 let content = if block["is_error"] == true { format!("Error: {text}") } else { text };
                 let tool_call_id = take_text(&mut block, "tool_use_id");
                 messages.push(Message { content, tool_call_id, ..Message::new("tool", "") });
@@ -108,7 +105,10 @@ fn add_message(mut given: Value, messages: &mut Vec<Message>, fields: &Fields) -
         }
     }
     if !texts.is_empty() || messages.len() == count {
-        messages.push(Message { content: text_of(texts.into(), "messages")?, ..message });
+        messages.push(Message {
+            content: chat::text_after(messages, &message.role, texts.into(), "messages")?,
+            ..message
+        });
     }
     Ok(())
 }
@@ -118,12 +118,14 @@ fn block<'a>(part: &Part, text: &'a str) -> Json<'a> {
     match &part.kind {
         Kind::Reasoning => json!({"type": "thinking", "thinking": text, "signature": ""}).into(),
         Kind::Content => json!({"type": "text", "text": text}).into(),
-        Kind::Call(name) => match serde_json::from_str(if text.is_empty() { "{}" } else { text }) {
-            Ok(input) => json!({"type": "tool_use", "id": format!("toolu_{}", part.id), "name": name})
-                .with("input", Json::Raw(input)),
-            // This API has no place for arguments that are no JSON, and a call without them would be another.
-            Err(_) => json!({"type": "text", "text": format!("{name}({text})")}).into(),
-        },
+        Kind::Call(ClientTool { name, .. }) => {
+            match serde_json::from_str(if text.is_empty() { "{}" } else { text }) {
+                Ok(input) => json!({"type": "tool_use", "id": format!("toolu_{}", part.id), "name": name})
+                    .with("input", Json::Raw(input)),
+                // This API has no place for arguments that are no JSON, and a call without them would be another.
+                Err(_) => json!({"type": "text", "text": format!("{name}({text})")}).into(),
+            }
+        }
     }
 }
 
@@ -172,6 +174,10 @@ impl Dialect for Messages {
             out.event("content_block_delta", json!({"index": index, "delta": delta}))
         };
         match event {
+            Event::Waiting => out.event("ping", json!({})),
+            Event::Progress(tokens) => {
+                out.event("ping", json!({"prompt_progress": answer.progress(0, tokens)}))
+            }
             Event::Began => {
                 let open = message(
                     answer,

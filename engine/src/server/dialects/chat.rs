@@ -1,5 +1,7 @@
 //! OpenAI's `/v1/chat/completions`.
 
+use std::collections::BTreeSet;
+
 use plateau_models::chat::{Message, ToolCall};
 use serde_json::{Value, json};
 
@@ -7,8 +9,9 @@ use super::Dialect;
 use super::openai::{Envelope, finish_reason};
 use crate::server::answer::{Answer, Choice, Event, Json, Kind, Output, Part, With, scores};
 use crate::server::error::ApiError;
-use crate::server::grammar::{Format, Language};
-use crate::server::query::chat::{Chat, ToolChoice, arguments_of, take, take_text, text_of};
+use crate::server::grammar::{Format, Language, Schema};
+use crate::server::query::chat::{Chat, ToolChoice, arguments_of, take, take_text, text_of, text_of_result};
+use crate::server::query::tools::{ClientTool, Offered, custom_arguments, custom_input};
 use crate::server::query::{Draft, Fields, MAX_TOP_LOGPROBS, choices_per_prompt};
 use crate::server::setup::Setup;
 
@@ -22,6 +25,7 @@ const UNSUPPORTED: &[(&str, &str)] = &[
     ("web_search_options", "[]"),
     ("chat_template", "[]"),
     ("echo", "[false]"),
+    ("suffix", "[]"),
 ];
 
 struct Completions(Envelope);
@@ -37,33 +41,19 @@ pub fn read(fields: &Fields, setup: &Setup) -> Result<(Draft, Box<dyn Dialect>),
 pub fn conversation(fields: &Fields, setup: &Setup) -> Result<Chat, ApiError> {
     fields.refuse(UNSUPPORTED)?;
     let mut chat = Chat { format: response_format(fields)?, ..Chat::default() };
-    chat.messages =
-        fields.list("messages")?.into_iter().map(|own| message(own, fields)).collect::<Result<_, _>>()?;
+    for own in fields.list("messages")? {
+        chat.messages.push(message(own, &chat.messages, fields)?);
+    }
     if chat.messages.is_empty() {
         return Err(ApiError::field("messages", "must be a list of at least one message"));
     }
     add_tools(&mut chat, fields)?;
-    fields
-        .text("reasoning_effort")?
-        .map_or(Ok(()), |effort| chat.set_effort("reasoning_effort", effort, setup))?;
+    set_reasoning(&mut chat, fields, setup)?;
     Ok(chat)
 }
 
-/// Chat nests a function in its tool and in its choice. The Responses API does not.
 pub(super) fn add_tools(chat: &mut Chat, fields: &Fields) -> Result<(), ApiError> {
-    let function = |mut outer: Value| match take(&mut outer, "function") {
-        Value::Null => outer,
-        inner => inner,
-    };
-    for tool in fields.list("tools")? {
-        if tool["type"] != "function" {
-            return Err(ApiError::field(
-                "tools",
-                format!("must be functions; the type {} is not supported", tool["type"]),
-            ));
-        }
-        chat.add_tool(&mut function(tool), "parameters")?;
-    }
+    fields.list("tools")?.into_iter().try_for_each(|tool| chat.tools.add_openai(tool, None))?;
     let invalid =
         || ApiError::field("tool_choice", "must be none, auto, required, a function or allowed_tools");
     let mode = |name: &Value| match name.as_str() {
@@ -74,21 +64,56 @@ pub(super) fn add_tools(chat: &mut Chat, fields: &Fields) -> Result<(), ApiError
     };
     chat.tool_choice = match fields.value("tool_choice")? {
         Value::Null => ToolChoice::Auto,
-        choice if choice["type"] == "function" => {
-            ToolChoice::Named(take_text(&mut function(choice), "name").ok_or_else(invalid)?)
+        choice if choice["type"] == "function" || choice["type"] == "custom" => {
+            let known = Vec::from_iter(chat.tools.offered.iter().map(|tool| tool.client.clone()));
+            ToolChoice::Named(
+                ClientTool::called(&full_name(&choice).ok_or_else(invalid)?, &known).full_name(),
+            )
         }
         choice if choice["type"] == "allowed_tools" => {
             let allowed = choice.get("allowed_tools").unwrap_or(&choice);
             let tools = allowed["tools"].as_array().ok_or_else(invalid)?;
-            let names: Vec<&Value> =
-                tools.iter().map(|tool| &tool.get("function").unwrap_or(tool)["name"]).collect();
-            chat.tools.retain(|(tool, _)| names.iter().any(|name| **name == *tool.name));
+            let names = BTreeSet::from_iter(tools.iter().filter_map(full_name));
+            chat.tools.offered.retain(|Offered { client, function, .. }| {
+                [&function.name, &client.name]
+                    .into_iter()
+                    .chain(&client.namespace)
+                    .any(|name| names.contains(name))
+            });
             mode(&allowed["mode"])?
         }
         choice => mode(&choice)?,
     };
     chat.is_one_call_at_most = fields.flag("parallel_tool_calls")? == Some(false);
     Ok(())
+}
+
+/// The name by which the model knows the tool that a call or a choice names. Chat nests that under its type.
+pub(super) fn full_name(reference: &Value) -> Option<String> {
+    let named = reference.get("function").or(reference.get("custom")).unwrap_or(reference);
+    let (namespace, name) = (named["namespace"].as_str().map(String::from), named["name"].as_str()?.into());
+    Some(ClientTool { namespace, name, is_custom: false }.full_name())
+}
+
+/// OpenAI's effort, and OpenRouter's `max_tokens` beside it.
+pub(super) fn set_reasoning(chat: &mut Chat, fields: &Fields, setup: &Setup) -> Result<(), ApiError> {
+    let mut reasoning = fields.value("reasoning")?;
+    chat.thinking_budget = reasoning["max_tokens"].as_u64().map(|tokens| tokens as usize);
+    let effort = fields.text("reasoning_effort")?.or(take_text(&mut reasoning, "effort"));
+    effort.into_iter().for_each(|effort| chat.set_effort(effort, setup));
+    Ok(())
+}
+
+/// Clients that cannot put an image into a tool's result send it in the user's next message.
+pub(super) fn text_after(
+    earlier: &[Message],
+    role: &str,
+    content: Value,
+    field: &'static str,
+) -> Result<String, ApiError> {
+    let is_result =
+        role == "tool" || role == "user" && earlier.last().is_some_and(|last| last.role == "tool");
+    if is_result { text_of_result(content, field) } else { text_of(content, field) }
 }
 
 pub(super) fn role(message: &Value, field: &'static str) -> Result<String, ApiError> {
@@ -101,21 +126,25 @@ pub(super) fn role(message: &Value, field: &'static str) -> Result<String, ApiEr
     }
 }
 
-fn message(mut message: Value, fields: &Fields) -> Result<Message, ApiError> {
+fn message(mut message: Value, earlier: &[Message], fields: &Fields) -> Result<Message, ApiError> {
     let role = role(&message, "messages")?;
     let invalid = || ApiError::field("messages", "must have tool_calls as a list of functions with names");
     let call = |mut call: Value| {
-        let mut function = take(&mut call, "function");
         Ok(ToolCall {
             id: take_text(&mut call, "id").unwrap_or_default(),
-            name: take_text(&mut function, "name").ok_or_else(invalid)?,
-            arguments: arguments_of(take(&mut function, "arguments"), fields.lease)?,
+            name: full_name(&call).ok_or_else(invalid)?,
+            arguments: match take(&mut call, "custom") {
+                Value::Null => {
+                    arguments_of(take(&mut take(&mut call, "function"), "arguments"), fields.lease)?
+                }
+                mut custom => custom_arguments(take(&mut custom, "input")),
+            },
         })
     };
     Ok(Message {
         content: match take(&mut message, "content") {
             Value::Null if role == "assistant" || role == "tool" => String::new(),
-            content => text_of(content, "messages")?,
+            content => text_after(earlier, &role, content, "messages")?,
         },
         tool_calls: match take(&mut message, "tool_calls") {
             Value::Null => Vec::new(),
@@ -136,6 +165,7 @@ pub(super) fn response_format(fields: &Fields) -> Result<Option<Format>, ApiErro
 
 /// Chat nests the schema in `json_schema`. Other dialects do not.
 pub(super) fn format(field: &'static str, mut format: Value) -> Result<Option<Format>, ApiError> {
+    let is_strict = format["strict"] == true || format["json_schema"]["strict"] == true;
     let given = [take(&mut take(&mut format, "json_schema"), "schema"), take(&mut format, "schema")];
     let schema = given.into_iter().find(|schema| !schema.is_null());
     let schema = match format["type"].as_str() {
@@ -145,7 +175,7 @@ pub(super) fn format(field: &'static str, mut format: Value) -> Result<Option<Fo
         Some("json_schema") => schema.ok_or_else(|| ApiError::field(field, "must have a schema"))?,
         _ => return Err(ApiError::field(field, "must have the type text, json_object or json_schema")),
     };
-    Ok(Some(Format { field, language: Language::Schema(schema) }))
+    Ok(Some(Format { field, language: Language::Schema(Schema { value: schema, is_strict }) }))
 }
 
 /// Chat asks with a flag and a count, completions with a count, and llama-server with `n_probs`.
@@ -159,13 +189,19 @@ pub(super) fn logprobs(fields: &Fields) -> Result<Option<usize>, ApiError> {
     Ok(count.map(|count| count as usize))
 }
 
-fn tool_call(name: &str, part: &Part, arguments: &str) -> Value {
-    json!({"id": format!("call_{}", part.id), "type": "function", "function": {"name": name, "arguments": arguments}})
+fn tool_call(tool: &ClientTool, part: &Part, arguments: &str) -> Value {
+    let (id, name) = (format!("call_{}", part.id), tool.full_name());
+    match tool.is_custom {
+        true => {
+            json!({"id": id, "type": "custom", "custom": {"name": name, "input": custom_input(arguments)}})
+        }
+        false => json!({"id": id, "type": "function", "function": {"name": name, "arguments": arguments}}),
+    }
 }
 
 fn whole_message(choice: &Choice) -> Value {
     let (content, reasoning) = (choice.text(&Kind::Content), choice.text(&Kind::Reasoning));
-    let calls: Vec<Value> = choice.calls().map(|(name, part)| tool_call(name, part, &part.text)).collect();
+    let calls: Vec<Value> = choice.calls().map(|(tool, part)| tool_call(tool, part, &part.text)).collect();
     let mut message =
         json!({"role": "assistant", "content": (!content.is_empty() || calls.is_empty()).then_some(content)});
     if !reasoning.is_empty() {
@@ -209,14 +245,26 @@ impl Dialect for Completions {
             Json::from(json!({"index": index, "delta": delta, "logprobs": null, "finish_reason": reason}))
         };
         let call_index = |part: usize| choice.parts[..part].iter().filter_map(Part::tool).count();
+        let custom = |part: usize| choice.parts[part].tool().filter(|tool| tool.is_custom);
         let delta = match event {
+            Event::Waiting => return out.data(self.0.chunk(answer, bare(json!({}), None))),
+            Event::Progress(tokens) => {
+                let chunk = self.0.chunk(answer, bare(json!({}), None));
+                return out.data(chunk.with("prompt_progress", answer.progress(index, tokens)));
+            }
+            // A custom tool's input is sent whole, once it is known to be a string in the arguments.
+            Event::Grew(number, _) if custom(number).is_some() => return,
+            Event::Closed(number) if custom(number).is_some() => {
+                let input = custom_input(&choice.parts[number].text);
+                json!({"tool_calls": [{"index": call_index(number), "custom": {"input": input}}]})
+            }
             Event::Began => {
                 return out
                     .data(self.0.chunk(answer, bare(json!({"role": "assistant", "content": null}), None)));
             }
             Event::Opened(number) => {
                 let part = &choice.parts[number];
-                let Some(mut call) = part.tool().map(|name| tool_call(name, part, "")) else { return };
+                let Some(mut call) = part.tool().map(|tool| tool_call(tool, part, "")) else { return };
                 call["index"] = call_index(number).into();
                 json!({"tool_calls": [call]})
             }

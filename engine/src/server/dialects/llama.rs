@@ -1,24 +1,53 @@
-//! llama-server's own `/completion` and `/props`.
+//! llama-server's own `/completion`, `/infill` and `/props`.
 
 use serde_json::{Value, json};
 
 use super::{Dialect, chat, completions};
 use crate::server::answer::{Answer, Event, Json, Kind, Output, With, scores};
 use crate::server::error::ApiError;
+use crate::server::query::infill::Gap;
 use crate::server::query::{Draft, Fields};
 use crate::server::setup::Setup;
 use crate::{Finish, Sampling};
 
 struct Completion {
     returns_tokens: bool,
+    /// If there are any, a result has only these members. A name such as `timings/prompt_n` reaches into an object.
+    response_fields: Vec<String>,
 }
 
 pub fn read(fields: &Fields, setup: &Setup) -> Result<(Draft, Box<dyn Dialect>), ApiError> {
-    fields.refuse(&[("response_fields", "[]"), ("image_data", "[]")])?;
+    let (mut draft, dialect) = read_settings(fields, setup)?;
+    completions::set_prompts(&mut draft, fields, setup)?;
+    Ok((draft, dialect))
+}
+
+/// `prompt` is the start of the line that is being completed.
+pub fn read_infill(fields: &Fields, setup: &Setup) -> Result<(Draft, Box<dyn Dialect>), ApiError> {
+    let (mut draft, dialect) = read_settings(fields, setup)?;
+    let required =
+        |name| fields.get::<String>(name, "text")?.ok_or_else(|| ApiError::field(name, "is required"));
+    let before = required("input_prefix")? + &fields.text("prompt")?.unwrap_or_default();
+    let gap = Gap { before, after: required("input_suffix")?, others: fields.list("input_extra")? };
+    completions::set_gap(&mut draft, "input_prefix", &gap, fields, setup)?;
+    Ok((draft, dialect))
+}
+
+fn read_settings(fields: &Fields, setup: &Setup) -> Result<(Draft, Box<dyn Dialect>), ApiError> {
+    const MAX_RESPONSE_FIELDS: usize = 64;
+    fields.refuse(&[("image_data", "[]")])?;
     let mut draft = Draft::new(fields, setup, &["n_predict", "max_completion_tokens", "max_tokens"], None)?;
     draft.query.logprobs = chat::logprobs(fields)?;
-    completions::set_prompts(&mut draft, fields, setup)?;
-    Ok((draft, Box::new(Completion { returns_tokens: fields.flag("return_tokens")?.unwrap_or(false) })))
+    let mut response_fields: Vec<String> =
+        fields.get("response_fields", "a list of names")?.unwrap_or_default();
+    response_fields.sort_unstable();
+    response_fields.dedup();
+    if response_fields.len() > MAX_RESPONSE_FIELDS {
+        return Err(ApiError::field("response_fields", format!("may have {MAX_RESPONSE_FIELDS} names")));
+    }
+    draft.query.dialect_bytes = response_fields.iter().map(|name| name.len() + size_of::<String>()).sum();
+    let returns_tokens = fields.flag("return_tokens")?.unwrap_or(false);
+    Ok((draft, Box::new(Completion { returns_tokens, response_fields })))
 }
 
 fn settings(sampling: &Sampling, seed: Option<u64>, max_tokens: Option<usize>) -> Value {
@@ -91,6 +120,26 @@ impl Completion {
             "stopping_word": answer.stop_string(index).unwrap_or_default(),
             "timings": usage.as_timings(),
         });
+        if !self.response_fields.is_empty() {
+            let member = |name: &String| Some((name.clone(), head.pointer(&format!("/{name}"))?.clone()));
+            let members = Json::from(Value::from_iter(self.response_fields.iter().filter_map(member)));
+            let is_asked_for = |name: &str| self.response_fields.iter().any(|asked| asked == name);
+            let members = if is_asked_for("tokens") {
+                members.with("tokens", Json::each(tokens, |token| json!(token)))
+            } else {
+                members
+            };
+            let members = if is_asked_for("generation_settings") {
+                members.with("generation_settings", settings)
+            } else {
+                members
+            };
+            return if is_asked_for("completion_probabilities") {
+                scored(members, answer, index)
+            } else {
+                members
+            };
+        }
         let head = head.with("tokens", Json::each(tokens, |token| json!(token)));
         scored(head.with("generation_settings", settings), answer, index)
     }
@@ -115,6 +164,11 @@ impl Dialect for Completion {
             answer.mark_sent(index);
         };
         match event {
+            Event::Waiting => send(answer, ""),
+            Event::Progress(tokens) => {
+                let progress = answer.progress(index, tokens);
+                out.data(json!({"index": index, "content": "", "tokens": [], "stop": false, "prompt_progress": progress}));
+            }
             Event::Grew(_, text) => send(answer, &text),
             Event::Ended => {
                 if !answer.choices[index].unsent_tokens().is_empty() {

@@ -18,13 +18,14 @@ use super::setup::Setup;
 pub type Reading = fn(&Fields, &Setup) -> Result<(Draft, Box<dyn Dialect>), ApiError>;
 
 /// Every endpoint that needs the engine.
-pub const ENDPOINTS: [(&[&str], Reading); 6] = [
+pub const ENDPOINTS: [(&[&str], Reading); 7] = [
     (&["/v1/completions"], completions::read),
     (&["/v1/chat/completions", "/chat/completions"], chat::read),
     (&["/v1/responses", "/responses"], responses::read),
     (&["/v1/embeddings"], embeddings::read),
     (&["/v1/messages"], anthropic::read),
     (&["/completion", "/completions"], llama::read),
+    (&["/infill"], llama::read_infill),
 ];
 
 /// Writes the reply to one request.

@@ -9,7 +9,8 @@ use serde_json::{Value, json};
 use super::{Dialect, chat};
 use crate::server::answer::{Answer, Event, Json, Kind, Output, Part, With};
 use crate::server::error::ApiError;
-use crate::server::query::chat::{Chat, arguments_of, take, take_text, text_of};
+use crate::server::query::chat::{Chat, arguments_of, take, take_text, text_of, text_of_result};
+use crate::server::query::tools::{custom_arguments, custom_input};
 use crate::server::query::{Draft, Fields};
 use crate::server::setup::Setup;
 
@@ -61,8 +62,7 @@ pub fn conversation(fields: &Fields, setup: &Setup) -> Result<Chat, ApiError> {
         _ => return Err(ApiError::field("input", "must be text or a list of at least one item")),
     }
     chat::add_tools(&mut chat, fields)?;
-    let effort = take_text(&mut fields.value("reasoning")?, "effort");
-    effort.map_or(Ok(()), |effort| chat.set_effort("reasoning", effort, setup))?;
+    chat::set_reasoning(&mut chat, fields, setup)?;
     Ok(chat)
 }
 
@@ -76,10 +76,14 @@ fn add_item(mut item: Value, messages: &mut Vec<Message>, fields: &Fields) -> Re
     }
     match take_text(&mut item, "type").as_deref().unwrap_or("message") {
         "message" => {
-            let (role, content) =
-                (chat::role(&item, "input")?, text_of(take(&mut item, "content"), "input")?);
+            let role = chat::role(&item, "input")?;
+            let content = chat::text_after(messages, &role, take(&mut item, "content"), "input")?;
             match role.as_str() {
-                "assistant" => assistant(messages, |last| last.content.is_empty()).content = content,
+                "assistant" => {
+                    let last =
+                        assistant(messages, |last| last.content.is_empty() || !last.tool_calls.is_empty());
+                    last.content.extend([if last.content.is_empty() { "" } else { "\n\n" }, &content]);
+                }
                 _ => messages.push(Message { role, content, ..Message::default() }),
             }
         }
@@ -91,17 +95,24 @@ fn add_item(mut item: Value, messages: &mut Vec<Message>, fields: &Fields) -> Re
             assistant(messages, |_| false).reasoning =
                 parts.map(|parts| text_of(parts, "input")).transpose()?;
         }
-        "function_call" => assistant(messages, |_| true).tool_calls.push(ToolCall {
-            id: take_text(&mut item, "call_id").unwrap_or_default(),
-            name: take_text(&mut item, "name")
-                .ok_or_else(|| ApiError::field("input", "has a function_call with no name"))?,
-            arguments: arguments_of(take(&mut item, "arguments"), fields.lease)?,
-        }),
-        "function_call_output" => messages.push(Message {
-            content: text_of(take(&mut item, "output"), "input")?,
+        kind @ ("function_call" | "custom_tool_call") => {
+            assistant(messages, |_| true).tool_calls.push(ToolCall {
+                id: take_text(&mut item, "call_id").unwrap_or_default(),
+                name: chat::full_name(&item)
+                    .ok_or_else(|| ApiError::field("input", format!("has a {kind} with no name")))?,
+                arguments: match kind {
+                    "function_call" => arguments_of(take(&mut item, "arguments"), fields.lease)?,
+                    _ => custom_arguments(take(&mut item, "input")),
+                },
+            })
+        }
+        "function_call_output" | "custom_tool_call_output" => messages.push(Message {
+            content: text_of_result(take(&mut item, "output"), "input")?,
             tool_call_id: take_text(&mut item, "call_id"),
             ..Message::new("tool", "")
         }),
+        // Another provider ran these, and what they found is in its answer.
+        "web_search_call" | "file_search_call" => {}
         other => {
             return Err(ApiError::field(
                 "input",
@@ -113,9 +124,10 @@ fn add_item(mut item: Value, messages: &mut Vec<Message>, fields: &Fields) -> Re
 }
 
 fn item_id(part: &Part) -> String {
-    let prefix = match part.kind {
+    let prefix = match &part.kind {
         Kind::Reasoning => "rs",
         Kind::Content => "msg",
+        Kind::Call(tool) if tool.is_custom => "ctc",
         Kind::Call(_) => "fc",
     };
     format!("{prefix}_{}", part.id)
@@ -141,11 +153,24 @@ fn item(answer: &Answer, number: usize, is_done: bool) -> Value {
         Kind::Content => {
             json!({"type": "message", "id": id, "status": status, "role": "assistant", "content": content})
         }
-        Kind::Call(name) => json!({
-            "type": "function_call", "id": id, "status": status, "call_id": format!("call_{}", part.id), "name": name,
-            "arguments": if is_done { part.text.as_str() } else { "" },
-        }),
+        Kind::Call(tool) => {
+            let kind = if tool.is_custom { "custom_tool_call" } else { "function_call" };
+            let call_id = format!("call_{}", part.id);
+            let mut item =
+                json!({"type": kind, "id": id, "status": status, "call_id": call_id, "name": tool.name});
+            item[text_names(&part.kind).1] = if is_done { whole_text(part) } else { String::new() }.into();
+            tool.namespace.iter().for_each(|namespace| item["namespace"] = namespace.as_str().into());
+            item
+        }
     }
+}
+
+fn is_custom_call(part: &Part) -> bool {
+    part.tool().is_some_and(|tool| tool.is_custom)
+}
+
+fn whole_text(part: &Part) -> String {
+    if is_custom_call(part) { custom_input(&part.text) } else { part.text.clone() }
 }
 
 fn status(is_cut_short: bool) -> &'static str {
@@ -178,6 +203,14 @@ impl Responses {
         out.event(&format!("response.{name}"), members.with("sequence_number", json!(number)));
     }
 
+    /// Says that the response is in progress, and first that it has been created if that is news.
+    fn send_status(&self, answer: &Answer, members: Value, out: &mut Output) {
+        if self.events.get() == 0 {
+            self.send("created", json!({}).with("response", self.response(answer, false)), out);
+        }
+        self.send("in_progress", members.with("response", self.response(answer, false)), out);
+    }
+
     /// An event about the text of an item.
     fn send_about(&self, answer: &Answer, number: usize, name: &str, mut members: Value, out: &mut Output) {
         let part = &answer.choices[0].parts[number];
@@ -208,6 +241,7 @@ fn text_names(kind: &Kind) -> (&'static str, &'static str) {
     match kind {
         Kind::Reasoning => ("reasoning_text", "text"),
         Kind::Content => ("output_text", "text"),
+        Kind::Call(tool) if tool.is_custom => ("custom_tool_call_input", "input"),
         Kind::Call(_) => ("function_call_arguments", "arguments"),
     }
 }
@@ -220,11 +254,13 @@ impl Dialect for Responses {
     fn stream(&self, answer: &mut Answer, _: usize, event: Event, out: &mut Output) {
         let choice = &answer.choices[0];
         match event {
-            Event::Began => {
-                for name in ["created", "in_progress"] {
-                    self.send(name, json!({}).with("response", self.response(answer, false)), out);
-                }
+            Event::Began if self.events.get() > 0 => {}
+            Event::Began | Event::Waiting => self.send_status(answer, json!({}), out),
+            Event::Progress(tokens) => {
+                self.send_status(answer, json!({"prompt_progress": answer.progress(0, tokens)}), out)
             }
+            // A custom tool's input is sent whole, once it is known to be a string in the arguments.
+            Event::Grew(number, _) if is_custom_call(&choice.parts[number]) => {}
             Event::Opened(number) => {
                 let part = &choice.parts[number];
                 self.send(
@@ -249,9 +285,17 @@ impl Dialect for Responses {
             Event::Closed(number) => {
                 let part = &choice.parts[number];
                 let (name, key) = text_names(&part.kind);
-                let mut members = json!({key: part.text});
-                if let Some(tool) = part.tool() {
-                    members["name"] = tool.into();
+                let mut members = json!({key: whole_text(part)});
+                if is_custom_call(part) {
+                    self.send_about(
+                        answer,
+                        number,
+                        &format!("{name}.delta"),
+                        json!({"delta": members[key]}),
+                        out,
+                    );
+                } else if let Some(tool) = part.tool() {
+                    members["name"] = tool.name.as_str().into();
                 }
                 self.send_about(answer, number, &format!("{name}.done"), members, out);
                 if part.tool().is_none() {

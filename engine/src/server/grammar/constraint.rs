@@ -11,7 +11,7 @@ use crate::server::budget::Lease;
 use crate::server::error::ApiError;
 use crate::server::heap::Heap;
 
-/// Every other answer waits while a mask is made. That takes about a millisecond, but for an ambiguous grammar
+/// A mask takes about a millisecond of a core that the engine could use, but for an ambiguous grammar
 /// the time grows with the cube of the answer's length. So a grammar earns time with each token, and can save some.
 const TIME_PER_TOKEN: Duration = Duration::from_millis(25);
 const SAVED_TIME: Duration = Duration::from_millis(500);
@@ -23,6 +23,8 @@ pub struct Constraint {
     field: &'static str,
     heap: Heap,
     pub first_mask: Box<[u32]>,
+    /// Whether a `oneOf` is followed as if it were an `anyOf`.
+    pub has_loose_one_of: bool,
     /// The heap that compiling left.
     pub bytes: usize,
     /// What has been paid for and freed since.
@@ -45,8 +47,9 @@ impl Constraint {
             let mut matcher = compile();
             matcher.compute_mask_or_eos().map(|mask| (matcher, mask.as_slice().into()))
         });
-        let (matcher, first_mask) = compiled.map_err(|cause| unusable(field, cause))?;
+        let (mut matcher, first_mask) = compiled.map_err(|cause| unusable(field, cause))?;
         Ok(Self {
+            has_loose_one_of: matcher.grammar_warnings().iter().any(|warning| warning.contains("oneOf")),
             matcher,
             field,
             heap,
@@ -63,24 +66,19 @@ impl Constraint {
         fork.pay(bytes, lease).map(|()| fork)
     }
 
-    /// Takes the token that was generated, and lends `allow` the mask for the next.
-    pub fn advance(
-        &mut self,
-        token: TokenId,
-        lease: &Lease,
-        allow: impl FnOnce(&[u32]),
-    ) -> Result<(), ApiError> {
-        let began = thread_cpu_time();
+    /// Takes the token that was generated, and gives the mask for the next.
+    pub fn advance(&mut self, token: TokenId, lease: &Lease) -> Result<Box<[u32]>, ApiError> {
+        let (began, mut next) = (thread_cpu_time(), self.first_mask.clone());
         let (outcome, bytes) = self.heap.weigh(|| {
             let mask = self.matcher.consume_token(token.0).and_then(|()| self.matcher.compute_mask_or_eos());
-            mask.map(|mask| allow(mask.as_slice()))
+            mask.map(|mask| next.copy_from_slice(mask.as_slice()))
         });
         outcome.map_err(|cause| unusable(self.field, cause))?;
         let time_left =
             (self.time_left + TIME_PER_TOKEN).min(SAVED_TIME).checked_sub(thread_cpu_time() - began);
         self.time_left = time_left
             .ok_or_else(|| unusable(self.field, "it is too slow to follow, as ambiguous grammars are"))?;
-        self.pay(bytes, lease)
+        self.pay(bytes, lease).map(|()| next)
     }
 
     fn pay(&mut self, bytes: i64, lease: &Lease) -> Result<(), ApiError> {

@@ -1,16 +1,20 @@
 //! Writes what an answer must look like in llguidance's dialect of Lark.
 
-use plateau_models::chat::{CallFormat, Markup, Thought};
-use serde_json::{Value, json};
+use std::collections::BTreeSet;
+use std::sync::Arc;
 
-use super::schema::Weight;
-use super::{gbnf, schema};
+use plateau_models::chat::{Markup, Thought};
+use serde_json::json;
+
+use super::calls::Calls;
+use super::gbnf;
+use super::schema::{Schema, Weight};
 use crate::server::error::ApiError;
 
 const MAX_GRAMMAR_BYTES: usize = 256 << 10;
 /// Its copies, its lexemes and its syntax tree.
 const BYTES_PER_GRAMMAR_BYTE: usize = 64;
-const ANY_TEXT: &str = r"/(.|\n)*/";
+pub(super) const ANY_TEXT: &str = r"/(.|\n)*/";
 
 /// What the content of an answer must be, and the field that says so.
 pub struct Format {
@@ -19,22 +23,15 @@ pub struct Format {
 }
 
 pub enum Language {
-    Schema(Value),
+    Schema(Schema),
     Gbnf(String),
-}
-
-pub struct Calls {
-    /// Each tool's name, and the schema of its arguments.
-    pub tools: Vec<(String, Value)>,
-    pub is_required: bool,
-    pub are_many: bool,
 }
 
 #[derive(Default)]
 pub struct Shape {
     pub format: Option<Format>,
     pub calls: Option<Calls>,
-    pub chat: Option<(Markup, Thought)>,
+    pub chat: Option<(Arc<Markup>, Thought)>,
 }
 
 /// A grammar that has yet to be compiled.
@@ -42,27 +39,61 @@ pub struct Source {
     /// The field to blame for its faults.
     pub field: &'static str,
     pub lark: String,
+    /// The keywords of its schemas that it does not enforce.
+    pub not_enforced: BTreeSet<&'static str>,
     /// The heap that compiling takes, besides that for regular expressions.
     pub(super) compiling_bytes: usize,
 }
 
 /// Rules, to which each part adds its own.
 #[derive(Default)]
-struct Rules {
+pub(super) struct Rules {
     text: String,
+    count: usize,
     schemas: Weight,
+    not_enforced: BTreeSet<&'static str>,
 }
 
 impl Rules {
     /// Returns the rule's name.
-    fn add(&mut self, head: &str, body: &str) -> String {
+    pub fn add(&mut self, head: &str, body: &str) -> String {
         self.text.extend([head, ": ", body, "\n"]);
         head.trim_end_matches("[lazy]").into()
     }
+
+    /// One of many of its kind.
+    pub fn add_numbered(&mut self, kind: &str, body: &str) -> String {
+        self.count += 1;
+        self.add(&format!("{kind}_{}", self.count), body)
+    }
+
+    /// Leaves only what llguidance enforces.
+    pub fn prepare(&mut self, schema: Schema) -> Result<Schema, String> {
+        let (prepared, dropped) = schema.prepared(&mut self.schemas)?;
+        dropped.into_iter().try_for_each(|keyword| self.cannot_enforce(keyword, prepared.is_strict))?;
+        Ok(prepared)
+    }
+
+    pub fn cannot_enforce(&mut self, keyword: &'static str, is_strict: bool) -> Result<(), String> {
+        self.not_enforced.insert(keyword);
+        if is_strict { Err(format!("{keyword} cannot be enforced here, as strict demands")) } else { Ok(()) }
+    }
+
+    /// The name of a rule for the JSON that fits a schema.
+    pub fn schema(&mut self, schema: Schema) -> Result<String, String> {
+        let prepared = self.prepare(schema)?;
+        Ok(self.json(prepared))
+    }
+
+    /// The same, for one that has been prepared.
+    pub fn json(&mut self, prepared: Schema) -> String {
+        self.add_numbered("json", &prepared.expression())
+    }
 }
 
+/// Empty for empty text, which Lark has no literal for.
 pub(super) fn literal(text: &str) -> String {
-    json!(text).to_string().replace('\x7f', "\\u007f")
+    if text.is_empty() { String::new() } else { json!(text).to_string().replace('\x7f', "\\u007f") }
 }
 
 impl Shape {
@@ -83,13 +114,16 @@ impl Shape {
         let invalid = |field, cause| ApiError::field(field, format!("cannot be used: {cause}"));
         let (mut rules, mut answers) = (Rules::default(), Vec::new());
         let has_free_text = format.is_none() && !is_call_required;
-        if let Some((calls, (markup, _))) = calls.zip(chat) {
+        if let Some((calls, (markup, _))) = calls.zip(chat.as_ref()) {
             answers.push(
                 calls.write(markup, has_free_text, &mut rules).map_err(|cause| invalid("tools", cause))?,
             );
         }
         let content = format.map(|format| match format.language {
-            Language::Schema(schema) => schema::expression(schema, &mut rules.schemas),
+            Language::Schema(schema) => {
+                let before = chat.as_ref().map_or("", |(markup, _)| markup.thinking.before_content);
+                rules.schema(schema).map(|json| format!("{} {json}", literal(before)))
+            }
             Language::Gbnf(source) if source.len() > MAX_GRAMMAR_BYTES => Err(too_large(source.len())),
             Language::Gbnf(source) => gbnf::translate(&source, &mut rules.text),
         });
@@ -100,13 +134,13 @@ impl Shape {
                 .map(|body| rules.add("content", &body)),
         );
 
-        let thinking = chat.map(|(markup, thought)| thinking(markup, thought, !is_gbnf, &mut rules));
+        let thinking = chat.map(|(markup, thought)| thinking(&markup, thought, !is_gbnf, &mut rules));
         rules.add("start", &format!("{} ({})", thinking.unwrap_or_default(), answers.join(" | ")));
         if rules.text.len() > MAX_GRAMMAR_BYTES {
             return Err(invalid(field, too_large(rules.text.len())));
         }
         let compiling_bytes = rules.schemas.compiling_bytes() + rules.text.len() * BYTES_PER_GRAMMAR_BYTE;
-        Ok(Some(Source { field, lark: rules.text, compiling_bytes }))
+        Ok(Some(Source { field, lark: rules.text, not_enforced: rules.not_enforced, compiling_bytes }))
     }
 }
 
@@ -115,58 +149,17 @@ fn too_large(bytes: usize) -> String {
 }
 
 /// What may come before the answer. Thinking that the prompt began must be ended first.
-fn thinking(markup: Markup, thought: Thought, may_begin: bool, rules: &mut Rules) -> String {
-    let [open, close] = markup.think.map(literal);
-    let mut rest = || rules.add("thought[lazy]", &format!("{ANY_TEXT} {close}")) + r" /\n\n?/?";
+fn thinking(markup: &Markup, thought: Thought, may_begin: bool, rules: &mut Rules) -> String {
+    let format = markup.thinking;
+    let [open, close] = [format.open, format.close].map(literal);
+    let after = if markup.has_messages() { literal(format.next_message) } else { r"/\n\n?/?".into() };
+    // A call that ended the thinking would escape its constraint.
+    let without_calls = format!("({ANY_TEXT} & ~({ANY_TEXT} {} {ANY_TEXT}))", literal(markup.calls.opener()));
+    let text = if markup.calls.ends_thinking { &without_calls } else { ANY_TEXT };
+    let mut rest = || format!("{} {after}", rules.add("thought[lazy]", &format!("{text} {close}")));
     match thought {
         Thought::Open => rest(),
         Thought::NotBegun if markup.can_think && may_begin => format!("({open} {})?", rest()),
         _ => String::new(),
-    }
-}
-
-impl Calls {
-    fn write(self, markup: Markup, has_free_text: bool, rules: &mut Rules) -> Result<String, String> {
-        let (format, mut alternatives) = (markup.calls, Vec::new());
-        for (index, (name, mut parameters)) in self.tools.into_iter().enumerate() {
-            parameters["type"] = "object".into();
-            let schema = schema::expression(parameters, &mut rules.schemas)
-                .map_err(|cause| format!("{name}: {cause}"))?;
-            let arguments = rules.add(&format!("arguments_{index}"), &schema);
-            alternatives.push(match format {
-                CallFormat::MistralNamed => format!("{} {arguments}", literal(&format!("{name}[ARGS]"))),
-                _ => {
-                    let head = format!("{{\"name\": \"{name}\", \"{}\": ", format.arguments_key());
-                    format!("{} {arguments} \"}}\"", literal(&head))
-                }
-            });
-        }
-        rules.add("call", &alternatives.join(" | "));
-
-        let calls = |separator: &str| match self.are_many {
-            true => format!("call ({} call)*", literal(separator)),
-            false => "call".into(),
-        };
-        let list = || format!("\"[\" {} \"]\"", calls(", "));
-        // What follows the mark, and whether the mark is the model's habit.
-        let (body, is_marked) = match format {
-            CallFormat::Hermes => {
-                (format!(r#""\n" {} "\n</tool_call>""#, calls("\n</tool_call>\n<tool_call>\n")), true)
-            }
-            CallFormat::MistralList | CallFormat::Granite => (list(), true),
-            CallFormat::MistralNamed => (calls(format.opener()), true),
-            CallFormat::Llama3 => (calls("; "), false),
-            CallFormat::Json => (format!("call | {}", list()), false),
-        };
-        let (body, opener) = (rules.add("calls", &body), literal(format.opener()));
-        if !has_free_text {
-            return Ok(if is_marked { format!("{opener} {body}") } else { body });
-        }
-        // A reader would take any of these starts for a call, or for thinking that a call may follow.
-        let unchecked =
-            format!(r"(/([\[\],;\s]|```json)*\{{/ | /\s*/ {}) {ANY_TEXT}", literal(markup.think[0]));
-        let text = rules.add("TEXT", &format!(r"/(.|\n)+/ & ~({unchecked})"));
-        let lead = rules.add("lead[lazy]", &format!("{text}? {opener}"));
-        Ok(format!("{text} | {lead} {body}{}", if is_marked { String::new() } else { format!(" | {body}") }))
     }
 }

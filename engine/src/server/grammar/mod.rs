@@ -1,5 +1,6 @@
-//! Constrained output, through llguidance. It allocates, so it runs between the engine's steps and hands over masks.
+//! Constrained output, through llguidance. It allocates, so it runs apart from the engine's steps and hands over masks.
 
+mod calls;
 mod constraint;
 mod gbnf;
 mod lark;
@@ -9,13 +10,15 @@ use std::panic::AssertUnwindSafe;
 use std::sync::Arc;
 use std::thread;
 
+pub use calls::Calls;
 pub use constraint::Constraint;
-pub use lark::{Calls, Format, Language, Shape, Source};
+pub use lark::{Format, Language, Shape, Source};
 use llguidance::api::{GrammarInit, ParserLimits, TopLevelGrammar};
 use llguidance::panic_utils::catch_unwind;
 use llguidance::toktrie::{ApproximateTokEnv, TokEnv, TokRxInfo, TokTrie};
 use llguidance::{Logger, Matcher, ParserFactory};
 use plateau_models::{TokenId, Tokenizer};
+pub use schema::Schema;
 
 use super::budget::Lease;
 use super::error::ApiError;

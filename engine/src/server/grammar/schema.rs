@@ -10,6 +10,28 @@ const BYTES_PER_VALUE: usize = 5000;
 const BYTES_PER_PATTERN_BYTE: usize = 2500;
 /// Unbounded white space lets a model that would rather not go on fill its whole answer with it.
 const WHITESPACE: &str = r"\x20|\n[\x20\t]{0,24}";
+/// What JSON Schema has and llguidance lacks.
+const UNENFORCED: [&str; 16] = [
+    "uniqueItems",
+    "contains",
+    "minContains",
+    "maxContains",
+    "propertyNames",
+    "dependencies",
+    "dependentRequired",
+    "dependentSchemas",
+    "not",
+    "if",
+    "then",
+    "else",
+    "unevaluatedItems",
+    "unevaluatedProperties",
+    "$dynamicRef",
+    "$dynamicAnchor",
+];
+/// Those that llguidance enforces. Any other is an annotation.
+const FORMATS: [&str; 10] =
+    ["date-time", "time", "date", "duration", "email", "hostname", "ipv4", "ipv6", "uuid", "uri"];
 const COMBINERS: [&str; 3] = ["$ref", "anyOf", "oneOf"];
 /// llguidance's formats allow the year 0, 29 February in any year, and a 60th second in any minute, all of which
 /// Python's parsers refuse. These patterns say only what is needed to rule those out.
@@ -57,29 +79,98 @@ impl Weight {
     }
 }
 
-/// The schema as an expression of Lark. It is added to `weight`.
-pub(super) fn expression(schema: Value, weight: &mut Weight) -> Result<String, String> {
-    let mut schema = match schema {
-        Value::Bool(true) => json!({}),
-        Value::Object(_) => schema,
-        _ => return Err("a JSON schema is an object".into()),
-    };
-    weight.add(&schema);
-    weight.check()?;
-    let mut is_combined = false;
-    for_each_schema(&mut schema, &mut |part| {
-        // Zod writes this for every record. It says nothing, and llguidance would refuse it.
-        part.retain(|keyword, value| keyword != "propertyNames" || *value != json!({"type": "string"}));
-        let is_intersection =
-            part.contains_key("properties") && COMBINERS.iter().any(|key| part.contains_key(*key));
-        is_combined |= is_intersection || part.contains_key("allOf") || part.contains_key("oneOf");
-    });
-    if !is_combined {
-        for_each_schema(&mut schema, &mut close);
+#[derive(Debug, Clone)]
+pub struct Schema {
+    pub value: Value,
+    /// Whether a keyword that cannot be enforced is a reason to refuse it.
+    pub is_strict: bool,
+}
+
+impl Schema {
+    pub fn lenient(value: Value) -> Self {
+        Self { value, is_strict: false }
     }
-    for_each_schema(&mut schema, &mut narrow_format);
-    schema["x-guidance"] = json!({"whitespace_pattern": WHITESPACE});
-    Ok(format!("%json {schema}"))
+
+    /// The schema as llguidance takes it, and the keywords that were dropped for that. It is added to `weight`.
+    pub(super) fn prepared(self, weight: &mut Weight) -> Result<(Self, Vec<&'static str>), String> {
+        let mut schema = match self.value {
+            Value::Bool(true) => json!({}),
+            object @ Value::Object(_) => object,
+            _ => return Err("a JSON schema is an object".into()),
+        };
+        weight.add(&schema);
+        weight.check()?;
+        let (original, mut is_combined, mut dropped) = (schema.clone(), false, Vec::new());
+        for_each_schema(&mut schema, &mut |part| {
+            list_property_names(part, &original);
+            part.retain(|keyword, value| !says_nothing(keyword, value));
+            dropped.extend(UNENFORCED.into_iter().filter(|keyword| part.shift_remove(*keyword).is_some()));
+            let is_intersection =
+                part.contains_key("properties") && COMBINERS.iter().any(|key| part.contains_key(*key));
+            is_combined |= is_intersection || part.contains_key("allOf") || part.contains_key("oneOf");
+        });
+        // Listing names copies the schema of their values.
+        let mut copies = Weight::default();
+        copies.add(&schema);
+        weight.values = weight.values.max(copies.values);
+        weight.check()?;
+        if !is_combined {
+            for_each_schema(&mut schema, &mut close);
+        }
+        for_each_schema(&mut schema, &mut narrow_format);
+        Ok((Self { value: schema, is_strict: self.is_strict }, dropped))
+    }
+
+    /// A prepared schema as an expression of Lark.
+    pub(super) fn expression(mut self) -> String {
+        self.value["x-guidance"] =
+            json!({"whitespace_pattern": WHITESPACE, "coerce_one_of": !self.is_strict});
+        format!("%json {}", self.value)
+    }
+}
+
+/// Annotations that llguidance would refuse, and keywords at their defaults.
+fn says_nothing(keyword: &str, value: &Value) -> bool {
+    match keyword {
+        "deprecated" | "contentSchema" => true,
+        "uniqueItems" => *value == false,
+        // Zod writes this for every record.
+        "propertyNames" => *value == json!({"type": "string"}),
+        "format" => {
+            value.as_str().is_none_or(|name| !FORMATS.contains(&name) && uuid_version(name).is_none())
+        }
+        _ => false,
+    }
+}
+
+/// Pydantic's `uuid4` and its like.
+fn uuid_version(format: &str) -> Option<u8> {
+    format.strip_prefix("uuid")?.parse().ok().filter(|version| (1..=8).contains(version))
+}
+
+/// Turns `propertyNames` that are a choice, as a dictionary with literal keys has, into optional properties.
+fn list_property_names(schema: &mut Map<String, Value>, root: &Value) {
+    const MAX_COPIED_VALUES: usize = MAX_VALUES / 10;
+    let Some(names) = schema.get("propertyNames").filter(|_| !schema.contains_key("properties")) else {
+        return;
+    };
+    let names =
+        names["$ref"].as_str().and_then(|path| root.pointer(path.strip_prefix('#')?)).unwrap_or(names);
+    let choices =
+        names["enum"].as_array().map(Vec::as_slice).or(names.get("const").map(std::slice::from_ref));
+    let (values, mut weight) =
+        (schema.get("additionalProperties").cloned().unwrap_or(json!({})), Weight::default());
+    weight.add(&values);
+    // Dictionaries in dictionaries would be copied many times over.
+    let is_small = |choices: &&[Value]| {
+        choices.len() * weight.values <= MAX_COPIED_VALUES && !values.to_string().contains("propertyNames")
+    };
+    if let Some(choices) = choices.filter(is_small).filter(|_| !schema.contains_key("patternProperties")) {
+        let properties =
+            choices.iter().filter_map(Value::as_str).map(|name| (name, values.clone())).collect();
+        schema.shift_remove("propertyNames");
+        schema.extend([("properties".into(), properties), ("additionalProperties".into(), false.into())]);
+    }
 }
 
 /// Whoever lists an object's properties seldom wants others, and a function would refuse them. What is left
@@ -98,6 +189,10 @@ fn narrow_format(schema: &mut Map<String, Value>) {
         Some("date") => format!("^{REAL_DAY}"),
         Some("time") => format!("^{REAL_SECOND}"),
         Some("date-time") => format!("^{REAL_DAY}.{REAL_SECOND}"),
+        Some(name) if let Some(version) = uuid_version(name) => {
+            schema.insert("format".into(), "uuid".into());
+            format!("^.{{14}}{version}.{{4}}[89abAB]")
+        }
         _ => return,
     };
     if let Value::Array(all) = schema.entry("allOf").or_insert(json!([])) {

@@ -3,14 +3,15 @@
 use std::sync::Arc;
 
 use plateau_models::TokenId;
-use plateau_models::chat::{Conversation, Ending, Message, Prompt, Tool};
+use plateau_models::chat::{Conversation, Ending, Message, Prompt, Signature};
 use serde_json::{Map, Value, json};
 
 use super::fields::{Fields, Size};
 use super::prompt::{check_bytes, metered, most_counted};
+use super::tools::{ClientTool, Offered, Tools};
 use crate::server::budget::Lease;
 use crate::server::error::ApiError;
-use crate::server::grammar::{Calls, Format, Language};
+use crate::server::grammar::{Calls, Format, Language, Schema};
 use crate::server::setup::{Defaults, Setup};
 
 /// The fields, of any dialect, whose contents reach the template.
@@ -29,65 +30,39 @@ pub enum ToolChoice {
 #[derive(Default)]
 pub struct Chat {
     pub messages: Vec<Message>,
-    /// Each with whether it is strict.
-    pub tools: Vec<(Tool, bool)>,
+    pub tools: Tools,
     pub tool_choice: ToolChoice,
     pub is_one_call_at_most: bool,
     pub variables: Map<String, Value>,
     pub format: Option<Format>,
+    /// The most tokens of thinking.
+    pub thinking_budget: Option<usize>,
 }
 
 /// A chat after its template.
 pub struct Rendered {
     pub prompt: Prompt,
-    pub tool_names: Arc<[String]>,
+    pub signatures: Arc<[Signature]>,
+    pub client_tools: Vec<ClientTool>,
+    /// The types of the tools that the model is not shown.
+    pub left_out_tools: Vec<String>,
+    pub thinking_budget: Option<usize>,
     /// Set if calls are to be constrained.
     pub calls: Option<Calls>,
     pub format: Option<Format>,
 }
 
 impl Chat {
-    /// `function` has OpenAI's `name`, `description` and `strict`, and a schema under `schema_key`.
-    pub fn add_tool(&mut self, function: &mut Value, schema_key: &str) -> Result<(), ApiError> {
-        let is_usable = |name: &&str| {
-            (1..=128).contains(&name.len())
-                && name.chars().all(|c| c.is_alphanumeric() || "_-.:/".contains(c))
-        };
-        let unnamed =
-            || ApiError::field("tools", "must each have a name of up to 128 letters, digits and _-.:/");
-        let name = function["name"].as_str().filter(is_usable).ok_or_else(unnamed)?.to_owned();
-        let parameters = match function[schema_key].take() {
-            Value::Null => json!({"type": "object", "properties": {}}),
-            schema @ Value::Object(_) => schema,
-            _ => {
-                return Err(ApiError::field(
-                    "tools",
-                    format!("must each have a JSON schema as {schema_key}"),
-                ));
-            }
-        };
-        let description = function["description"].as_str().unwrap_or_default().into();
-        self.tools.push((Tool { name, description, parameters }, function["strict"] == true));
-        Ok(())
-    }
-
     pub fn set_thinking(&mut self, is_on: bool) {
         self.variables.append(&mut Defaults::thinking(is_on));
     }
 
-    /// A template that has only a switch for thinking gets that. One that has neither cannot honour an effort.
-    pub fn set_effort(&mut self, field: &'static str, effort: String, setup: &Setup) -> Result<(), ApiError> {
-        let (is_on, template) = (effort != "none", &setup.template);
-        if template.reads("reasoning_effort") && is_on {
+    /// It is a hint. A template that has only a switch for thinking gets that, and one that has neither gets nothing.
+    pub fn set_effort(&mut self, effort: String, setup: &Setup) {
+        self.set_thinking(effort != "none");
+        if setup.template.reads("reasoning_effort") && effort != "none" {
             self.variables.insert("reasoning_effort".into(), effort.into());
-        } else if is_on && !Defaults::thinking(true).keys().any(|name| template.reads(name)) {
-            return Err(ApiError::field(
-                field,
-                "is not supported: this model's chat template has no setting for it",
-            ));
         }
-        self.set_thinking(is_on);
-        Ok(())
     }
 
     pub fn render(mut self, fields: &Fields, setup: &Setup) -> Result<Rendered, ApiError> {
@@ -105,6 +80,13 @@ impl Chat {
         let kept = self.messages.iter().filter(|message| message.role != "assistant");
         check_bytes(kept.map(|message| message.content.trim().len()).sum(), setup)?;
 
+        let system = self.messages.iter_mut().filter(|message| message.role == "system");
+        system.for_each(|message| remove_billing_stamp(&mut message.content));
+        let thinking_budget = self.thinking_budget(fields, setup)?;
+        if thinking_budget == Some(0) {
+            self.set_thinking(false);
+        }
+
         let mut variables = setup.defaults.template_variables.clone();
         variables.append(&mut self.variables);
         variables.extend(fields.get::<Map<_, _>>("chat_template_kwargs", "an object")?.unwrap_or_default());
@@ -118,9 +100,10 @@ impl Chat {
         }
 
         let max_bytes = pay_for_rendering(fields, setup)?;
-        let offered = self.tools.into_iter().filter(|_| self.tool_choice != ToolChoice::None);
-        let tools: Vec<Tool> = offered.map(|(tool, _)| tool).collect();
-        let tool_names = tools.iter().map(|tool| tool.name.clone()).collect();
+        self.tools.offered.retain(|_| self.tool_choice != ToolChoice::None);
+        let signatures = self.tools.signatures().collect();
+        let (client_tools, tools) =
+            self.tools.offered.into_iter().map(|tool| (tool.client, tool.function)).unzip();
         let conversation = Conversation { messages: self.messages, tools, variables, ending };
         let unusable = |cause: String| ApiError::field("messages", format!("cannot be used: {cause}"));
         let prompt = (setup.template.render(conversation, &setup.tokenizer, max_bytes))
@@ -128,7 +111,17 @@ impl Chat {
             .ok_or_else(|| {
                 unusable(format!("the chat template makes more than {max_bytes} bytes of them"))
             })?;
-        Ok(Rendered { prompt, tool_names, calls, format: self.format })
+        let (left_out_tools, format) = (self.tools.left_out, self.format);
+        Ok(Rendered { prompt, signatures, client_tools, left_out_tools, thinking_budget, calls, format })
+    }
+
+    /// llama-server's and vLLM's fields work in every dialect. -1 is no limit.
+    fn thinking_budget(&self, fields: &Fields, setup: &Setup) -> Result<Option<usize>, ApiError> {
+        let names = ["reasoning_budget_tokens", "thinking_budget_tokens", "thinking_token_budget"];
+        let asked =
+            names.into_iter().find_map(|name| fields.whole(name, -1, i64::MAX).transpose()).transpose()?;
+        Ok(asked
+            .map_or(self.thinking_budget.or(setup.defaults.thinking_budget), |tokens| tokens.try_into().ok()))
     }
 
     fn ending(&self, fields: &Fields, setup: &Setup) -> Result<Ending, ApiError> {
@@ -157,15 +150,18 @@ impl Chat {
             ToolChoice::Required | ToolChoice::Named(_) => true,
         };
         let named = if let ToolChoice::Named(name) = &self.tool_choice { Some(name) } else { None };
-        let chosen = || self.tools.iter().filter(|(tool, _)| named.is_none_or(|name| *name == tool.name));
+        let chosen =
+            || self.tools.offered.iter().filter(|tool| named.is_none_or(|name| *name == tool.function.name));
         if is_required && chosen().next().is_none() {
             return Err(ApiError::field("tool_choice", "asks for a tool that is not in tools"));
         }
         let is_constrained = is_required || self.is_one_call_at_most || self.format.is_some();
-        let schema = |(tool, is_strict): &(Tool, bool)| {
-            (tool.name.clone(), if is_required || *is_strict { tool.parameters.clone() } else { json!({}) })
+        let schema = |tool: &Offered| {
+            let (function, is_strict) = (&tool.function, tool.is_strict);
+            let value = if is_required || is_strict { function.parameters.clone() } else { json!({}) };
+            (function.name.clone(), Schema { value, is_strict })
         };
-        Ok(chosen().any(|(_, is_strict)| is_constrained || *is_strict).then(|| Calls {
+        Ok(chosen().any(|tool| is_constrained || tool.is_strict).then(|| Calls {
             tools: chosen().map(schema).collect(),
             is_required,
             are_many: !self.is_one_call_at_most && named.is_none(),
@@ -200,19 +196,51 @@ impl Rendered {
 
 /// Text, or a list of parts that each have text.
 pub fn text_of(content: Value, field: &'static str) -> Result<String, ApiError> {
+    joined(content, field, |_| None)
+}
+
+/// The same for what a tool has returned. A client cannot take back an image there, so refusing one would end the
+/// conversation for good.
+pub fn text_of_result(content: Value, field: &'static str) -> Result<String, ApiError> {
+    joined(content, field, |part| {
+        let kind = if part["type"].as_str()?.contains("image") { "An image" } else { "A file" };
+        Some(format!("[{kind} is left out here, since this model reads only text.]"))
+    })
+}
+
+fn joined(
+    content: Value,
+    field: &'static str,
+    stand_in: fn(&Value) -> Option<String>,
+) -> Result<String, ApiError> {
     let invalid =
         || ApiError::field(field, "must have text as content; images, audio and files are not supported");
+    let text = |mut part: Value| {
+        ["text", "refusal", "tool_name"]
+            .iter()
+            .find_map(|key| take_text(&mut part, key))
+            .or_else(|| stand_in(&part))
+    };
     match content {
         Value::String(text) => Ok(text),
         Value::Array(parts) => {
-            let texts: Option<Vec<&str>> = parts
-                .iter()
-                .map(|part| ["text", "refusal", "tool_name"].iter().find_map(|key| part[key].as_str()))
-                .collect();
-            Ok(texts.ok_or_else(invalid)?.join("\n"))
+            Ok(parts.into_iter().map(text).collect::<Option<Vec<_>>>().ok_or_else(invalid)?.join("\n"))
         }
         _ => Err(invalid()),
     }
+}
+
+/// Claude Code starts its system message with `x-anthropic-billing-header: name=value; …`, whose values change with each
+/// request. It is not meant for the model, and nothing after it would come from the prefix cache.
+fn remove_billing_stamp(text: &mut String) {
+    let Some(mut rest) = text.strip_prefix("x-anthropic-billing-header:") else { return };
+    while let Some((pair, after)) = rest.trim_start_matches(' ').split_once(';')
+        && pair.contains('=')
+        && !pair.contains(char::is_whitespace)
+    {
+        rest = after;
+    }
+    *text = rest.trim_start().into();
 }
 
 /// Templates take a call's arguments as an object, where OpenAI's API has them as JSON text.

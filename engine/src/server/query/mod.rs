@@ -2,21 +2,28 @@
 
 pub mod chat;
 mod fields;
+pub mod infill;
 pub mod prompt;
 mod sampling;
+pub mod tools;
 
+use std::collections::BTreeSet;
 use std::hash::{BuildHasher, RandomState};
 use std::sync::{Arc, LazyLock};
+use std::time::Duration;
 
 use chat::{Chat, Rendered};
 pub use fields::Fields;
 use plateau_models::TokenId;
-use plateau_models::chat::{Markup, Reader, Thought};
+use plateau_models::chat::{Markup, Reader, Signature, Thought};
 use serde_json::Value;
+use tools::ClientTool;
 
 use super::error::ApiError;
-use super::grammar::{Constraint, Format, Language, Shape, Source};
+use super::grammar::{Constraint, Format, Language, Schema, Shape, Source};
+use super::line_limits::LineLimits;
 use super::setup::Setup;
+use super::steering::ThinkingBudget;
 use crate::{Pooling, Request};
 
 /// Prompts times `n`.
@@ -25,6 +32,7 @@ pub const MAX_TOP_LOGPROBS: i64 = 20;
 /// What is kept for a query besides its tokens, and for each of its choices while it is being answered.
 const QUERY_BYTES: usize = 8 << 10;
 const CHOICE_BYTES: usize = 1 << 10;
+const MAX_NAMED_TOOLS: usize = 16;
 
 pub struct Query {
     pub prompts: Vec<Vec<TokenId>>,
@@ -36,11 +44,38 @@ pub struct Query {
     pub logprobs: Option<usize>,
     pub echo: bool,
     /// How a chat's answer is to be read.
-    reading: Option<(Markup, Thought, Arc<[String]>)>,
+    reading: Option<(Arc<Markup>, Thought, Arc<[Signature]>)>,
+    pub client_tools: Vec<ClientTool>,
+    /// The most tokens of thinking, and the tokens that end it.
+    thinking_budget: Option<(usize, Arc<[TokenId]>)>,
+    pub line_limits: LineLimits,
+    /// Whether a stream tells how far its prompt has been read.
+    pub returns_progress: bool,
+    pub omissions: Omissions,
     parts_reasoning: bool,
     /// What the dialect keeps of the body for its reply.
     pub dialect_bytes: usize,
     limit: usize,
+}
+
+/// What a request asked for and does not get. The log and the reply's headers say so.
+#[derive(Debug, Clone, Default)]
+pub struct Omissions {
+    /// The types of tools that the model is not shown.
+    pub tools: BTreeSet<String>,
+    /// The keywords of schemas that the answer may break.
+    pub keywords: BTreeSet<&'static str>,
+}
+
+impl Omissions {
+    /// Each kind that there is any of, by name, with commas between them.
+    pub fn lists(&self) -> impl Iterator<Item = (&'static str, String)> {
+        let tools = Vec::from_iter(self.tools.iter().map(String::as_str)).join(",");
+        let keywords = Vec::from_iter(self.keywords.iter().copied()).join(",");
+        [("tools_left_out", tools), ("not_enforced", keywords)]
+            .into_iter()
+            .filter(|(_, list)| !list.is_empty())
+    }
 }
 
 /// A query that has yet to be checked.
@@ -78,6 +113,12 @@ impl Draft {
         };
         let mut draft = Self::of(common, fields, setup)?;
         draft.query.is_stream = fields.flag("stream")?.unwrap_or(false);
+        draft.query.returns_progress = draft.query.is_stream && fields.flag("return_progress")? == Some(true);
+        let time = fields.whole("t_max_predict_ms", -1, i64::MAX)?.filter(|time| *time > 0);
+        draft.query.line_limits = LineLimits::new(
+            fields.whole("n_indent", 0, i64::MAX)?.unwrap_or(0) as usize,
+            time.map(|time| Duration::from_millis(time as u64)),
+        );
         draft.shape.format = Self::own_format(fields)?;
         Ok(draft)
     }
@@ -86,7 +127,9 @@ impl Draft {
     fn own_format(fields: &Fields) -> Result<Option<Format>, ApiError> {
         match (fields.text("grammar")?, fields.value("json_schema")?) {
             (None, Value::Null) => Ok(None),
-            (None, schema) => Ok(Some(Format { field: "json_schema", language: Language::Schema(schema) })),
+            (None, schema) => {
+                Ok(Some(Format { field: "json_schema", language: Language::Schema(Schema::lenient(schema)) }))
+            }
             (Some(source), Value::Null) => {
                 Ok(Some(Format { field: "grammar", language: Language::Gbnf(source) }))
             }
@@ -109,6 +152,11 @@ impl Draft {
             logprobs: None,
             echo: false,
             reading: None,
+            client_tools: Vec::new(),
+            thinking_budget: None,
+            line_limits: LineLimits::default(),
+            returns_progress: false,
+            omissions: Omissions::default(),
             parts_reasoning: true,
             dialect_bytes: 0,
             limit: setup.limit,
@@ -128,16 +176,20 @@ impl Draft {
         self.set_format(chat.format.take())?;
         let rendered = Chat { format: self.shape.format.take(), ..chat }.render(fields, setup)?;
         self.query.prompts = vec![rendered.tokens(setup, fields.lease)?];
-        let Rendered { prompt, tool_names, calls, format } = rendered;
+        let Rendered { prompt, signatures, client_tools, left_out_tools, thinking_budget, calls, format } =
+            rendered;
         self.query.parts_reasoning =
             fields.text("reasoning_format")?.map_or(setup.defaults.parts_reasoning, |name| name != "none");
-        let sought = |token: &&TokenId| {
-            let is_think =
-                prompt.markup.think.iter().any(|mark| mark.as_bytes() == setup.tokenizer.spelling(**token));
-            is_think || !tool_names.is_empty()
-        };
-        self.query.common.spelled = setup.marks.iter().filter(sought).copied().collect();
-        self.query.reading = Some((prompt.markup, prompt.thought, tool_names));
+        self.query.common.spelled =
+            if signatures.is_empty() { &setup.thinking_marks } else { &setup.marks }.clone();
+        self.query.reading = Some((prompt.markup.clone(), prompt.thought, signatures));
+        self.query.client_tools = client_tools;
+        self.query.omissions.tools =
+            left_out_tools.iter().take(MAX_NAMED_TOOLS).map(|kind| plain_word(kind)).collect();
+        if let Some(tokens) = thinking_budget.filter(|_| prompt.thought != Thought::Over) {
+            self.query.thinking_budget = Some((tokens, setup.end_of_thinking.clone()));
+            self.query.common.mask = Some(vec![u32::MAX; setup.tokenizer.len().div_ceil(32)].into());
+        }
         self.shape = Shape { format, calls, chat: Some((prompt.markup, prompt.thought)) };
         Ok(())
     }
@@ -155,6 +207,7 @@ impl Draft {
             crate::request::check_prompt(prompt, setup.tokenizer.len())?;
         }
         let grammar = shape.into_source()?;
+        query.omissions.keywords.extend(grammar.iter().flat_map(|grammar| &grammar.not_enforced));
         if grammar.is_some() && common.ignore_end {
             return Err(ApiError::field(
                 "ignore_eos",
@@ -172,6 +225,11 @@ impl Draft {
     }
 }
 
+/// As much of a client's word as a header and a line of the log can hold.
+fn plain_word(word: &str) -> String {
+    word.chars().filter(|c| c.is_ascii_alphanumeric() || "_-.".contains(*c)).take(64).collect()
+}
+
 /// Keyed anew in each process, so that no client can aim at another's scope.
 fn secret_hash(value: impl std::hash::Hash) -> u64 {
     static HASHER: LazyLock<RandomState> = LazyLock::new(RandomState::new);
@@ -182,6 +240,13 @@ impl Query {
     /// What a grammar allows must show in the text, so every mark is spelled.
     pub fn constrain(&mut self, constraint: &Constraint, setup: &Setup) {
         (self.common.mask, self.common.spelled) = (Some(constraint.first_mask.clone()), setup.marks.clone());
+        self.omissions.keywords.extend(constraint.has_loose_one_of.then_some("oneOf"));
+    }
+
+    pub(super) fn thinking_budget(&self) -> Option<ThinkingBudget> {
+        let ((tokens, closing), (markup, thought, tools)) =
+            self.thinking_budget.clone().zip(self.reading.clone())?;
+        Some(ThinkingBudget::new(Reader::new(markup, thought, tools), tokens, closing))
     }
 
     pub fn reader(&self) -> Option<Reader> {
@@ -218,17 +283,14 @@ impl Query {
     /// The heap that it holds until it has been answered.
     pub fn bytes(&self) -> usize {
         let tokens: usize = self.prompts.iter().map(Vec::capacity).sum();
-        let names = self
-            .reading
-            .iter()
-            .flat_map(|(_, _, names)| names.iter())
-            .map(|name| name.len() + size_of::<String>());
+        let signatures = self.reading.iter().flat_map(|(_, _, tools)| tools.iter()).map(Signature::bytes);
+        let tools = signatures.chain(self.client_tools.iter().map(ClientTool::bytes));
         QUERY_BYTES
             + self.dialect_bytes
             + tokens * size_of::<TokenId>()
             + self.choices() * CHOICE_BYTES
             + self.common_bytes()
-            + names.sum::<usize>()
+            + tools.sum::<usize>()
     }
 
     /// The heap that the engine holds for a choice while it runs.

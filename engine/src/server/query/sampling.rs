@@ -20,7 +20,6 @@ const UNSUPPORTED: &[(&str, &str)] = &[
     ("guided_grammar", "[]"),
     ("structured_outputs", "[]"),
     ("grammar_lazy", "[false]"),
-    ("suffix", "[]"),
     ("stop_token_ids", "[]"),
     ("allowed_token_ids", "[]"),
     ("bad_words", "[]"),
@@ -41,19 +40,17 @@ const UNSUPPORTED: &[(&str, &str)] = &[
     ("dry_multiplier", "[0]"),
     ("xtc_probability", "[0]"),
     ("dynatemp_range", "[0]"),
-    ("n_indent", "[0]"),
-    ("t_max_predict_ms", "[-1, 0]"),
 ];
 
 pub(super) fn read(fields: &Fields, setup: &Setup) -> Result<Sampling, ApiError> {
     fields.refuse(UNSUPPORTED)?;
     let order: Vec<&str> = fields.get("samplers", "a list of names")?.unwrap_or(SAMPLERS.into());
-    if !order.into_iter().filter(|name| SAMPLERS.contains(name)).eq(SAMPLERS) {
-        return Err(ApiError::field("samplers", format!("must have {}, in that order", SAMPLERS.join(", "))));
+    if !order.iter().filter_map(|name| SAMPLERS.iter().position(|known| known == name)).is_sorted() {
+        return Err(ApiError::field("samplers", format!("must be in the order {}", SAMPLERS.join(", "))));
     }
     let usual = &setup.defaults.sampling;
     let window = |count| usize::try_from(count).unwrap_or(usize::MAX);
-    Ok(Sampling {
+    let mut sampling = Sampling {
         temperature: fields.number("temperature")?.unwrap_or(usual.temperature),
         top_k: fields.whole("top_k", -1, i64::MAX)?.map_or(usual.top_k, |count| count.max(0) as usize),
         top_p: fields.number("top_p")?.unwrap_or(usual.top_p),
@@ -65,7 +62,20 @@ pub(super) fn read(fields: &Fields, setup: &Setup) -> Result<Sampling, ApiError>
         presence_penalty: fields.number("presence_penalty")?.unwrap_or(usual.presence_penalty),
         logit_bias: logit_bias(fields, setup)?,
         seed: seed(fields, setup)?.unwrap_or_else(|| fastrand::u64(..)),
-    })
+    };
+    for left_out in SAMPLERS.into_iter().filter(|name| !order.contains(name)) {
+        match left_out {
+            "penalties" => {
+                (sampling.repeat_penalty, sampling.frequency_penalty, sampling.presence_penalty) =
+                    (1.0, 0.0, 0.0)
+            }
+            "top_k" => sampling.top_k = 0,
+            "top_p" => sampling.top_p = 1.0,
+            "min_p" => sampling.min_p = 0.0,
+            _ => sampling.temperature = 1.0,
+        }
+    }
+    Ok(sampling)
 }
 
 /// Not every seed survives as a float. llama-server's "random" is -1, signed or not.

@@ -13,6 +13,7 @@ mod holders;
 mod hunts;
 mod plan;
 mod reports;
+mod run;
 mod sensitivity;
 mod serve;
 mod services;

@@ -3,15 +3,6 @@ use serde_json::json;
 use crate::support::{Folder, Run, TINY, plateau};
 
 #[test]
-fn a_seed_fixes_what_run_samples() {
-    let answer = |seed: u32| {
-        plateau(&format!("run {TINY} --prompt hello -n 20 --temperature 1 --seed {seed}")).exits(0)
-    };
-    assert_eq!(answer(1), answer(1));
-    assert_ne!(answer(1), answer(2));
-}
-
-#[test]
 fn bench_profiles_traces_and_times_the_gaps_of_a_decoding_sequence() {
     let folder = Folder::new();
     let mut command = plateau(&format!(

@@ -13,7 +13,7 @@ use std::process::ExitCode;
 
 use anyhow::Result;
 use clap::{Args, Parser, Subcommand};
-use plateau_models::{OutputFile, Source, Specials, Tokenizer, read_text};
+use plateau_models::{OutputFile, Source, Specials, read_text};
 use shared::{ModelArg, exit_code, write_json};
 
 /// A continuous-batching Llama engine whose memory is fixed once it has started.
@@ -26,7 +26,7 @@ struct Cli {
 
 #[derive(Subcommand)]
 enum Command {
-    Run(run::Run),
+    Run(Box<run::Run>),
     Serve(Box<serve::Serve>),
     Bench(bench::Bench),
     Score(score::Score),
@@ -54,7 +54,7 @@ impl Tokenize {
     fn run(self) -> Result<()> {
         let text = read_text(&self.file)?;
         let specials = if self.no_parse_special { Specials::AsText } else { Specials::Parse };
-        let tokens = Tokenizer::open(&self.model.model.fetch()?)?.encode(&text, !self.no_bos, specials);
+        let tokens = self.model.model.tokenizer()?.encode(&text, !self.no_bos, specials);
         write_json(&OutputFile::check("-".as_ref(), &[])?, &tokens)
     }
 }

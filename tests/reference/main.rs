@@ -2,6 +2,7 @@
 //! programs, so they run only with `--ignored`; `.ci/run` sets them up. See docs/development.md.
 
 mod accuracy;
+mod agents;
 mod cases;
 mod checkpoints;
 mod clients;

@@ -54,7 +54,7 @@ class Relay(http.server.BaseHTTPRequestHandler):
         if reply.status != 200:
             seen["refusals"].append(f"{self.path}: {text}")
         elif has_tools:
-            count = lambda name: int(re.findall(rf'"(?:{name})":(\d+)', text)[-1])  # noqa: E731
+            count = lambda name: int(re.findall(rf'"(?:{name})":(\d+)', text)[-1])
             seen["requests"].append(
                 {"prompt": count("input_tokens|prompt_tokens"), "cached": count("cached_tokens")}
             )
@@ -105,6 +105,7 @@ with tempfile.TemporaryDirectory(dir=Path.cwd(), ignore_cleanup_errors=True) as 
             stdout=subprocess.PIPE,
             text=True,
             timeout=300,
+            check=False,
         )
         seen["turns_finished"] += ran.returncode == 0 and LAST_WORDS in ran.stdout
 print(json.dumps(seen))

@@ -172,8 +172,18 @@ fn place_leftovers<'a>(
     let is_notable = is_large || !is_early && case.bytes > context.tolerance.blocks.max(NOTABLE_BYTES);
     let start_up =
         |rule| Place { stack: Some(site.stack).filter(|_| is_large), ..Place::new(Kind::StartUp, rule) };
+    // A ring of the user's holds a few blocks of the many that it has had, and may have been full by the first reading.
+    let is_a_ring = stacks.is_of_own_line(site.stack)
+        && case.blocks > READINGS_IN_FLIGHT as u64
+        && case.level >= LARGE_BLOCK as u64
+        && site.cohorts.iter().any(|cohort| cohort.died.is_some_and(|died| (died as usize) < timeline.end));
     let (rule, direction, cause) = match bound {
         _ if stacks.is_of_an_import(site.stack) => return (start_up(Rule::Import), None),
+        _ if is_a_ring && (gains.is_empty() || is_early && !is_a_loop) => {
+            case.bytes = case.level;
+            let ring = case.ruled(Rule::Plateau, Direction::Level, Some(Cause::BoundedCache));
+            return (Place::new(Kind::Bounded, Rule::Plateau), Some(ring));
+        }
         _ if gains.is_empty() => return (Place::new(Kind::Bounded, Rule::Plateau), None),
         _ if is_early && !is_a_loop => return (start_up(Rule::BeforeTheWork), None),
         _ if is_lost && is_a_loop && is_notable => {

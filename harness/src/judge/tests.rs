@@ -299,6 +299,12 @@ fn recordings_of_real_programs_get_their_known_answers() {
         ("LlamaRAMCache", include_str!("recordings/ram-cache.json"), Verdict::Clean, &[BoundedCache]),
         ("Node.js", include_str!("recordings/sessions.json"), Verdict::Leak, &[MappingLeak]),
         ("a sawtooth", include_str!("recordings/sawtooth.json"), Verdict::Leak, &[Leak]),
+        (
+            "a ring in a last phase",
+            include_str!("recordings/late-ring.json"),
+            Verdict::Clean,
+            &[BoundedCache, Cause::Kept],
+        ),
         // These three ran on an H100. The driver makes most of the first two's allocations in their first call.
         ("cudaMallocAsync, freed", include_str!("recordings/cuda-pool.json"), Verdict::Clean, &[]),
         ("cudaMallocPitch, kept", include_str!("recordings/cuda-kept.json"), Verdict::Leak, &[GpuLeak]),

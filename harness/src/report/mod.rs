@@ -4,6 +4,7 @@ pub(crate) mod accept;
 mod account;
 mod advice;
 mod balance;
+mod balance_summary;
 mod chart;
 mod describe;
 mod facts;

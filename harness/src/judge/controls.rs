@@ -6,7 +6,7 @@ use super::cause::{Cause, Rule};
 use super::trend::{self, Direction};
 use super::window::{Window, Windows};
 use crate::evidence::{Evidence, Experiment, Quantity, Site, Stacks, Trial, Unit};
-use crate::thresholds::{LONGEST_WAITS, MANY_STEPS, RATE_IN_CONTROL, WARM_UP};
+use crate::thresholds::{DWARFED, LONGEST_WAITS, MANY_STEPS, RATE_IN_CONTROL, WARM_UP};
 
 /// The same line or gauge in each process of a control.
 fn counterparts<'a>(
@@ -15,7 +15,9 @@ fn counterparts<'a>(
     stacks: &Stacks,
 ) -> Vec<(Window, Option<Candidate<'a>>)> {
     let place = |stack| (stacks.line(stack), stacks.allocator(stack));
-    let places = std::collections::BTreeSet::from_iter(case.shares.iter().map(|share| place(share.stack)));
+    // A container's table grows by doubling, which would hide the steady rise of its entries in a short control.
+    let main_shares = case.shares.iter().filter(|share| share.bytes * DWARFED >= case.shares[0].bytes);
+    let places = std::collections::BTreeSet::from_iter(main_shares.map(|share| place(share.stack)));
     let counterpart = |record: &'a crate::evidence::Record| {
         let windows = Windows::of_marks(record)?;
         let candidate = match case.source {

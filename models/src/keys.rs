@@ -63,6 +63,17 @@ impl Keys<'_> {
         Ok((factor, (!is_plain).then_some(stretch)))
     }
 
+    /// It says which layers rotate their heads. Only the family's own pattern is supported.
+    fn check_rope_pattern(&self, family: &Family) -> Result<()> {
+        let key = format!("{}.attention.rope_pattern", self.1);
+        let is_usual =
+            |(layer, rotates): (usize, bool)| rotates != layer.is_multiple_of(family.unrotated_every);
+        match (1..).zip(self.0.flags(&key)?.unwrap_or_default()).all(is_usual) {
+            true => Ok(()),
+            false => Err(unsupported!("{key} has other layers without rotation than this architecture has")),
+        }
+    }
+
     fn window(&self, family: &Family) -> Result<Option<Window>> {
         let Some(tokens) = self.count("attention.sliding_window")? else { return Ok(None) };
         let rope_base = self.float("rope.freq_base_swa")?.or(self.float("rope.local.freq_base")?);
@@ -123,6 +134,7 @@ impl Config {
             return Err(unsupported!("a Granite model with no rotary embedding is not supported"));
         }
         crate::unknown_keys::refuse(&file.metadata, family.architecture)?;
+        keys.check_rope_pattern(family)?;
         let rows = |name: &str| file.tensors.get(&format!("blk.0.{name}")).map(|tensor| tensor.rows);
         let count = keys.count("expert_count")?.filter(|count| *count > 0);
         let (rope_scale, stretch) = keys.stretch(plain.context)?;

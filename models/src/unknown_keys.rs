@@ -5,7 +5,8 @@ use crate::error::{Result, unsupported};
 use crate::gguf::{Metadata, Value};
 
 /// The keys, after the architecture's name, that [`crate::keys`] reads.
-const READ: [&str; 39] = [
+const READ: [&str; 40] = [
+    "attention.rope_pattern",
     "attention.head_count",
     "attention.head_count_kv",
     "attention.key_length",

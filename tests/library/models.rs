@@ -153,9 +153,11 @@ fn a_key_that_may_change_the_arithmetic_is_read_or_refused() {
     let with_factor = [&yarn[..], &[("llama.rope.scaling.yarn_attn_factor", float(0.878))]].concat();
     assert_eq!(open(&tiny(), &with_factor).unwrap().stretch, open(&tiny(), &yarn).unwrap().stretch);
 
-    for (key, value) in
-        [("llama.attention.clamp_kqv", float(8.0)), ("llama.attention.causal", Some(Value::Bool(false)))]
-    {
+    for (key, value) in [
+        ("llama.attention.clamp_kqv", float(8.0)),
+        ("llama.attention.causal", Some(Value::Bool(false))),
+        ("llama.attention.rope_pattern", Some(Value::Array(vec![Value::Bool(false); 2]))),
+    ] {
         assert!(open(&tiny(), &[(key, value)]).unwrap_err().contains(key));
     }
     let harmless = [

@@ -125,7 +125,7 @@ class Client(unittest.TestCase):
 
     def test_errors(self):
         with self.assertRaises(openai.BadRequestError) as caught:
-            chat(tools=[{"type": "custom", "custom": {"name": "f"}}])
+            chat(tools=[{"type": "function", "function": {"name": "no spaces"}}])
         self.assertEqual(caught.exception.param, "tools")
         with self.assertRaises(openai.BadRequestError) as caught:
             complete(prompt="word " * 9000, stream=True)

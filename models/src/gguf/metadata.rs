@@ -74,6 +74,11 @@ impl Metadata {
         self.read(key, "a string", as_text)
     }
 
+    pub fn flags(&self, key: &str) -> Result<Option<Vec<bool>>> {
+        let flag = |value: &Value| value.to_bool().ok().or(as_count(value).map(|count| count > 0));
+        self.read(key, "an array of flags", as_list(flag))
+    }
+
     pub fn counts(&self, key: &str) -> Result<Option<Vec<usize>>> {
         self.read(key, "an array of whole numbers", as_list(as_count))
     }

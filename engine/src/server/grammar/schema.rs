@@ -189,11 +189,11 @@ fn narrow_format(schema: &mut Map<String, Value>) {
         Some("date") => format!("^{REAL_DAY}"),
         Some("time") => format!("^{REAL_SECOND}"),
         Some("date-time") => format!("^{REAL_DAY}.{REAL_SECOND}"),
-        Some(name) if let Some(version) = uuid_version(name) => {
+        other => {
+            let Some(version) = other.and_then(uuid_version) else { return };
             schema.insert("format".into(), "uuid".into());
             format!("^.{{14}}{version}.{{4}}[89abAB]")
         }
-        _ => return,
     };
     if let Value::Array(all) = schema.entry("allOf").or_insert(json!([])) {
         all.push(json!({"pattern": pattern}));

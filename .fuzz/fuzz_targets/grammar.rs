@@ -3,7 +3,7 @@
 
 mod server;
 
-use plateau_engine::server::dialects::llama;
+use plateau_server::dialects::llama;
 
 libfuzzer_sys::fuzz_target!(|grammar: &str| {
     server::serve(llama::read, serde_json::json!({"prompt": "a", "grammar": grammar}).to_string().as_bytes());

@@ -3,9 +3,9 @@
 
 mod server;
 
-use plateau_engine::server::budget::Budget;
-use plateau_engine::server::dialects::{ENDPOINTS, tokens};
-use plateau_engine::server::query::Fields;
+use plateau_server::budget::Budget;
+use plateau_server::dialects::{ENDPOINTS, tokens};
+use plateau_server::query::Fields;
 
 libfuzzer_sys::fuzz_target!(|body: &[u8]| {
     ENDPOINTS.into_iter().for_each(|(_, read)| server::serve(read, body));

@@ -2,11 +2,11 @@
 
 use std::sync::{Arc, LazyLock, Mutex};
 
-use plateau_engine::server::answer::{Answer, End, News, Output, Update};
-use plateau_engine::server::budget::Budget;
-use plateau_engine::server::dialects::Reading;
-use plateau_engine::server::query::Fields;
-use plateau_engine::server::{Heap, Loaded, Setup};
+use plateau_server::answer::{Answer, End, News, Output, Update};
+use plateau_server::budget::Budget;
+use plateau_server::dialects::Reading;
+use plateau_server::query::Fields;
+use plateau_server::{Heap, Loaded, Setup};
 use plateau_engine::{Engine, Finish, Options, Pooling};
 use plateau_models::{Model, synthetic};
 

@@ -24,8 +24,6 @@
 mod batch;
 mod benchmark;
 mod blocks;
-#[cfg(feature = "cli")]
-pub mod cli;
 mod cost;
 mod cuda;
 mod device;
@@ -48,8 +46,6 @@ mod scaling;
 mod scheduler;
 mod scratch;
 mod sequence;
-#[cfg(feature = "server")]
-pub mod server;
 mod step;
 mod text;
 mod threads;
@@ -70,8 +66,11 @@ pub use options::Options;
 pub use plateau_limits::{Available, peak_rss};
 pub use pooling::Pooling;
 pub use profile::{Op, Span};
-pub use request::{Event, Finish, MAX_STOP_BYTES, MAX_STOP_STRINGS, Request, RequestId, check_context};
+pub use request::{
+    Event, Finish, MAX_STOP_BYTES, MAX_STOP_STRINGS, Request, RequestId, check_context, check_prompt,
+};
 pub use runner::Stage;
 pub use sampler::Sampling;
 pub use scaling::{Scaling, Share};
+pub use scheduler::OVERTAKEN;
 pub use step::Step;

@@ -76,7 +76,7 @@ impl Options {
     }
 
     /// A draft model, unless no guesses are wanted.
-    pub(crate) fn use_of<T>(&self, draft: Option<T>) -> Option<T> {
+    pub fn use_of<T>(&self, draft: Option<T>) -> Option<T> {
         draft.filter(|_| self.draft_max > 0)
     }
 

@@ -53,7 +53,8 @@ impl Request {
         }
     }
 
-    pub(crate) fn check(&self, vocab: usize) -> Result<()> {
+    /// What [`Engine::submit`](crate::Engine::submit) checks besides the lengths, for a vocabulary of `vocab` tokens.
+    pub fn check(&self, vocab: usize) -> Result<()> {
         let refuse = |field, problem: String| Err(Error::Request { field, problem });
         check_prompt(&self.prompt, vocab)?;
         if self.max_tokens == 0 {
@@ -72,7 +73,8 @@ impl Request {
     }
 }
 
-pub(crate) fn check_prompt(prompt: &[TokenId], vocab: usize) -> Result<()> {
+/// Checks that a prompt has tokens, and only those of the vocabulary.
+pub fn check_prompt(prompt: &[TokenId], vocab: usize) -> Result<()> {
     let problem = match prompt.iter().find(|token| token.index() >= vocab) {
         Some(token) => format!("has the token {}, but the vocabulary has {vocab}", token.0),
         None if prompt.is_empty() => "has no tokens".into(),

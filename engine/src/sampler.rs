@@ -49,7 +49,8 @@ impl Default for Sampling {
 }
 
 impl Sampling {
-    pub(crate) fn check(&self, vocab: usize) -> Result<()> {
+    /// Refuses settings that are out of range, for a vocabulary of `vocab` tokens.
+    pub fn check(&self, vocab: usize) -> Result<()> {
         for (field, value, range) in [
             ("temperature", self.temperature, 0.0..=100.0),
             ("top_p", self.top_p, 0.0..=1.0),

@@ -14,7 +14,7 @@ use crate::pooling::HiddenState;
 use crate::sequence::{Pools, Room, Sequence};
 
 /// How many requests that lack blocks can be overtaken. Trying each costs a walk of its cached prefix.
-pub(crate) const OVERTAKEN: usize = 16;
+pub const OVERTAKEN: usize = 16;
 
 pub(crate) struct Scheduler {
     /// The first `running` hold blocks, in the order they started. A list, since a vector would keep the

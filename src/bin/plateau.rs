@@ -1,4 +1,4 @@
-use plateau_engine::server::Heap;
+use plateau_server::Heap;
 use tikv_jemalloc_ctl::{epoch, raw, stats, thread};
 
 #[global_allocator]
@@ -36,5 +36,5 @@ fn return_freed_pages() {
 }
 
 fn main() -> std::process::ExitCode {
-    plateau_engine::cli::main(Heap { figures, thread_balance, return_freed_pages })
+    plateau_cli::main(Heap { figures, thread_balance, return_freed_pages })
 }

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use clap::{ArgGroup, Args};
-use plateau_engine::cli::shared::{output, report};
+use plateau_cli::shared::{output, report};
 use serde::Serialize;
 
 use super::watch::Watched;

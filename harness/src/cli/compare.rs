@@ -6,7 +6,7 @@ use std::process::ExitCode;
 use anyhow::{Result, anyhow};
 use clap::Args;
 use clap::builder::NonEmptyStringValueParser;
-use plateau_engine::cli::shared::report;
+use plateau_cli::shared::report;
 use plateau_models::read_text;
 
 use crate::compare::{Outcome, Stored, Tolerances, compare};

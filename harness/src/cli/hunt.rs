@@ -5,7 +5,7 @@ use std::process::ExitCode;
 
 use anyhow::{Result, anyhow, ensure};
 use clap::{Args, ValueEnum};
-use plateau_engine::cli::shared::{EngineArgs, ModelArg, positive};
+use plateau_cli::shared::{EngineArgs, ModelArg, positive};
 use plateau_engine::{BLOCK_TOKENS, Device, Options, check_context};
 use plateau_models::{Specials, Tokenizer, sha256};
 

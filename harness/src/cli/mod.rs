@@ -15,7 +15,7 @@ mod watch;
 use std::process::ExitCode;
 
 use clap::{Parser, Subcommand};
-use plateau_engine::cli::shared::exit_code;
+use plateau_cli::shared::exit_code;
 
 /// Drives parallel decode loops, reads jemalloc after every call, and names the cause of any growth.
 #[derive(Parser)]

@@ -6,7 +6,7 @@ use std::process::ExitCode;
 
 use anyhow::{Result, ensure};
 use clap::Args;
-use plateau_engine::cli::shared::{output, write_json};
+use plateau_cli::shared::{output, write_json};
 use plateau_models::OutputFile;
 
 use super::command::command_line;

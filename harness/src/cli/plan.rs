@@ -5,7 +5,7 @@ use std::process::ExitCode;
 
 use anyhow::{Context, Result};
 use clap::Args;
-use plateau_engine::cli::shared::{BenchmarkArgs, DraftArg, ModelArg, TuningArgs, output, report};
+use plateau_cli::shared::{BenchmarkArgs, DraftArg, ModelArg, TuningArgs, output, report};
 use plateau_engine::{
     self as engine, Available, Benchmark, Footprint, KvType, Options, Peaks, REQUEST_MEMORY,
 };

@@ -5,7 +5,7 @@ use std::process::ExitCode;
 
 use anyhow::{Result, anyhow, ensure};
 use clap::Args;
-use plateau_engine::cli::shared::{EngineArgs, ModelArg, output, positive, report};
+use plateau_cli::shared::{EngineArgs, ModelArg, output, positive, report};
 use plateau_engine::{Device, Options};
 use serde::Serialize;
 

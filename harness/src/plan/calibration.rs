@@ -7,7 +7,7 @@ use std::io::{BufWriter, Write};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
-use plateau_engine::cli::shared::write_json;
+use plateau_cli::shared::write_json;
 use plateau_engine::{Benchmark, Cost, CostModel, Op, Options, Peaks, Step, StepShape};
 use plateau_models::{Blueprint, Config, DType, Model, OutputFile, cache_folder, synthetic};
 use serde::{Deserialize, Serialize};

@@ -2,10 +2,10 @@ use std::io::{self, Read};
 use std::net::TcpListener;
 use std::sync::mpsc;
 
-use plateau_engine::server::{self, Heap, Loaded};
 use plateau_engine::{Engine, Options, Pooling};
 use plateau_models::gguf::{self, Metadata};
 use plateau_models::{ChatTemplate, Model};
+use plateau_server::{self as server, Heap, Loaded};
 use serde_json::{Value, json};
 
 use super::{serve, serve_agent, serve_changed};

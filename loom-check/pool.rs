@@ -17,7 +17,7 @@ mod sync {
 
 use loom::cell::UnsafeCell;
 use loom::sync::Arc;
-use protocol::Board;
+use protocol::WorkQueues;
 
 /// loom fails an access that is not ordered after the last.
 struct Counts([UnsafeCell<usize>; 3]);
@@ -41,18 +41,18 @@ fn each_task_runs_once_with_its_own_job_and_its_writes_reach_the_caller() {
         let mut model = loom::model::Builder::new();
         (model.preemption_bound, model.max_branches) = (Some(preemptions), 10_000);
         model.check(move || {
-            let (board, counts) = (Arc::new(Board::new(threads)), Counts(Default::default()));
+            let (queues, counts) = (Arc::new(WorkQueues::new(threads)), Counts(Default::default()));
             let workers = Vec::from_iter((1..threads).map(|thread| {
-                let board = board.clone();
-                loom::thread::spawn(move || board.serve(thread))
+                let queues = queues.clone();
+                loom::thread::spawn(move || queues.serve(thread))
             }));
             let wake = || workers.iter().for_each(|worker| worker.thread().unpark());
             for (tasks, amount, expected) in [(3, 1, [1, 1, 1]), (2, 10, [11, 11, 1])] {
                 // SAFETY: only this thread calls it.
-                unsafe { board.run(tasks, &|task, _| _ = counts.add(task, amount), wake) };
+                unsafe { queues.run(tasks, &|task, _| _ = counts.add(task, amount), wake) };
                 assert_eq!([0, 1, 2].map(|task| counts.add(task, 0)), expected);
             }
-            board.close();
+            queues.close();
             wake();
             workers.into_iter().for_each(|worker| worker.join().unwrap());
         });

@@ -2,7 +2,7 @@
 
 use std::sync::{Arc, LazyLock, Mutex};
 
-use plateau_server::answer::{Answer, End, News, Output, Update};
+use plateau_server::answer::{Answer, End, TokenEvent, Output, Update};
 use plateau_server::budget::Budget;
 use plateau_server::dialects::Reading;
 use plateau_server::query::Fields;
@@ -45,9 +45,9 @@ pub fn serve(read: Reading, body: &[u8]) {
         let answer =
             answer.insert(Answer::new(String::new(), Arc::new(query), setup.clone(), lease.clone()).ok()?);
         let ((token, text), end) = (first?, Some(End { finish: Finish::Length, stop_index: None }));
-        let news = News::Generated { token, text, logprobs: None, end };
+        let token_event = TokenEvent::Generated { token, text, logprobs: None, end };
         let (update, mut out) = (
-            Update { choice: 0, news, cached_tokens: 0, times: Default::default() },
+            Update { choice: 0, token_event, cached_tokens: 0, times: Default::default() },
             Output::new(lease.clone()),
         );
         lease.spend(update.bytes()).ok()?;

@@ -15,7 +15,7 @@ use crate::sampler::Sampler;
 use crate::scheduler::Scheduler;
 use crate::sequence::Sequence;
 use crate::step::Outputs;
-use crate::threads::{Rehearsal, ThreadPool};
+use crate::threads::{ScalingSimulation, ThreadPool};
 use crate::{
     Error, Footprint, Options, Region, Request, RequestId, Result, Stage, Step, StepShape, check_context,
 };
@@ -240,7 +240,7 @@ impl Engine {
         self.context.min(self.pool_tokens())
     }
 
-    /// Takes a free block out of the pool for the rest of the engine's life, to rehearse running short.
+    /// Takes a free block out of the pool for the rest of the engine's life, to simulate a shortage.
     /// A request that needs more than is left waits until it is cancelled. False if no block is free.
     pub fn withhold_block(&mut self) -> bool {
         self.scheduler.pools.main.allocate().is_some()
@@ -255,8 +255,8 @@ impl Engine {
         &self.tokenizer
     }
 
-    pub(crate) fn rehearsal(&mut self) -> &mut Option<Rehearsal> {
-        &mut self.kernels.pool.rehearsal
+    pub(crate) fn simulation(&mut self) -> &mut Option<ScalingSimulation> {
+        &mut self.kernels.pool.simulation
     }
 
     fn pool_tokens(&self) -> usize {

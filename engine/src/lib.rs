@@ -28,11 +28,11 @@ mod cost;
 mod cuda;
 mod device;
 mod draft;
+mod draft_tokens;
 mod engine;
 mod error;
 mod footprint;
 mod forward;
-mod guesses;
 #[allow(clippy::needless_range_loop, reason = "tiles index several arrays of registers by constant bounds")]
 mod kernels;
 mod memory;

@@ -13,7 +13,7 @@ const MAX_BATCH_TOKENS: usize = 1 << 16;
 const MAX_THREADS: usize = 1 << 10;
 /// A prompt is scored this many tokens at a time, if the engine has no more rows of logits anyway.
 const MIN_OUTPUTS: usize = 12;
-pub(crate) const WIDEST_REHEARSAL: usize = 64;
+pub(crate) const MAX_SIMULATED_THREADS: usize = 64;
 pub(crate) const MAX_DRAFT: usize = 255;
 
 #[derive(Debug, Clone)]
@@ -141,7 +141,7 @@ impl Capacity {
             longest: config.context.min(blocks * BLOCK_TOKENS),
             vocab: config.vocab,
             threads: options.threads,
-            width: if options.profile { options.threads.max(WIDEST_REHEARSAL) } else { options.threads },
+            width: if options.profile { options.threads.max(MAX_SIMULATED_THREADS) } else { options.threads },
         })
     }
 }

@@ -8,8 +8,8 @@ use std::time::Duration;
 
 use plateau_models::Model;
 
-use crate::options::WIDEST_REHEARSAL;
-use crate::threads::{JobTimes, Rehearsal};
+use crate::options::MAX_SIMULATED_THREADS;
+use crate::threads::{JobTimes, ScalingSimulation};
 use crate::{Benchmark, Engine, Op, Options, Result, Span};
 
 /// What it is taken to cost to start a job on many cores and to see it end.
@@ -41,23 +41,23 @@ impl Benchmark {
         let mut engine = Engine::new(&model, &options)?;
         drop(model);
         let (all, rows) = (self.parallel * self.prompt_len, options.batch_tokens.max(self.parallel));
-        let rehearse = |threads| {
+        let simulate = |threads| {
             self.submit(&mut engine)?;
             let mut done = 0;
             let phases = [all.saturating_sub(rows) / 2, all].map(|start| {
                 while done < start {
                     done += engine.step().prefill_tokens;
                 }
-                *engine.rehearsal() = Some(Rehearsal::new(threads));
+                *engine.simulation() = Some(ScalingSimulation::new(threads));
                 let step = engine.step();
                 done += step.prefill_tokens;
                 let spans = step.spans.to_vec();
-                Scaling::new(threads, &spans, &engine.rehearsal().take().expect("it was set").jobs)
+                Scaling::new(threads, &spans, &engine.simulation().take().expect("it was set").jobs)
             });
             Vec::from_iter(engine.running()).into_iter().for_each(|request| _ = engine.cancel(request));
             Ok(phases)
         };
-        [16, WIDEST_REHEARSAL].into_iter().map(rehearse).collect()
+        [16, MAX_SIMULATED_THREADS].into_iter().map(simulate).collect()
     }
 }
 

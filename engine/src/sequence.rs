@@ -5,7 +5,7 @@ use plateau_models::TokenId;
 
 use crate::batch::{Batch, Output};
 use crate::blocks::{BLOCK_TOKENS, BlockId, BlockPool, Prefix};
-use crate::guesses::Guesses;
+use crate::draft_tokens::DraftTokens;
 use crate::kernels::Rows;
 use crate::sampler::Sampler;
 use crate::text::TextStream;
@@ -46,7 +46,7 @@ pub(crate) struct Sequence {
     pub next_output: usize,
     /// Its first row of logits in the current step.
     pub first_row: usize,
-    pub draft: Guesses,
+    pub draft: DraftTokens,
     pub cached_tokens: usize,
     pub finished: bool,
     /// It gets no rows while it waits for its next mask.
@@ -88,7 +88,7 @@ impl Sequence {
             scheduled: 0,
             next_output: if wants_all { 0 } else { prompt_len - 1 },
             first_row: 0,
-            draft: Guesses::default(),
+            draft: DraftTokens::default(),
             cached_tokens: 0,
             finished: false,
             is_paused: false,

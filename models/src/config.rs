@@ -25,7 +25,7 @@ pub struct Config {
     pub rope_scale: f32,
     /// Whether the output head is the embedding matrix.
     pub tied: bool,
-    pub stretch: Option<Stretch>,
+    pub stretch: Option<RopeScaling>,
     pub window: Option<Window>,
     pub experts: Option<Experts>,
     /// Whether queries, keys and values have biases.
@@ -37,7 +37,7 @@ pub struct Config {
 
 /// How a model was made to reach beyond the context that it first had.
 #[derive(Debug, Clone, Copy, PartialEq)]
-pub struct Stretch {
+pub struct RopeScaling {
     pub first_context: usize,
     /// What rotated queries and keys are multiplied by.
     pub gain: f32,

@@ -1,6 +1,6 @@
 //! A decoder's hyperparameters as the keys of a GGUF file.
 
-use crate::config::{Config, Experts, Scales, Stretch, Window, Yarn};
+use crate::config::{Config, Experts, RopeScaling, Scales, Window, Yarn};
 use crate::error::{Result, invalid, unsupported};
 use crate::family::Family;
 use crate::gguf::{Gguf, Metadata, Value};
@@ -32,7 +32,7 @@ impl Keys<'_> {
     }
 
     /// The factor, and all else about it.
-    fn stretch(&self, context: usize) -> Result<(f32, Option<Stretch>)> {
+    fn stretch(&self, context: usize) -> Result<(f32, Option<RopeScaling>)> {
         let kind = self.0.text(&format!("{}.rope.scaling.type", self.1))?.unwrap_or("linear");
         if !["none", "linear", "yarn", "longrope"].contains(&kind) {
             return Err(unsupported!(
@@ -53,13 +53,14 @@ impl Keys<'_> {
         // `yarn_attn_factor` is not read, as in llama.cpp: its converter puts either the whole gain or a factor there.
         let gain = if kind == "yarn" { usual_gain } else { 1.0 };
         let first_context = self.count("rope.scaling.original_context_length")?;
-        let stretch = Stretch {
+        let stretch = RopeScaling {
             first_context: first_context.unwrap_or(context),
             gain: gain * self.float("rope.scaling.attn_factor")?.unwrap_or(1.0),
             yarn: (kind == "yarn").then_some(yarn),
             temperature: self.float("attention.temperature_scale")?.unwrap_or(0.0),
         };
-        let is_plain = stretch == Stretch { first_context: context, gain: 1.0, yarn: None, temperature: 0.0 };
+        let is_plain =
+            stretch == RopeScaling { first_context: context, gain: 1.0, yarn: None, temperature: 0.0 };
         Ok((factor, (!is_plain).then_some(stretch)))
     }
 

@@ -33,7 +33,7 @@ mod unknown_keys;
 pub use blueprint::Blueprint;
 pub use bytesize::ByteSize as Bytes;
 pub use chat::{ChatTemplate, Message};
-pub use config::{Config, Experts, Layer, Scales, Stretch, Window, Yarn};
+pub use config::{Config, Experts, Layer, RopeScaling, Scales, Window, Yarn};
 pub use error::{Error, Result};
 pub use family::{Activation, Family, RopeLayout};
 pub use files::{OutputFile, cache_folder, read_text, sha256};

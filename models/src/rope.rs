@@ -2,7 +2,7 @@
 
 use std::f64::consts::TAU;
 
-use crate::config::{Config, Stretch, Yarn};
+use crate::config::{Config, RopeScaling, Yarn};
 use crate::error::{Result, invalid};
 use crate::gguf::{self, Tensors};
 
@@ -50,7 +50,7 @@ impl Divisors {
         let stretched = |pair: usize| {
             let (frequency, scale) = (plain(config.rope_base, pair), config.rope_scale);
             match config.stretch {
-                Some(Stretch { first_context, yarn: Some(yarn), .. }) => {
+                Some(RopeScaling { first_context, yarn: Some(yarn), .. }) => {
                     let slowed = yarn_share(yarn, first_context, config, pair);
                     frequency / f64::from(divisors[pair]) * (1.0 - slowed + slowed / f64::from(scale))
                 }

@@ -18,7 +18,7 @@ pub struct Budget {
 }
 
 #[derive(Clone, Copy)]
-enum Stage {
+enum RequestState {
     Arriving,
     Answering,
 }
@@ -42,12 +42,12 @@ impl Budget {
 
     /// How full a request of this size may make the budget. So large ones cannot lock small ones out, and new
     /// ones cannot make an answer fail halfway.
-    fn ceiling(&self, size: usize, stage: Stage) -> usize {
+    fn ceiling(&self, size: usize, stage: RequestState) -> usize {
         let sixteenths = match (size > SMALL_BYTES, stage) {
-            (true, Stage::Arriving) => 10,
-            (true, Stage::Answering) => 13,
-            (false, Stage::Arriving) => 15,
-            (false, Stage::Answering) => 16,
+            (true, RequestState::Arriving) => 10,
+            (true, RequestState::Answering) => 13,
+            (false, RequestState::Arriving) => 15,
+            (false, RequestState::Answering) => 16,
         };
         self.total / 16 * sixteenths
     }
@@ -88,27 +88,30 @@ impl Lease {
 
     /// Pays for reading a request.
     pub fn take(&self, bytes: usize) -> Result<(), ApiError> {
-        self.change(Stage::Arriving, |account| account.using(bytes))
+        self.change(RequestState::Arriving, |account| account.using(bytes))
     }
 
     /// Sets aside what the answer is known to need, so that it is refused before any work is done.
     pub fn promise(&self, bytes: usize) -> Result<(), ApiError> {
-        self.change(Stage::Arriving, |account| Account { promised: account.using(bytes).used, ..account })
+        self.change(RequestState::Arriving, |account| Account {
+            promised: account.using(bytes).used,
+            ..account
+        })
     }
 
     /// Pays for a part of the answer.
     pub fn spend(&self, bytes: usize) -> Result<(), ApiError> {
-        self.change(Stage::Answering, |account| account.using(bytes))
+        self.change(RequestState::Answering, |account| account.using(bytes))
     }
 
     pub fn give_back(&self, bytes: usize) {
         let _cannot_fail =
-            self.change(Stage::Answering, |account| Account { used: account.used - bytes, ..account });
+            self.change(RequestState::Answering, |account| Account { used: account.used - bytes, ..account });
     }
 
     /// Gives back everything but `bytes`.
     pub fn keep(&self, bytes: usize) -> Result<(), ApiError> {
-        self.change(Stage::Arriving, |account| Account { used: bytes, declared: 0, ..account })
+        self.change(RequestState::Arriving, |account| Account { used: bytes, declared: 0, ..account })
     }
 
     /// Ends the request: whatever still works for it fails with the first such cause at its next payment.
@@ -128,7 +131,7 @@ impl Lease {
         self.account.lock().expect("no holder panics")
     }
 
-    fn change(&self, stage: Stage, change: impl FnOnce(Account) -> Account) -> Result<(), ApiError> {
+    fn change(&self, stage: RequestState, change: impl FnOnce(Account) -> Account) -> Result<(), ApiError> {
         let mut account = self.account();
         let changed = change(*account);
         let (before, after) = (account.held(), changed.held());

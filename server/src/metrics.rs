@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
-use super::answer::{News, Times, Update};
+use super::answer::{Times, TokenEvent, Update};
 use plateau_engine::{Counters, Finish, Step};
 
 const SECONDS: &[f64] = &[0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1.0, 2.5, 5.0, 10.0, 30.0, 60.0, 300.0];
@@ -115,8 +115,10 @@ impl Metrics {
         self.prompt_lengths.observe(prompt_tokens as f64);
         self.answer_lengths.observe(generated_tokens as f64);
         self.longest_sequence = self.longest_sequence.max(prompt_tokens + generated_tokens);
-        match last.news {
-            News::Generated { end: Some(end), .. } if end.finish == Finish::Length => self.cut_short += 1,
+        match last.token_event {
+            TokenEvent::Generated { end: Some(end), .. } if end.finish == Finish::Length => {
+                self.cut_short += 1
+            }
             _ => self.stopped += 1,
         }
     }

@@ -9,7 +9,7 @@ use tokio::sync::OwnedSemaphorePermit;
 use tokio::sync::mpsc::UnboundedSender;
 
 use super::answer::scores::Logprobs;
-use super::answer::{End, News, Times, Update};
+use super::answer::{End, Times, TokenEvent, Update};
 use super::budget::Lease;
 use super::error::ApiError;
 use super::grammar::Constraint;
@@ -174,9 +174,9 @@ impl Worker {
             // One step may bring more tokens after the one that has ended an answer at a line.
             let Some(open) = self.open.get_mut(&id) else { continue };
             open.started.get_or_insert(began);
-            let mut news =
-                output.map_or_else(|event| open.news(&event), |values| News::Embedding(values.into()));
-            if let News::Generated { token, text, end, .. } = &mut news {
+            let mut token_event = output
+                .map_or_else(|event| open.token_event(&event), |values| TokenEvent::Embedding(values.into()));
+            if let TokenEvent::Generated { token, text, end, .. } = &mut token_event {
                 let (first, newest) = open.tokens_came.unzip();
                 metrics.token(newest.map(|newest| now - newest), now - open.client.queued, cached_tokens);
                 (open.tokens_came, open.generated) = (Some((first.unwrap_or(now), now)), open.generated + 1);
@@ -190,7 +190,7 @@ impl Worker {
                     (end.is_none() && open.client.query.common.mask.is_some()).then_some((id, *token)),
                 );
             }
-            let update = open.update(news, cached_tokens, now);
+            let update = open.update(token_event, cached_tokens, now);
             let client = open.client.clone();
             if update.is_last() {
                 metrics.end(&update, client.query.prompt(open.choice).len(), open.generated);
@@ -210,7 +210,7 @@ impl Worker {
             {
                 updates.push((
                     open.client.clone(),
-                    open.update(News::Progress(done_tokens), cached_tokens, now),
+                    open.update(TokenEvent::Progress(done_tokens), cached_tokens, now),
                 ));
             }
         }
@@ -291,15 +291,15 @@ impl Job {
 }
 
 impl Open {
-    fn update(&self, news: News, cached_tokens: usize, now: Instant) -> Update {
+    fn update(&self, token_event: TokenEvent, cached_tokens: usize, now: Instant) -> Update {
         let (started, first) =
             (self.started.unwrap_or(now), self.tokens_came.map_or(now, |(first, _)| first));
         let times =
             Times { queue: started - self.client.queued, prompt: first - started, generation: now - first };
-        Update { choice: self.choice, news, cached_tokens, times }
+        Update { choice: self.choice, token_event, cached_tokens, times }
     }
 
-    fn news(&self, event: &Event) -> News {
+    fn token_event(&self, event: &Event) -> TokenEvent {
         let logprobs = self.client.query.logprobs.map(|count| {
             let normaliser = event.log_normaliser();
             let likeliest =
@@ -308,10 +308,10 @@ impl Open {
         });
         let Event { token, generated, stop_index, .. } = *event;
         match logprobs {
-            Some(logprobs) if !generated => News::Scored(token, logprobs),
+            Some(logprobs) if !generated => TokenEvent::Scored(token, logprobs),
             logprobs => {
                 let end = event.finish.map(|finish| End { finish, stop_index });
-                News::Generated { token, text: event.text.into(), logprobs, end }
+                TokenEvent::Generated { token, text: event.text.into(), logprobs, end }
             }
         }
     }

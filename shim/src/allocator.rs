@@ -103,7 +103,7 @@ pub unsafe fn realloc(block: Pointer, size: usize) -> Pointer {
 #[inline]
 pub unsafe fn free(block: Pointer) {
     if let (Some(next), None) = (next(), early_bytes(block)) {
-        // SAFETY: the caller's.
+        // SAFETY: the caller keeps this function's contract, which covers this use.
         unsafe { (next.free)(block) }
     }
 }

@@ -40,7 +40,7 @@ static SLOTS: SpinLock<Vec<Slot>> = SpinLock::new(Vec::new());
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn plateau_attach(socket: *const c_char) {
     symbols::note_loaded_late();
-    // SAFETY: the caller's. The new thread starts with every signal blocked, so it takes none of the program's.
+    // SAFETY: the caller keeps this function's contract, which covers this use. The new thread starts with every signal blocked, so it takes none of the program's.
     keeping_errno(|| unsafe {
         let (socket, mut all, mut before) =
             (CStr::from_ptr(socket).to_owned(), std::mem::zeroed(), std::mem::zeroed());

@@ -64,7 +64,7 @@ pub fn start() {
 /// `environment` is null, or an array of C strings that ends with null.
 unsafe fn with_shim(environment: Strings, run: impl FnOnce(Strings) -> c_int) -> c_int {
     let Some((variable, libraries)) = &next().ours else { return run(environment) };
-    // SAFETY: the caller's.
+    // SAFETY: the caller keeps this function's contract, which covers this use.
     let given = (0..).map_while(|index| unsafe {
         Some(CStr::from_ptr(environment.as_ref().and_then(|_| (*environment.add(index)).as_ref())?))
     });

@@ -44,12 +44,12 @@ impl Slot {
     /// # Safety
     /// This and the next need the slot to be mapped.
     pub unsafe fn redirect(&self) -> bool {
-        // SAFETY: the caller's.
+        // SAFETY: the caller keeps this function's contract, which covers this use.
         unsafe { self.replace(|value| value == self.from || Some(value) == self.unbound, self.to) }
     }
 
     pub unsafe fn restore(&self) {
-        // SAFETY: the caller's.
+        // SAFETY: the caller keeps this function's contract, which covers this use.
         unsafe { self.replace(|value| value == self.to, self.from) };
     }
 
@@ -58,7 +58,7 @@ impl Slot {
     }
 
     unsafe fn replace(&self, is_due: impl Fn(usize) -> bool, value: usize) -> bool {
-        // SAFETY: the caller's.
+        // SAFETY: the caller keeps this function's contract, which covers this use.
         let (slot, page) =
             (unsafe { &*(self.address as *const AtomicUsize) }, self.address / page_size() * page_size());
         // SAFETY: the page stays readable throughout.
@@ -167,7 +167,7 @@ impl Library {
 
     /// The loader adds the bias to these, unless the section is read-only.
     unsafe fn address(&self, tag: usize) -> Option<usize> {
-        // SAFETY: the caller's.
+        // SAFETY: the caller keeps this function's contract, which covers this use.
         unsafe { self.entry(tag) }.map(|value| if self.contains(value) { value } else { self.bias + value })
     }
 }

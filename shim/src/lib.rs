@@ -45,12 +45,12 @@ unsafe impl Host for Shim {
     }
 
     unsafe fn realloc(block: Pointer, size: usize) -> Pointer {
-        // SAFETY: the caller's.
+        // SAFETY: the caller keeps this function's contract, which covers this use.
         unsafe { allocator::realloc(block, size) }
     }
 
     unsafe fn free(block: Pointer) {
-        // SAFETY: the caller's.
+        // SAFETY: the caller keeps this function's contract, which covers this use.
         unsafe { allocator::free(block) }
     }
 
@@ -179,7 +179,7 @@ fn mark(topic: Topic, tokens: u64, label: &[u8]) {
 /// `label` is null or a C string.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn plateau_call(label: *const c_char, tokens: usize) {
-    // SAFETY: the caller's.
+    // SAFETY: the caller keeps this function's contract, which covers this use.
     let label = unsafe { label.as_ref().map_or(c"call", |label| CStr::from_ptr(label)) };
     // ctypes passes a Python integer as a C `int`, and leaves the upper half to chance.
     mark(Topic::Call, u64::from(tokens as u32), label.to_bytes());

@@ -96,7 +96,7 @@ impl Hidden {
     pub unsafe fn function<F>(&self) -> Option<F> {
         let known = Some(self.address.load(Relaxed)).filter(|address| *address != 0);
         let look = || hidden_address(self.name).inspect(|address| self.address.store(*address, Relaxed));
-        // SAFETY: the caller's.
+        // SAFETY: the caller keeps this function's contract, which covers this use.
         unsafe { function(known.or_else(look)) }
     }
 }
@@ -127,7 +127,7 @@ fn hidden_address(name: &CStr) -> Option<usize> {
 /// # Safety
 /// `F` must be the type of the function at the address.
 pub unsafe fn function<F>(address: Option<usize>) -> Option<F> {
-    // SAFETY: the caller's.
+    // SAFETY: the caller keeps this function's contract, which covers this use.
     address.map(|address| unsafe { std::mem::transmute_copy(&address) })
 }
 

@@ -5,7 +5,7 @@ use std::path::Path;
 use fastrand::Rng;
 use plateau_engine::{Device, Engine, Options, Request};
 use plateau_models::gguf::{self, Gguf, TensorEntry};
-use plateau_models::{Blueprint, Config, DType, Stretch, TokenId, Yarn};
+use plateau_models::{Blueprint, Config, DType, RopeScaling, TokenId, Yarn};
 
 use crate::on_gpu;
 use crate::requests::{any_request, model_of, tiny_model, transcripts};
@@ -19,7 +19,7 @@ const TOLERANCE_AGAINST_F32: f32 = 0.004;
 /// Every head size, groups that do not divide a tile, and sizes that fill no tile or round of warps.
 pub fn shapes() -> [Blueprint; 4] {
     let (tiny, yarn) = (tiny().config, Some(Yarn { turns: [32.0, 1.0], is_rounded: true }));
-    let stretch = Some(Stretch { first_context: 64, gain: 1.2, yarn, temperature: 0.0 });
+    let stretch = Some(RopeScaling { first_context: 64, gain: 1.2, yarn, temperature: 0.0 });
     let configs = [
         tiny.clone(),
         Config {

@@ -1,6 +1,6 @@
 //! A small random model of each family, with what sets it apart.
 
-use plateau_models::{Blueprint, Config, DType, Experts, Family, Scales, Stretch, Window, Yarn};
+use plateau_models::{Blueprint, Config, DType, Experts, Family, RopeScaling, Scales, Window, Yarn};
 
 use super::tiny;
 
@@ -10,7 +10,7 @@ pub fn families() -> Vec<Blueprint> {
     let (experts, window) =
         (Some(Experts { count: 7, used: 3 }), Window { tokens: 90, full_every: 0, rope_base: None });
     let yarn = Some(Yarn { turns: [32.0, 1.0], is_rounded: true });
-    let stretch = Some(Stretch { first_context: 128, gain: 1.2, yarn, temperature: 0.1 });
+    let stretch = Some(RopeScaling { first_context: 128, gain: 1.2, yarn, temperature: 0.1 });
     let scales = Scales { embedding: 3.0, residual: 0.4, attention: Some(0.1), logits: 2.0, logit_cap: None };
     let local = Window { full_every: 2, rope_base: Some(500.0), ..window };
     let models = [

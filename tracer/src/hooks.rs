@@ -163,14 +163,14 @@ pub unsafe fn map<H: Host>(
     offset: i64,
 ) -> Pointer {
     let inside = Inside::enter();
-    // SAFETY: the caller's.
+    // SAFETY: the caller keeps this function's contract, which covers this use.
     mapped::<H>(unsafe { sys::map(at, size, access, flags, fd, offset) }, size, inside.as_ref())
 }
 
 /// # Safety
 /// As for `munmap`.
 pub unsafe fn unmap<H: Host>(at: Pointer, size: usize) -> c_int {
-    // SAFETY: the caller's.
+    // SAFETY: the caller keeps this function's contract, which covers this use.
     let call = || unsafe { sys::unmap(at, size) };
     unmapping::<H, _>(at, size, Inside::enter().as_ref(), call, |result| *result == 0)
 }
@@ -185,7 +185,7 @@ pub unsafe fn remap<H: Host>(
     flags: c_int,
     to: Pointer,
 ) -> Pointer {
-    // SAFETY: the caller's.
+    // SAFETY: the caller keeps this function's contract, which covers this use.
     let (inside, call) = (Inside::enter(), || unsafe { sys::remap(at, size, new_size, flags, to) });
     let start = unmapping::<H, _>(at, size, inside.as_ref(), call, |start| *start != libc::MAP_FAILED);
     mapped::<H>(start, new_size, inside.as_ref())
@@ -306,7 +306,7 @@ macro_rules! export_hooks {
 #[inline(always)]
 pub unsafe fn free<H: Host>(block: Pointer) {
     if !block.is_null() {
-        // SAFETY: the caller's.
+        // SAFETY: the caller keeps this function's contract, which covers this use.
         release::<H>(block, || unsafe { H::free(block) });
     }
 }

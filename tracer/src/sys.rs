@@ -17,14 +17,14 @@ pub unsafe fn map(
     offset: i64,
 ) -> *mut c_void {
     let [access, flags, fd] = [access, flags, fd].map(c_long::from);
-    // SAFETY: the caller's.
+    // SAFETY: the caller keeps this function's contract, which covers this use.
     unsafe { libc::syscall(libc::SYS_mmap, at, length, access, flags, fd, offset) as *mut c_void }
 }
 
 /// # Safety
 /// As for `munmap`.
 pub unsafe fn unmap(at: *mut c_void, length: usize) -> c_int {
-    // SAFETY: the caller's.
+    // SAFETY: the caller keeps this function's contract, which covers this use.
     unsafe { libc::syscall(libc::SYS_munmap, at, length) as c_int }
 }
 
@@ -37,7 +37,7 @@ pub unsafe fn remap(
     flags: c_int,
     to: *mut c_void,
 ) -> *mut c_void {
-    // SAFETY: the caller's.
+    // SAFETY: the caller keeps this function's contract, which covers this use.
     unsafe { libc::syscall(libc::SYS_mremap, at, length, new_length, c_long::from(flags), to) as *mut c_void }
 }
 

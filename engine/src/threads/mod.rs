@@ -3,7 +3,7 @@
 mod cores;
 mod disjoint;
 mod protocol;
-mod rehearsal;
+mod simulation;
 mod sync;
 
 use std::io;
@@ -13,26 +13,27 @@ use std::thread::{self, JoinHandle};
 
 pub(crate) use cores::cores;
 pub(crate) use disjoint::Disjoint;
-use protocol::Board;
-pub(crate) use rehearsal::{JobTimes, Rehearsal};
+use protocol::WorkQueues;
+pub(crate) use simulation::{JobTimes, ScalingSimulation};
 
 pub(crate) struct ThreadPool {
-    board: Arc<Board>,
+    queues: Arc<WorkQueues>,
     workers: Vec<JoinHandle<()>>,
     /// While there is one, it gets the jobs.
-    pub rehearsal: Option<Rehearsal>,
+    pub simulation: Option<ScalingSimulation>,
 }
 
 impl ThreadPool {
     /// The caller of [`Self::run`] is one of the `threads`.
     pub fn new(threads: usize) -> io::Result<Self> {
-        let mut pool = Self { board: Arc::new(Board::new(threads)), workers: Vec::new(), rehearsal: None };
+        let mut pool =
+            Self { queues: Arc::new(WorkQueues::new(threads)), workers: Vec::new(), simulation: None };
         let started = Arc::new(AtomicUsize::new(1));
         for index in 1..threads {
-            let (board, started) = (pool.board.clone(), started.clone());
+            let (queues, started) = (pool.queues.clone(), started.clone());
             pool.workers.push(thread::Builder::new().name(format!("plateau-{index}")).spawn(move || {
                 started.fetch_add(1, Ordering::Release);
-                board.serve(index);
+                queues.serve(index);
             })?);
         }
         // A thread allocates as it starts, which must not happen during the first step.
@@ -48,20 +49,20 @@ impl ThreadPool {
 
     /// How many threads to cut work for.
     pub fn width(&self) -> usize {
-        self.rehearsal.as_ref().map_or(self.threads(), |rehearsal| rehearsal.threads)
+        self.simulation.as_ref().map_or(self.threads(), |simulation| simulation.threads)
     }
 
     /// Calls `job(task, thread)` once for each task. No two concurrent calls have the same `thread`.
     pub fn run(&mut self, tasks: usize, job: impl Fn(usize, usize) + Sync) {
         if tasks > 1
-            && let Some(rehearsal) = &mut self.rehearsal
+            && let Some(simulation) = &mut self.simulation
         {
-            rehearsal.run(tasks, &job);
+            simulation.run(tasks, &job);
         } else if tasks <= 1 || self.workers.is_empty() {
             (0..tasks).for_each(|task| job(task, 0));
         } else {
             // SAFETY: the pool is borrowed mutably.
-            unsafe { self.board.run(tasks, &job, || self.wake()) }
+            unsafe { self.queues.run(tasks, &job, || self.wake()) }
         }
     }
 
@@ -81,7 +82,7 @@ impl ThreadPool {
 
 impl Drop for ThreadPool {
     fn drop(&mut self) {
-        self.board.close();
+        self.queues.close();
         self.wake();
         for worker in self.workers.drain(..) {
             // Tasks' panics were caught and reported when they happened.

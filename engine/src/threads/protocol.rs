@@ -18,7 +18,7 @@ pub(super) type Job<'a> = &'a (dyn Fn(usize, usize) + Sync);
 struct Padded<T>(T);
 
 #[derive(Default)]
-pub(super) struct Board {
+pub(super) struct WorkQueues {
     /// For each thread, its unclaimed tasks: the first in the low half, the end in the high half.
     queues: Box<[Padded<AtomicU64>]>,
     /// Counts jobs, and points at the current one.
@@ -29,7 +29,7 @@ pub(super) struct Board {
     closing: AtomicBool,
 }
 
-impl Board {
+impl WorkQueues {
     pub fn new(threads: usize) -> Self {
         Self { queues: (0..threads).map(|_| Padded::default()).collect(), ..Self::default() }
     }

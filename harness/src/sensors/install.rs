@@ -37,7 +37,7 @@ macro_rules! install {
 
             #[unsafe(no_mangle)]
             unsafe extern "C" fn malloc_usable_size(block: *const ::std::ffi::c_void) -> usize {
-                // SAFETY: the caller's.
+                // SAFETY: the caller keeps this function's contract, which covers this use.
                 unsafe { usable_size(block) }
             }
         };
@@ -110,12 +110,12 @@ unsafe impl Host for Installed {
     }
 
     unsafe fn realloc(block: Pointer, size: usize) -> Pointer {
-        // SAFETY: the caller's.
+        // SAFETY: the caller keeps this function's contract, which covers this use.
         unsafe { je::realloc(block, size) }
     }
 
     unsafe fn free(block: Pointer) {
-        // SAFETY: the caller's.
+        // SAFETY: the caller keeps this function's contract, which covers this use.
         unsafe { je::free(block) }
     }
 
@@ -137,23 +137,23 @@ unsafe impl Host for Installed {
 // SAFETY: every call goes to jemalloc unchanged.
 unsafe impl GlobalAlloc for Installed {
     unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
-        // SAFETY: the caller's.
+        // SAFETY: the caller keeps this function's contract, which covers this use.
         hooks::allocate::<Self>(layout.size(), || unsafe { Jemalloc.alloc(layout) }.cast()).cast()
     }
 
     unsafe fn alloc_zeroed(&self, layout: Layout) -> *mut u8 {
-        // SAFETY: the caller's.
+        // SAFETY: the caller keeps this function's contract, which covers this use.
         hooks::allocate::<Self>(layout.size(), || unsafe { Jemalloc.alloc_zeroed(layout) }.cast()).cast()
     }
 
     unsafe fn realloc(&self, block: *mut u8, layout: Layout, size: usize) -> *mut u8 {
-        // SAFETY: the caller's.
+        // SAFETY: the caller keeps this function's contract, which covers this use.
         let call = || unsafe { Jemalloc.realloc(block, layout, size) }.cast();
         hooks::reallocate::<Self>(block.cast(), size, call).cast()
     }
 
     unsafe fn dealloc(&self, block: *mut u8, layout: Layout) {
-        // SAFETY: the caller's.
+        // SAFETY: the caller keeps this function's contract, which covers this use.
         hooks::release::<Self>(block.cast(), || unsafe { Jemalloc.dealloc(block, layout) });
     }
 }

@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 use serde::Deserialize;
 use serde_json::{Value as Json, json};
 
-use crate::config::{Experts, Scales, Stretch, Window, Yarn};
+use crate::config::{Experts, RopeScaling, Scales, Window, Yarn};
 use crate::error::{Error, Result, invalid, unsupported};
 use crate::rope::{DIVISORS, yarn_gain};
 use crate::{Activation, Config, Family, files};
@@ -247,7 +247,7 @@ impl CheckpointConfig {
     }
 
     /// The factor, and all else about it.
-    fn stretch(&self) -> Result<(f32, Option<Stretch>)> {
+    fn stretch(&self) -> Result<(f32, Option<RopeScaling>)> {
         let first_context = self
             .of_rope("original_max_position_embeddings")
             .map_or(self.max_position_embeddings, |tokens| tokens as usize);
@@ -258,7 +258,7 @@ impl CheckpointConfig {
                 self.of_rope("attention_factor").unwrap_or(usual_gain),
                 self.of_rope("llama_4_scaling_beta").unwrap_or(0.0),
             );
-            Some(Stretch { first_context, gain, yarn, temperature })
+            Some(RopeScaling { first_context, gain, yarn, temperature })
         };
         Ok(match self.rope_kind() {
             "default" | "llama3" => (1.0, None),

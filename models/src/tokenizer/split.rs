@@ -8,7 +8,7 @@ use regex_automata::{Anchored, Input};
 use super::patterns::{BLANKS, LAST_BLANKS, PRE_TOKENIZERS};
 use crate::error::{Result, unsupported};
 
-enum Stage {
+enum Pattern {
     /// If it has a second pattern, that stands for [`BLANKS`], whose look-ahead an automaton lacks.
     Matches(Box<dense::DFA<Vec<u32>>>),
     /// Trying this at each blank of a long run would take quadratic time.
@@ -16,7 +16,7 @@ enum Stage {
 }
 
 pub(super) struct Splitter {
-    stages: Vec<Stage>,
+    stages: Vec<Pattern>,
     pub takes_whole_words: bool,
 }
 
@@ -30,7 +30,7 @@ impl Splitter {
         let known = PRE_TOKENIZERS.iter().find(|known| known.names.contains(&name));
         let known = known.ok_or_else(|| unsupported!("the pre-tokenizer {name:?} is not supported"))?;
         Ok(Self {
-            stages: known.patterns.iter().map(|pattern| Stage::new(pattern)).collect(),
+            stages: known.patterns.iter().map(|pattern| Pattern::new(pattern)).collect(),
             takes_whole_words: known.takes_whole_words,
         })
     }
@@ -42,12 +42,12 @@ impl Splitter {
     pub fn heap_bytes(&self) -> usize {
         self.stages
             .iter()
-            .map(|stage| if let Stage::Matches(automaton) = stage { automaton.memory_usage() } else { 0 })
+            .map(|stage| if let Pattern::Matches(automaton) = stage { automaton.memory_usage() } else { 0 })
             .sum()
     }
 }
 
-impl Stage {
+impl Pattern {
     fn new(pattern: &str) -> Self {
         if pattern == LAST_BLANKS {
             return Self::LastBlanks;
@@ -69,15 +69,15 @@ fn first_match(automaton: &dense::DFA<Vec<u32>>, text: &str) -> Option<usize> {
     Some(if is_blanks && end < text.len() && last > 0 { last } else { end })
 }
 
-fn split(stages: &[Stage], text: &str, word: &mut impl FnMut(&str)) {
+fn split(stages: &[Pattern], text: &str, word: &mut impl FnMut(&str)) {
     match stages {
         _ if text.is_empty() => {}
         [] => word(text),
-        [Stage::LastBlanks, later @ ..] => {
+        [Pattern::LastBlanks, later @ ..] => {
             let (before, blanks) = text.split_at(text.trim_end().len());
             [before, blanks].into_iter().for_each(|piece| split(later, piece, word));
         }
-        [Stage::Matches(automaton), later @ ..] => {
+        [Pattern::Matches(automaton), later @ ..] => {
             let (mut done, mut at) = (0, 0);
             while at < text.len() {
                 let Some(length) = first_match(automaton, &text[at..]) else {

@@ -12,7 +12,7 @@ pub use json::{Json, Output, With};
 use plateau_models::TokenId;
 use plateau_models::chat::{Piece, Reader};
 use scores::{Logprobs, Score, Scores};
-pub use update::{End, News, Update};
+pub use update::{End, TokenEvent, Update};
 pub use usage::{Times, Usage};
 
 use super::budget::Lease;
@@ -134,21 +134,21 @@ impl Answer {
     pub fn add(&mut self, update: Update) -> Result<Vec<Event>, ApiError> {
         self.lease.give_back(update.bytes());
         self.unfinished -= usize::from(update.is_last());
-        let Update { choice: index, news, cached_tokens, times } = update;
-        let is_first =
-            !matches!(news, News::Progress(_)) && !std::mem::replace(&mut self.choices[index].has_news, true);
+        let Update { choice: index, token_event, cached_tokens, times } = update;
+        let is_first = !matches!(token_event, TokenEvent::Progress(_))
+            && !std::mem::replace(&mut self.choices[index].has_news, true);
         if is_first && self.query.common.score_prompt {
             self.begin_scoring(index)?;
         }
         let choice = &mut self.choices[index];
         choice.usage = Usage { cached_tokens, times, ..choice.usage };
-        match news {
-            News::Progress(tokens) => return Ok(vec![Event::Progress(tokens)]),
-            News::Embedding(values) => {
+        match token_event {
+            TokenEvent::Progress(tokens) => return Ok(vec![Event::Progress(tokens)]),
+            TokenEvent::Embedding(values) => {
                 self.lease.spend(size_of_val(&*values)).map(|()| choice.embedding = values)?
             }
-            News::Scored(token, logprobs) => self.score(index, token, Some(logprobs))?,
-            News::Generated { token, text, logprobs, end } => {
+            TokenEvent::Scored(token, logprobs) => self.score(index, token, Some(logprobs))?,
+            TokenEvent::Generated { token, text, logprobs, end } => {
                 return self.add_token(index, token, &text, logprobs, end);
             }
         }

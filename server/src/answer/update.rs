@@ -9,13 +9,13 @@ use plateau_engine::Finish;
 #[derive(Debug)]
 pub struct Update {
     pub choice: usize,
-    pub news: News,
+    pub token_event: TokenEvent,
     pub cached_tokens: usize,
     pub times: Times,
 }
 
 #[derive(Debug)]
-pub enum News {
+pub enum TokenEvent {
     /// So many tokens of the prompt have been read.
     Progress(usize),
     /// A token of a prompt that is being scored.
@@ -40,17 +40,17 @@ impl Update {
     pub fn bytes(&self) -> usize {
         let likeliest = |logprobs: &Logprobs| size_of_val(&*logprobs.likeliest);
         size_of::<Self>()
-            + match &self.news {
-                News::Progress(_) => 0,
-                News::Scored(_, logprobs) => likeliest(logprobs),
-                News::Generated { text, logprobs, .. } => {
+            + match &self.token_event {
+                TokenEvent::Progress(_) => 0,
+                TokenEvent::Scored(_, logprobs) => likeliest(logprobs),
+                TokenEvent::Generated { text, logprobs, .. } => {
                     text.len().max(16) + logprobs.as_ref().map_or(0, likeliest)
                 }
-                News::Embedding(values) => size_of_val(&**values),
+                TokenEvent::Embedding(values) => size_of_val(&**values),
             }
     }
 
     pub fn is_last(&self) -> bool {
-        matches!(self.news, News::Embedding(_) | News::Generated { end: Some(_), .. })
+        matches!(self.token_event, TokenEvent::Embedding(_) | TokenEvent::Generated { end: Some(_), .. })
     }
 }

@@ -85,7 +85,7 @@ static PYTHON: OnceLock<Python> = OnceLock::new();
 /// # Safety
 /// There must be a `T` at the address.
 unsafe fn read<T>(address: usize) -> T {
-    // SAFETY: the caller's.
+    // SAFETY: the caller keeps this function's contract, which covers this use.
     unsafe { (address as *const T).read() }
 }
 
@@ -199,28 +199,28 @@ impl Python {
     /// This and the next four take a frame that is running, or its code.
     #[inline]
     unsafe fn code(&self, frame: usize) -> usize {
-        // SAFETY: the caller's. Since 3.14 the low bits are a tag.
+        // SAFETY: the caller keeps this function's contract, which covers this use. Since 3.14 the low bits are a tag.
         unsafe { read::<usize>(frame + self.layout.code) & !3 }
     }
 
     #[inline]
     unsafe fn instruction(&self, frame: usize) -> usize {
         let field = frame + self.layout.instruction;
-        // SAFETY: the caller's.
+        // SAFETY: the caller keeps this function's contract, which covers this use.
         unsafe { if self.layout.is_object { read::<u32>(field) as usize } else { read(field) } }
     }
 
     /// Code is freed and its address used again all through start-up, so its names are part of its key.
     #[inline]
     unsafe fn code_key(&self, code: usize) -> u64 {
-        // SAFETY: the caller's.
+        // SAFETY: the caller keeps this function's contract, which covers this use.
         let [name, file] = [self.name, self.file].map(|offset| unsafe { read::<u64>(code + offset) });
         code as u64 ^ name.rotate_left(21) ^ file.rotate_left(42)
     }
 
     #[inline]
     unsafe fn key(&self, frame: usize, code: usize) -> u64 {
-        // SAFETY: the caller's.
+        // SAFETY: the caller keeps this function's contract, which covers this use.
         unsafe { (self.instruction(frame) as u64).rotate_left(11) ^ self.code_key(code) }
     }
 

@@ -13,7 +13,7 @@ use crate::mix;
 
 /// How to get from a frame to its caller's. The canonical frame address (CFA) is the caller's `rsp`.
 #[derive(Clone, Copy, Default)]
-struct Step {
+struct UnwindRule {
     /// From the base register to the CFA; 0 if there is no caller, or it cannot be told.
     offset: u32,
     /// How far below the CFA the caller's `rbp` is, or 0 if it is still in its register.
@@ -21,7 +21,7 @@ struct Step {
     is_from_rbp: bool,
 }
 
-fn pack(step: Step, role: Role) -> u64 {
+fn pack(step: UnwindRule, role: Role) -> u64 {
     u64::from(step.offset) << 32
         | u64::from(step.saved_rbp) << 16
         | u64::from(step.is_from_rbp) << 8
@@ -29,9 +29,12 @@ fn pack(step: Step, role: Role) -> u64 {
 }
 
 #[inline(always)]
-fn unpack(rule: u64) -> (Step, Role) {
-    let step =
-        Step { offset: (rule >> 32) as u32, saved_rbp: (rule >> 16) as u16, is_from_rbp: rule >> 8 & 1 == 1 };
+fn unpack(rule: u64) -> (UnwindRule, Role) {
+    let step = UnwindRule {
+        offset: (rule >> 32) as u32,
+        saved_rbp: (rule >> 16) as u16,
+        is_from_rbp: rule >> 8 & 1 == 1,
+    };
     (step, Role::ALL[rule as usize % Role::ALL.len()])
 }
 
@@ -104,14 +107,14 @@ fn look_up(return_address: usize) -> Option<u64> {
     let call = return_address.wrapping_sub(1);
     let Some(module) = Module::search(|module| module.contains(call)).ok()? else {
         // It is in generated code, or is no address at all.
-        return Some(pack(Step::default(), Role::Hidden));
+        return Some(pack(UnwindRule::default(), Role::Hidden));
     };
     let (function, step) = decode(&module, call as u64).unwrap_or((usize::MAX, None));
     Some(pack(step.unwrap_or_default(), Role::of(&module, function)))
 }
 
 /// The function that holds `address`, and the step out of it.
-fn decode(module: &Module, address: u64) -> Option<(usize, Option<Step>)> {
+fn decode(module: &Module, address: u64) -> Option<(usize, Option<UnwindRule>)> {
     // SAFETY: the addresses lie in a segment of a module that stays loaded.
     let bytes = |range: std::ops::Range<usize>| unsafe {
         std::slice::from_raw_parts(range.start as *const u8, range.len())
@@ -129,7 +132,7 @@ fn decode(module: &Module, address: u64) -> Option<(usize, Option<Step>)> {
     Some((entry.initial_address() as usize, row.and_then(step)))
 }
 
-fn step(row: &UnwindTableRow<usize, OnStack>) -> Option<Step> {
+fn step(row: &UnwindTableRow<usize, OnStack>) -> Option<UnwindRule> {
     let CfaRule::RegisterAndOffset { register: base @ (X86_64::RSP | X86_64::RBP), offset } = *row.cfa()
     else {
         return None;
@@ -139,6 +142,6 @@ fn step(row: &UnwindTableRow<usize, OnStack>) -> Option<Step> {
         Some(RegisterRule::Offset(offset @ ..=-8)) => offset.unsigned_abs().try_into().ok()?,
         Some(_) => return None,
     };
-    let step = Step { offset: offset.try_into().ok()?, saved_rbp, is_from_rbp: base == X86_64::RBP };
+    let step = UnwindRule { offset: offset.try_into().ok()?, saved_rbp, is_from_rbp: base == X86_64::RBP };
     (row.register(X86_64::RA) == Some(RegisterRule::Offset(-8))).then_some(step)
 }

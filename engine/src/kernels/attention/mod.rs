@@ -19,7 +19,7 @@ pub(crate) use cache::KvCache;
 pub use cache::KvType;
 use cache::{Cell, step_by_length};
 use pages::{Page, SEGMENT, SEGMENT_BLOCKS, Segment};
-use plateau_models::{Config, Layer, Stretch};
+use plateau_models::{Config, Layer, RopeScaling};
 use record::RECORD_EXTRA;
 pub(crate) use rope::Rotations;
 use segment::{Queries, Query, Workspace, attend};
@@ -43,7 +43,7 @@ struct Shape {
     /// Vectors in a head, which is padded with zeros to fill them.
     vectors: usize,
     scale: Option<f32>,
-    stretch: Option<Stretch>,
+    stretch: Option<RopeScaling>,
 }
 
 impl Shape {
@@ -63,7 +63,7 @@ impl Shape {
     #[inline(always)]
     fn score_scale(&self, step: f32, position: usize) -> f32 {
         let warmth = match self.stretch {
-            Some(Stretch { temperature, first_context, .. }) if temperature != 0.0 => {
+            Some(RopeScaling { temperature, first_context, .. }) if temperature != 0.0 => {
                 1.0 + temperature * ((position / first_context) as f32).ln_1p()
             }
             _ => 1.0,

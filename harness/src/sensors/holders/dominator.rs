@@ -5,7 +5,7 @@ use plateau_tracer::table::Origin;
 
 use super::containers::LengthProbe;
 use super::graph::Graph;
-use super::naming::{Namer, Step};
+use super::naming::{Namer, PathElement};
 use super::nodes::{NodeId, Role};
 use super::python::{Collection, Shape};
 use super::roots::Root;
@@ -21,7 +21,7 @@ const MOST_FIELDS: usize = 64;
 /// What tells one holder from another, from search to search.
 #[derive(Debug, Clone, PartialEq, Eq, Hash)]
 pub(super) struct Identity {
-    pub steps: Vec<Step>,
+    pub steps: Vec<PathElement>,
     pub is_own: bool,
     pub container: Container,
     pub cap: Option<u64>,
@@ -85,10 +85,10 @@ pub(super) fn of(graph: &Graph, namer: &mut Namer, paths: &[(&Root, Vec<NodeId>)
     // A native block holds the others only if it points to some.
     let table = shared.last().filter(|node| !is_through_python && graph.role(**node) == Role::Native);
     let table = table.filter(|node| !graph.edges(**node).is_empty() && !steps.is_empty());
-    steps.extend(table.and_then(|node| graph.origin(*node)).map(Step::Block));
+    steps.extend(table.and_then(|node| graph.origin(*node)).map(PathElement::Block));
     steps.dedup();
 
-    let is_a_name = |step: &Step| !matches!(step, Step::Named(name) if !name.contains('`'));
+    let is_a_name = |step: &PathElement| !matches!(step, PathElement::Named(name) if !name.contains('`'));
     let is_in_a_library = namer.library_of(root).map(|file| file.contains(".so"));
     let is_direct = paths.iter().all(|(_, path)| path.len() == 1);
     let container = match &description {

@@ -11,7 +11,7 @@ use super::contents::ObjectType;
 use super::dominator::Identity;
 use super::fates::Fate;
 use super::look::Answer;
-use super::naming::Step;
+use super::naming::PathElement;
 use crate::evidence::{Contents, Holder, Holding, Length, Site};
 use crate::sensors::census::Key;
 use crate::sensors::symbols::Resolver;
@@ -47,10 +47,10 @@ pub(super) struct Known {
     holders: HashMap<Identity, KnownHolder>,
 }
 
-fn words(steps: &[Step], resolver: &mut Resolver) -> Vec<String> {
+fn words(steps: &[PathElement], resolver: &mut Resolver) -> Vec<String> {
     let mut words = Vec::from_iter(steps.iter().filter_map(|step| match step {
-        Step::Named(name) => Some(name.clone()),
-        Step::Block(origin) => resolver.line(*origin),
+        PathElement::Named(name) => Some(name.clone()),
+        PathElement::Block(origin) => resolver.line(*origin),
     }));
     words.dedup();
     words

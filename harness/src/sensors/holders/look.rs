@@ -10,7 +10,7 @@ use super::contents::{Capped, Counter, Counts};
 use super::dominator::{self, Dominator, Identity};
 use super::fates::{self, Fate};
 use super::graph::Graph;
-use super::naming::{Namer, Step};
+use super::naming::{Namer, PathElement};
 use super::nodes::NodeId;
 use super::notebook;
 use super::python::Python;
@@ -48,7 +48,7 @@ pub(crate) struct Heap {
 
 pub(super) struct Answer {
     pub fate: Fate,
-    pub steps: Vec<Step>,
+    pub steps: Vec<PathElement>,
     pub is_chain: bool,
     pub holder: Option<Dominator>,
     pub counts: Counts,

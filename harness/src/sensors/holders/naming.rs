@@ -17,7 +17,7 @@ const MAX_NODES: usize = 48;
 const MAX_GLOBALS: usize = 3;
 
 #[derive(Debug, Clone, PartialEq, Eq, Hash)]
-pub(super) enum Step {
+pub(super) enum PathElement {
     Named(String),
     /// A native block, which is known by the line that allocated it.
     Block(Origin),
@@ -72,7 +72,7 @@ impl<'a> Namer<'a> {
     }
 
     /// The root, and each holder from there. The last node is left out unless it is a Python object.
-    pub fn steps(&mut self, root: &Root, path: &[NodeId]) -> Vec<Step> {
+    pub fn steps(&mut self, root: &Root, path: &[NodeId]) -> Vec<PathElement> {
         let (first, is_a_node) = match root {
             Root::Subject => ("the subject".into(), false),
             Root::Outputs => ("`Out`, the outputs of the notebook's cells".into(), true),
@@ -107,7 +107,7 @@ impl<'a> Namer<'a> {
             Root::ThreadLocal => ("a thread-local variable".into(), false),
             Root::Stack | Root::Doubtful => ("a thread's stack or thread-local variables".into(), false),
         };
-        let mut steps = vec![Step::Named(first)];
+        let mut steps = vec![PathElement::Named(first)];
         // The native memory under the last of Python's objects is that object's own business.
         let last_object =
             path.iter().rposition(|node| self.graph.object(*node).is_some()).filter(|index| *index > 0);
@@ -124,7 +124,8 @@ impl<'a> Namer<'a> {
             steps.extend(self.step(before, path[index], index + 1 == path.len()));
         }
         // What a running function holds is kept by that, whatever keeps its thread.
-        let is_local = |step: &Step| matches!(step, Step::Named(name) if name.contains("`, a local of "));
+        let is_local =
+            |step: &PathElement| matches!(step, PathElement::Named(name) if name.contains("`, a local of "));
         let is_native = !matches!(root, Root::Module { .. } | Root::Outputs);
         match steps.iter().rposition(is_local).filter(|_| is_native) {
             // A stack holds Python's objects only in passing, so their real holder was missed.
@@ -141,11 +142,11 @@ impl<'a> Namer<'a> {
         self.graph.memory.mappings.library_of_global(addresses[0])
     }
 
-    fn step(&mut self, before: &[NodeId], node: NodeId, is_last: bool) -> Vec<Step> {
+    fn step(&mut self, before: &[NodeId], node: NodeId, is_last: bool) -> Vec<PathElement> {
         let graph = self.graph;
         let Some((python, object)) = graph.python.zip(graph.object(node)) else {
             let is_holder = !is_last && graph.role(node) == Role::Native;
-            return Vec::from_iter(graph.origin(node).filter(|_| is_holder).map(Step::Block));
+            return Vec::from_iter(graph.origin(node).filter(|_| is_holder).map(PathElement::Block));
         };
         let back = |count: usize| graph.object(*before.iter().nth_back(count)?);
         let is_namespace = |owner: Option<Object>, dict: Object| {
@@ -160,7 +161,7 @@ impl<'a> Namer<'a> {
             return Vec::new();
         }
         let kind = type_name(python, &object);
-        let Some(&holder) = before.last() else { return vec![Step::Named(kind)] };
+        let Some(&holder) = before.last() else { return vec![PathElement::Named(kind)] };
         let enclosed = back(1)
             .filter(|function| function.kind.shape == Shape::Function)
             .and_then(|function| python.enclosed(&function, object.address));
@@ -171,13 +172,13 @@ impl<'a> Namer<'a> {
             return [variable]
                 .into_iter()
                 .chain((object.kind.shape != Shape::Cell).then_some(kind))
-                .map(Step::Named)
+                .map(PathElement::Named)
                 .collect();
         }
         let has_names =
             back(0).is_some_and(|holder| holder.kind.shape != Shape::Dict || is_namespace(back(1), holder));
         let attribute = has_names.then(|| self.attribute(holder, node)).flatten();
-        vec![Step::Named(attribute.map_or(kind.clone(), |name| format!("`.{name}`: {kind}")))]
+        vec![PathElement::Named(attribute.map_or(kind.clone(), |name| format!("`.{name}`: {kind}")))]
     }
 
     /// The name by which a namespace or an instance holds a node.

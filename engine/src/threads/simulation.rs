@@ -4,7 +4,7 @@ use std::time::{Duration, Instant};
 
 use super::protocol::Job;
 
-/// One job that was rehearsed.
+/// One job that was simulated.
 #[derive(Debug, Clone, Copy)]
 pub(crate) struct JobTimes {
     pub start: Instant,
@@ -15,13 +15,13 @@ pub(crate) struct JobTimes {
     pub shared_out: Duration,
 }
 
-pub(crate) struct Rehearsal {
+pub(crate) struct ScalingSimulation {
     pub threads: usize,
     pub jobs: Vec<JobTimes>,
     loads: Vec<Duration>,
 }
 
-impl Rehearsal {
+impl ScalingSimulation {
     pub fn new(threads: usize) -> Self {
         Self { threads, jobs: Vec::new(), loads: vec![Duration::ZERO; threads] }
     }

@@ -5,7 +5,7 @@ const FREE_REFUSALS: u32 = 2;
 const MOST_DOUBLINGS: u32 = 5;
 
 #[derive(Default)]
-pub(crate) struct Guesses {
+pub(crate) struct DraftTokens {
     /// How many of the sequence's last tokens are guesses. They outlive a step only while they are held.
     pub tokens: usize,
     /// A guess was right, and its logits wait for the next mask.
@@ -16,7 +16,7 @@ pub(crate) struct Guesses {
     rest: u32,
 }
 
-impl Guesses {
+impl DraftTokens {
     /// Whether it goes without a draft in this step.
     pub fn rests(&mut self) -> bool {
         self.rest.checked_sub(1).inspect(|rest| self.rest = *rest).is_some()

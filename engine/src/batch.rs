@@ -4,8 +4,7 @@ use std::ops::Range;
 
 use plateau_models::{Layer, TokenId};
 
-use crate::blocks::{BLOCK_TOKENS, BlockId};
-use crate::options::Capacity;
+use crate::capacity::{BLOCK_TOKENS, BlockId, Capacity};
 
 /// What is wanted of a row, besides its keys and values.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -71,5 +70,39 @@ impl Batch {
     pub fn table(&self, row: &Row, layer: Layer) -> &[BlockId] {
         let start = if layer.window.is_some() { row.table.end } else { row.table.start };
         &self.tables[start..][..row.table.len()]
+    }
+}
+
+/// The sizes that decide what a step costs.
+#[derive(Debug, Clone, Copy, Default, PartialEq)]
+pub struct StepShape {
+    /// Tokens in the batch, and how many of them have logits.
+    pub rows: u64,
+    pub outputs: u64,
+    /// Over all rows, the tokens that each attends to.
+    pub attended: u64,
+    /// Over all sequences, the tokens whose keys and values are read.
+    pub history: u64,
+}
+
+impl StepShape {
+    /// Adds a sequence that computes `tokens` from `position` on.
+    pub fn add(&mut self, position: u64, tokens: u64, outputs: u64) {
+        self.rows += tokens;
+        self.outputs += outputs;
+        self.attended += tokens * position + tokens * (tokens + 1) / 2;
+        self.history += position + tokens;
+    }
+
+    pub(crate) fn of(batch: &Batch) -> Self {
+        let mut shape = Self::default();
+        for rows in batch.rows.chunk_by(|a, b| a.table == b.table) {
+            shape.add(
+                rows[0].position as u64,
+                rows.len() as u64,
+                rows.iter().filter(|row| row.output == Some(Output::Logits)).count() as u64,
+            );
+        }
+        shape
     }
 }

@@ -3,11 +3,6 @@
 use std::fmt;
 use std::str::FromStr;
 
-use plateau_models::Blueprint;
-
-use crate::cuda::{self, Gpu};
-use crate::{KvType, Result};
-
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
 pub enum Device {
     #[default]
@@ -22,23 +17,6 @@ pub struct GpuInfo {
     pub name: String,
     /// What is left for an engine, after the driver has taken what it needs for this process.
     pub free_bytes: u64,
-}
-
-impl Device {
-    /// Starts the driver, if this is a GPU.
-    pub fn gpu(self) -> Result<Option<GpuInfo>> {
-        let Self::Cuda(number) = self else { return Ok(None) };
-        let gpu = Gpu::open(number)?;
-        Ok(Some(GpuInfo { name: gpu.name.clone(), free_bytes: gpu.free_bytes()? }))
-    }
-
-    /// Refuses a model that this kind of device cannot run. It needs no device to be present.
-    pub fn check_support(self, blueprint: &Blueprint, kv_type: KvType) -> Result<()> {
-        match self {
-            Self::Cpu => Ok(()),
-            Self::Cuda(_) => cuda::check_support(blueprint, kv_type),
-        }
-    }
 }
 
 impl fmt::Display for Device {

@@ -2,23 +2,23 @@ use std::sync::{Arc, Mutex};
 
 use plateau_models::{Model, Tokenizer};
 
-use crate::batch::Batch;
-use crate::blocks::BLOCK_TOKENS;
-use crate::draft::{DraftModel, Drafter};
-use crate::footprint::Buffers;
+use crate::batch::{Batch, StepShape};
+use crate::capacity::BLOCK_TOKENS;
+use crate::error::{Error, Result};
+use crate::footprint::{Footprint, Region};
 use crate::kernels::{Kernels, Rows};
 use crate::memory::Memory;
-use crate::options::Capacity;
-use crate::profile::Op;
-use crate::runner::Runner;
+use crate::options::Options;
+use crate::request::{Request, RequestId, check_context};
+use crate::running::profile::Op;
+use crate::running::runner::{Runner, Stage};
 use crate::sampler::Sampler;
-use crate::scheduler::Scheduler;
-use crate::sequence::Sequence;
-use crate::step::Outputs;
+use crate::scheduling::draft::{DraftModel, Drafter};
+use crate::scheduling::scheduler::Scheduler;
+use crate::scheduling::sequence::Sequence;
+use crate::scheduling::step::{Outputs, Step};
+use crate::startup::Buffers;
 use crate::threads::{ScalingSimulation, ThreadPool};
-use crate::{
-    Error, Footprint, Options, Region, Request, RequestId, Result, Stage, Step, StepShape, check_context,
-};
 
 /// The state of the queue and the KV pool.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
@@ -83,7 +83,7 @@ impl Engine {
         draft.map_or(Ok(()), |draft| DraftModel::check(draft, &tokenizer))?;
         Footprint::predict_with_draft(model.blueprint(), draft.map(Model::blueprint), options)?
             .check_available()?;
-        let capacity = Capacity::new(config, options)?;
+        let capacity = options.capacity(config)?;
         let (mut kernels, mut memory) = (Kernels::new(options.isa, options.threads)?, Memory::new(false));
         let Buffers { runner, samplers, pools } =
             Buffers::new(&mut memory, model.blueprint(), options, Some((model, &mut kernels)), reached)?;

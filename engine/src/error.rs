@@ -2,8 +2,11 @@ use std::io;
 
 use plateau_models::Bytes;
 
-use crate::options::MAX_DRAFT;
-use crate::{Available, Device, Footprint, GpuInfo, Isa};
+use crate::device::{Device, GpuInfo};
+use crate::footprint::Footprint;
+use crate::kv_type::KvType;
+use crate::simd::Isa;
+use plateau_limits::Available;
 
 pub type Result<T> = std::result::Result<T, Error>;
 
@@ -11,11 +14,11 @@ pub type Result<T> = std::result::Result<T, Error>;
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
     #[error("a {0} KV cache is not accurate for a model whose keys have biases; use i16")]
-    InaccurateKv(crate::KvType),
+    InaccurateKv(KvType),
     #[error("the draft model has another vocabulary: it differs in {others} of the model's {tokens} tokens")]
     OtherVocabulary { others: usize, tokens: usize },
-    #[error("a draft of {0} tokens is too long; the limit is {MAX_DRAFT}")]
-    LongDraft(usize),
+    #[error("a draft of {tokens} tokens is too long; the limit is {limit}")]
+    LongDraft { tokens: usize, limit: usize },
     #[error(transparent)]
     Model(#[from] plateau_models::Error),
     #[error("the {what} is {value}; it must be from 1 to {limit}")]

@@ -1,51 +1,34 @@
-//! The engine's large buffers: allocating them, or adding up what they would take.
+//! How much memory an engine holds, and for what.
 
-use std::sync::Mutex;
+use plateau_models::{Bytes, Role};
 
-use plateau_models::{Blueprint, Bytes};
-
-use crate::blocks::BlockPool;
-use crate::draft::DraftModel;
-use crate::memory::{Memory, Purpose, Region};
-use crate::options::Capacity;
-use crate::runner::{self, Loading, Runner};
-use crate::sampler::Sampler;
-use crate::sequence::Pools;
-use crate::window::WindowPool;
-use crate::{Available, Device, Error, Options, Result, Stage};
+use crate::device::Device;
 
 /// The memory that a server's requests share besides, unless it is told otherwise.
 pub const REQUEST_MEMORY: Bytes = Bytes::mib(96);
 
-pub(crate) struct Buffers {
-    pub runner: Box<dyn Runner>,
-    /// One for each thread that can have a sequence to itself.
-    pub samplers: Vec<Mutex<Sampler>>,
-    pub pools: Pools,
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Purpose {
+    Weights(Role),
+    KvCache,
+    Scratch,
 }
 
-impl Buffers {
-    pub fn new(
-        memory: &mut Memory,
-        blueprint: &Blueprint,
-        options: &Options,
-        loading: Option<Loading>,
-        mut reached: impl FnMut(Stage),
-    ) -> Result<Self> {
-        let capacity = Capacity::new(&blueprint.config, options)?;
-        let mut runner = runner::new(memory, blueprint, options, &capacity, loading, &mut reached)?;
-        let samplers = (0..capacity.threads.min(capacity.sequences))
-            .map(|_| Sampler::new(memory, capacity.vocab).map(Mutex::new));
-        let (samplers, main) = (samplers.collect::<Result<_>>()?, BlockPool::new(memory, capacity.blocks)?);
-        let windows = capacity
-            .window
-            .map(|tokens| {
-                BlockPool::new(memory, capacity.window_blocks).map(|blocks| WindowPool { blocks, tokens })
-            })
-            .transpose()?;
-        reached(Stage::Scratch);
-        runner.prepare(&mut reached)?;
-        Ok(Self { runner, samplers, pools: Pools { main, windows } })
+/// A named piece of the engine's memory.
+#[derive(Debug, Clone)]
+pub struct Region {
+    pub name: String,
+    pub purpose: Purpose,
+    /// Whose memory the address is in.
+    pub device: Device,
+    pub address: usize,
+    pub size: Bytes,
+}
+
+impl Region {
+    /// In the host's memory.
+    pub(crate) fn new(name: &str, purpose: Purpose, address: usize, size: usize) -> Self {
+        Self { name: name.into(), purpose, device: Device::Cpu, address, size: Bytes(size as u64) }
     }
 }
 
@@ -62,24 +45,6 @@ pub struct Footprint {
 }
 
 impl Footprint {
-    /// What an engine would take, from a dry run of the code that builds one.
-    pub fn predict(blueprint: &Blueprint, options: &Options) -> Result<Self> {
-        Self::predict_with_draft(blueprint, None, options)
-    }
-
-    pub fn predict_with_draft(
-        blueprint: &Blueprint,
-        draft: Option<&Blueprint>,
-        options: &Options,
-    ) -> Result<Self> {
-        let mut memory = Memory::new(true);
-        Buffers::new(&mut memory, blueprint, options, None, |_| {})?;
-        if let Some(draft) = options.use_of(draft) {
-            DraftModel::new(&mut memory, draft, options, Capacity::new(&blueprint.config, options)?, None)?;
-        }
-        Ok(Self::of(&memory.regions))
-    }
-
     pub fn of(regions: &[Region]) -> Self {
         let device = regions
             .iter()
@@ -120,19 +85,6 @@ impl Footprint {
         match device == self.device {
             true => format!(" ({weights} of weights, {kv_cache} of KV cache, {scratch} of scratch)"),
             false => String::new(),
-        }
-    }
-
-    /// Refuses a footprint that the machine, the cgroup or the GPU has no room for.
-    pub fn check_available(self) -> Result<()> {
-        if let Some(gpu) = self.device.gpu()?.filter(|gpu| self.total().0 > gpu.free_bytes) {
-            return Err(Error::NotEnoughGpuMemory { needed: self, gpu });
-        }
-        match Available::now() {
-            Some(available) if self.on_host().0 > available.bytes => {
-                Err(Error::NotEnoughMemory { needed: self, available })
-            }
-            _ => Ok(()),
         }
     }
 }

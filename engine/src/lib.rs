@@ -22,55 +22,46 @@
 //! ```
 
 mod batch;
-mod benchmark;
-mod blocks;
-mod cost;
-mod cuda;
+mod capacity;
 mod device;
-mod draft;
-mod draft_tokens;
 mod engine;
 mod error;
 mod footprint;
-mod forward;
 #[allow(clippy::needless_range_loop, reason = "tiles index several arrays of registers by constant bounds")]
 mod kernels;
+mod kv_type;
+mod measuring;
 mod memory;
 mod options;
 mod pooling;
-mod profile;
 mod request;
-mod runner;
+mod running;
 mod sampler;
-mod scaling;
-mod scheduler;
-mod scratch;
-mod sequence;
-mod step;
-mod text;
+mod scheduling;
+mod simd;
+mod startup;
 mod threads;
-mod weights;
-mod window;
 
-pub use benchmark::{Benchmark, Profile};
-pub use blocks::BLOCK_TOKENS;
-pub use cost::{Cost, CostModel, StepShape};
+pub use batch::StepShape;
+pub use capacity::BLOCK_TOKENS;
 pub use device::{Device, GpuInfo};
 pub use engine::{Counters, Engine, Prefill};
 pub use error::{Error, Result};
-pub use footprint::{Footprint, REQUEST_MEMORY};
-pub use kernels::attention::KvType;
-pub use kernels::{Isa, Peaks};
-pub use memory::{Purpose, Region};
+pub use footprint::{Footprint, Purpose, REQUEST_MEMORY, Region};
+pub use kv_type::KvType;
+pub use measuring::benchmark::{Benchmark, Profile};
+pub use measuring::cost::{Cost, CostModel};
+pub use measuring::peaks::Peaks;
+pub use measuring::scaling::{Scaling, Share};
 pub use options::Options;
 pub use plateau_limits::{Available, peak_rss};
 pub use pooling::Pooling;
-pub use profile::{Op, Span};
 pub use request::{
     Event, Finish, MAX_STOP_BYTES, MAX_STOP_STRINGS, Request, RequestId, check_context, check_prompt,
 };
-pub use runner::Stage;
+pub use running::profile::{Op, Span};
+pub use running::runner::Stage;
 pub use sampler::Sampling;
-pub use scaling::{Scaling, Share};
-pub use scheduler::OVERTAKEN;
-pub use step::Step;
+pub use scheduling::scheduler::OVERTAKEN;
+pub use scheduling::step::Step;
+pub use simd::Isa;

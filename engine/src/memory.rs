@@ -5,37 +5,13 @@ use std::ops::{Deref, DerefMut};
 
 use bytemuck::Pod;
 use memmap2::MmapMut;
-use plateau_models::{Bytes, Role};
+use plateau_models::Bytes;
 
-use crate::{Device, Error, Result};
+use crate::error::{Error, Result};
+use crate::footprint::{Purpose, Region};
 
 /// The smallest page of any supported system.
 const PAGE: usize = 4096;
-
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub enum Purpose {
-    Weights(Role),
-    KvCache,
-    Scratch,
-}
-
-/// A named piece of the engine's memory.
-#[derive(Debug, Clone)]
-pub struct Region {
-    pub name: String,
-    pub purpose: Purpose,
-    /// Whose memory the address is in.
-    pub device: Device,
-    pub address: usize,
-    pub size: Bytes,
-}
-
-impl Region {
-    /// In the host's memory.
-    pub(crate) fn new(name: &str, purpose: Purpose, address: usize, size: usize) -> Self {
-        Self { name: name.into(), purpose, device: Device::Cpu, address, size: Bytes(size as u64) }
-    }
-}
 
 /// Makes buffers and keeps their inventory. A dry run makes the same inventory with empty buffers,
 /// so that a prediction of the engine's size comes from the code that allocates it.

@@ -2,10 +2,11 @@
 
 use plateau_models::{Bytes, Config};
 
-use crate::blocks::BLOCK_TOKENS;
-use crate::kernels::Isa;
-use crate::kernels::attention::KvType;
-use crate::{Device, Error, Result};
+use crate::capacity::{BLOCK_TOKENS, Capacity};
+use crate::device::Device;
+use crate::error::{Error, Result};
+use crate::kv_type::KvType;
+use crate::simd::Isa;
 
 const MAX_SEQUENCES: usize = 1 << 16;
 const MAX_POOL_TOKENS: usize = 1 << 32;
@@ -14,7 +15,7 @@ const MAX_THREADS: usize = 1 << 10;
 /// A prompt is scored this many tokens at a time, if the engine has no more rows of logits anyway.
 const MIN_OUTPUTS: usize = 12;
 pub(crate) const MAX_SIMULATED_THREADS: usize = 64;
-pub(crate) const MAX_DRAFT: usize = 255;
+const MAX_DRAFT: usize = 255;
 
 #[derive(Debug, Clone)]
 pub struct Options {
@@ -82,66 +83,46 @@ impl Options {
 
     /// The keys and values that the pool holds, without their scales. A layer with a window holds fewer.
     pub fn kv_bytes(&self, config: &Config) -> Result<Bytes> {
-        let (capacity, [full, windowed]) = (Capacity::new(config, self)?, config.layers_by_kind());
+        let (capacity, [full, windowed]) = (self.capacity(config)?, config.layers_by_kind());
         let tokens = (full * capacity.blocks + windowed * capacity.window_blocks) * BLOCK_TOKENS;
         Ok(Bytes(self.kv_type.token_bytes(config).0 / config.layers as u64 * tokens as u64))
     }
-}
 
-/// The bounds that buffers are sized by.
-#[derive(Debug, Clone, Copy)]
-pub(crate) struct Capacity {
-    pub sequences: usize,
-    pub blocks: usize,
-    /// The size of the model's window, if it has one, and the blocks of the layers that have it.
-    pub window: Option<usize>,
-    pub window_blocks: usize,
-    /// Rows of a batch, and how many of them can have logits.
-    pub rows: usize,
-    pub outputs: usize,
-    /// Positions in one sequence.
-    pub longest: usize,
-    pub vocab: usize,
-    pub threads: usize,
-    /// The most threads that work is cut for.
-    pub width: usize,
-}
-
-impl Capacity {
-    pub fn new(config: &Config, options: &Options) -> Result<Self> {
+    /// Checks the options, and gives the sizes that follow from them for this model.
+    pub(crate) fn capacity(&self, config: &Config) -> Result<Capacity> {
         for (what, value, limit) in [
-            ("number of parallel sequences", options.sequences, MAX_SEQUENCES),
-            ("size of the KV pool in tokens", options.pool_tokens, MAX_POOL_TOKENS),
-            ("number of tokens in a batch", options.batch_tokens, MAX_BATCH_TOKENS),
-            ("number of threads", options.threads, MAX_THREADS),
+            ("number of parallel sequences", self.sequences, MAX_SEQUENCES),
+            ("size of the KV pool in tokens", self.pool_tokens, MAX_POOL_TOKENS),
+            ("number of tokens in a batch", self.batch_tokens, MAX_BATCH_TOKENS),
+            ("number of threads", self.threads, MAX_THREADS),
         ] {
             if !(1..=limit).contains(&value) {
                 return Err(Error::OutOfRange { what, value, limit });
             }
         }
-        if options.draft_max > MAX_DRAFT {
-            return Err(Error::LongDraft(options.draft_max));
+        if self.draft_max > MAX_DRAFT {
+            return Err(Error::LongDraft { tokens: self.draft_max, limit: MAX_DRAFT });
         }
-        let blocks = options.pool_tokens.div_ceil(BLOCK_TOKENS);
-        if !options.kv_type.suits(config) {
-            return Err(Error::InaccurateKv(options.kv_type));
+        let blocks = self.pool_tokens.div_ceil(BLOCK_TOKENS);
+        if !self.kv_type.suits(config) {
+            return Err(Error::InaccurateKv(self.kv_type));
         }
         let (rows, window) =
-            (options.batch_tokens.max(options.sequences), config.window.map(|window| window.tokens));
+            (self.batch_tokens.max(self.sequences), config.window.map(|window| window.tokens));
         // Each sequence has its window and its rows of the batch, with part of a block at either end.
         let in_windows =
-            |window: usize| options.sequences * (window.div_ceil(BLOCK_TOKENS) + 2) + rows / BLOCK_TOKENS;
-        Ok(Self {
-            sequences: options.sequences,
+            |window: usize| self.sequences * (window.div_ceil(BLOCK_TOKENS) + 2) + rows / BLOCK_TOKENS;
+        Ok(Capacity {
+            sequences: self.sequences,
             blocks,
             window,
             window_blocks: window.map_or(0, in_windows).min(blocks),
             rows,
-            outputs: options.sequences.max(MIN_OUTPUTS).max(options.draft_max + 1),
+            outputs: self.sequences.max(MIN_OUTPUTS).max(self.draft_max + 1),
             longest: config.context.min(blocks * BLOCK_TOKENS),
             vocab: config.vocab,
-            threads: options.threads,
-            width: if options.profile { options.threads.max(MAX_SIMULATED_THREADS) } else { options.threads },
+            threads: self.threads,
+            width: if self.profile { self.threads.max(MAX_SIMULATED_THREADS) } else { self.threads },
         })
     }
 }

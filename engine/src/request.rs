@@ -2,7 +2,9 @@
 
 use plateau_models::TokenId;
 
-use crate::{Error, Pooling, Result, Sampling};
+use crate::error::{Error, Result};
+use crate::pooling::Pooling;
+use crate::sampler::Sampling;
 
 pub const MAX_STOP_STRINGS: usize = 64;
 pub const MAX_STOP_BYTES: usize = 1024;

@@ -4,8 +4,8 @@ use bytemuck::{Pod, Zeroable};
 use fastrand::Rng;
 use plateau_models::TokenId;
 
+use crate::error::{Error, Result};
 use crate::memory::{Buffer, Memory};
-use crate::{Error, Result};
 
 /// The default is greedy, with every filter and penalty off.
 #[derive(Debug, Clone, PartialEq)]

@@ -4,6 +4,7 @@ mod answers;
 mod drafts;
 mod engine;
 mod hunts;
+mod imports;
 mod models;
 mod requests;
 #[path = "../support/mod.rs"]

@@ -3,7 +3,7 @@
 //! A core's own prefetcher keeps a few lines in flight for each page that is being read, so one stream leaves a
 //! fifth of the bandwidth unused.
 
-use super::simd::prefetch;
+use crate::simd::prefetch;
 
 const CACHE_LINE: usize = 64;
 const STREAMS: usize = 4;

@@ -1,8 +1,8 @@
 //! Small operations on each row, which only some families need.
 
 use super::matmul::Norm;
-use super::simd::LANES;
 use super::{Kernels, Rows};
+use crate::simd::LANES;
 
 /// Values that make a task worth handing to another thread.
 const VALUES_PER_TASK: usize = 16 << 10;

@@ -2,7 +2,7 @@
 
 use std::f32::consts::{FRAC_2_SQRT_PI, LOG2_E, SQRT_2};
 
-use super::simd::{LANES, Lanes, Simd};
+use crate::simd::{LANES, Lanes, Simd};
 
 /// Floats from 2²³ to 2²⁴ are the integers, so adding this rounds a small number and leaves the result in
 /// the low bits; the other way round, an integer added to its bits needs no conversion.
@@ -94,8 +94,8 @@ pub(super) fn step(magnitude: f32, limit: f32) -> f32 {
 
 #[cfg(test)]
 mod tests {
-    use super::super::simd::{Cpu, Isa, Kernel};
     use super::*;
+    use crate::simd::{Cpu, Isa, Kernel};
 
     struct Check;
 

@@ -9,22 +9,17 @@ mod elementwise;
 pub(crate) mod experts;
 mod math;
 pub(crate) mod matmul;
-mod peaks;
-mod simd;
 
-pub use peaks::Peaks;
-pub use simd::Isa;
-use simd::{Cpu, LANES, Lanes};
-
+use crate::error::{Error, Result};
 use crate::memory::{Buffer, Memory};
+use crate::simd::{Cpu, Isa, LANES, Lanes};
 use crate::threads::ThreadPool;
-use crate::{Error, Result};
 
 /// Rows and columns are padded to multiples of this: a q8_0 block, and two vectors.
 pub(crate) const BLOCK: usize = 2 * LANES;
 /// Rows of activations that a kernel holds in registers at once. Six by two registers of sums, with
 /// two of weights, a broadcast and a product, are AVX2's sixteen.
-const TILE: usize = 6;
+pub(crate) const TILE: usize = 6;
 /// Work is cut finer only while there are fewer tasks than this for each thread.
 const TASKS_PER_THREAD: usize = 4;
 
@@ -62,7 +57,7 @@ use unrolled;
 
 /// The threads and the instructions that operations run on.
 pub(crate) struct Kernels {
-    cpu: Cpu,
+    pub cpu: Cpu,
     pub pool: ThreadPool,
 }
 

@@ -12,7 +12,7 @@
 
 #include "language.hpp"
 
-#include "../../../engine/src/cuda/kernels/kernels.cu"
+#include "../../../engine/src/running/cuda/kernels/kernels.cu"
 
 namespace {
 

@@ -9,99 +9,27 @@ mod pages;
 mod record;
 mod rope;
 mod segment;
+mod shape;
 #[cfg(test)]
 mod tests;
 
-use std::f32::consts::LOG2_E;
 use std::ops::Range;
 
 pub(crate) use cache::KvCache;
-pub use cache::KvType;
 use cache::{Cell, step_by_length};
 use pages::{Page, SEGMENT, SEGMENT_BLOCKS, Segment};
-use plateau_models::{Config, Layer, RopeScaling};
-use record::RECORD_EXTRA;
+use plateau_models::{Config, Layer};
 pub(crate) use rope::Rotations;
 use segment::{Queries, Query, Workspace, attend};
+use shape::{Head, QUERIES_PER_TASK, Shape};
 
-use super::simd::{Kernel, LANES, Lanes, Simd};
 use super::{Kernels, Rows, TASKS_PER_THREAD, TILE, with_tile_rows};
-use crate::Result;
 use crate::batch::Batch;
+use crate::error::Result;
+use crate::kv_type::KvType;
 use crate::memory::{Buffer, Memory};
+use crate::simd::{Kernel, LANES, Lanes, Simd};
 use crate::threads::Disjoint;
-
-/// Queries that share a pass over memory. Their records stay in the first-level cache.
-const QUERIES_PER_TASK: usize = 8 * TILE;
-const MAX_HEAD_VECTORS: usize = 256 / LANES;
-
-#[derive(Clone, Copy)]
-struct Shape {
-    kv_heads: usize,
-    group: usize,
-    head_dim: usize,
-    /// Vectors in a head, which is padded with zeros to fill them.
-    vectors: usize,
-    scale: Option<f32>,
-    stretch: Option<RopeScaling>,
-}
-
-impl Shape {
-    fn of(config: &Config) -> Self {
-        let Config { kv_heads, head_dim, .. } = *config;
-        Self {
-            kv_heads,
-            group: config.group(),
-            head_dim,
-            vectors: head_dim.div_ceil(LANES),
-            scale: config.scales.attention,
-            stretch: config.stretch,
-        }
-    }
-
-    /// What turns the dot products of a query with this step into scores, in powers of two.
-    #[inline(always)]
-    fn score_scale(&self, step: f32, position: usize) -> f32 {
-        let warmth = match self.stretch {
-            Some(RopeScaling { temperature, first_context, .. }) if temperature != 0.0 => {
-                1.0 + temperature * ((position / first_context) as f32).ln_1p()
-            }
-            _ => 1.0,
-        };
-        warmth
-            * self.scale.map_or(step * LOG2_E / (self.head_dim as f32).sqrt(), |scale| step * LOG2_E * scale)
-    }
-
-    fn record(&self) -> usize {
-        self.vectors + RECORD_EXTRA
-    }
-
-    fn rows_per_task(&self) -> usize {
-        (QUERIES_PER_TASK / self.group).max(1)
-    }
-
-    fn queries_per_task(&self) -> usize {
-        (self.rows_per_task() * self.group).next_multiple_of(TILE)
-    }
-}
-
-/// Room on the stack for one padded head.
-#[repr(align(64))]
-struct Head([Lanes; MAX_HEAD_VECTORS], Shape);
-
-impl Head {
-    #[inline(always)]
-    fn new(shape: Shape) -> Self {
-        Self([[0.0; _]; _], shape)
-    }
-
-    #[inline(always)]
-    fn read(&mut self, row: &[f32], head: usize) -> &mut [Lanes] {
-        let Shape { head_dim, vectors, .. } = self.1;
-        self.0.as_flattened_mut()[..head_dim].copy_from_slice(&row[head * head_dim..][..head_dim]);
-        &mut self.0[..vectors]
-    }
-}
 
 pub(crate) struct AttentionScratch {
     /// For each thread: the encoded queries of its task, and their records with a tile to spare.

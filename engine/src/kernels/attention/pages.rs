@@ -4,8 +4,8 @@
 //! mix the last three quarters of the next keys, and the softmax between them the two quarters that are left.
 
 use super::cache::{Cell, Pairs, Scales};
-use crate::blocks::BLOCK_TOKENS;
-use crate::kernels::simd::{LANES, prefetch};
+use crate::capacity::BLOCK_TOKENS;
+use crate::simd::{LANES, prefetch};
 
 /// Each is fetched as a stream of its own. A segment is rounded as a whole, so the logits depend on this.
 pub(super) const SEGMENT_BLOCKS: usize = 4;

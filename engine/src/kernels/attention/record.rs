@@ -2,7 +2,7 @@
 //! denominator spread over the lanes, and in every lane the score that both are relative to.
 
 use crate::kernels::math::exp2;
-use crate::kernels::simd::{LANES, Lanes, Simd};
+use crate::simd::{LANES, Lanes, Simd};
 
 pub(super) const RECORD_EXTRA: usize = 2;
 

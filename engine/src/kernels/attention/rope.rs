@@ -2,11 +2,11 @@
 
 use plateau_models::Rotation;
 
-use crate::Result;
 use crate::batch::Batch;
-use crate::kernels::simd::Lanes;
+use crate::error::Result;
 use crate::kernels::{Kernels, Rows};
 use crate::memory::Memory;
+use crate::simd::Lanes;
 
 /// Rows whose angles make a task worth handing to another thread.
 const ROWS_PER_TASK: usize = 16;

@@ -8,10 +8,10 @@ use std::array::from_fn;
 use super::cache::{Cell, Pairs};
 use super::pages::{BLOCK_VECTORS, SEGMENT, SEGMENT_BLOCKS, Segment};
 use super::record::RECORD_EXTRA;
-use crate::blocks::BLOCK_TOKENS;
+use crate::capacity::BLOCK_TOKENS;
 use crate::kernels::math::{exp2, step};
-use crate::kernels::simd::{LANES, Lanes, Simd};
 use crate::kernels::{TILE, unrolled};
+use crate::simd::{LANES, Lanes, Simd};
 
 /// 256 tokens × 4,095 × 2,047 is just below 2³¹.
 const WEIGHT_LIMIT: f32 = 4095.0;

@@ -3,12 +3,13 @@
 use fastrand::Rng;
 use plateau_models::{Config, Rotation, TokenId, Window, synthetic};
 
-use super::{Attention, AttentionScratch, KvCache, KvType, Rotations};
-use crate::batch::Batch;
-use crate::batch::Output;
-use crate::blocks::{BLOCK_TOKENS, BlockId};
-use crate::kernels::{Isa, Kernels, Rows};
+use super::{Attention, AttentionScratch, KvCache, Rotations};
+use crate::batch::{Batch, Output};
+use crate::capacity::{BLOCK_TOKENS, BlockId};
+use crate::kernels::{Kernels, Rows};
+use crate::kv_type::KvType;
 use crate::memory::Memory;
+use crate::simd::Isa;
 
 /// Queries, keys and values, by position.
 type History = Vec<[Vec<f32>; 3]>;

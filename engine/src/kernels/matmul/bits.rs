@@ -5,7 +5,7 @@ use half::f16;
 
 use super::format::Ints;
 use crate::kernels::BLOCK;
-use crate::kernels::simd::{LANES, Simd};
+use crate::simd::{LANES, Simd};
 
 /// A cache line of a strip: a vector of packed integers, or one `f16` for each row.
 pub(super) type Line = [f16; BLOCK];

@@ -8,8 +8,8 @@ use plateau_models::DType;
 
 use super::format::{Encoding, Form, Format, Sums};
 use crate::kernels::ahead::Ahead;
-use crate::kernels::simd::{LANES, Lanes, Simd};
 use crate::kernels::{BLOCK, TILE};
+use crate::simd::{LANES, Lanes, Simd};
 
 /// Floating-point weights by `f32` activations.
 pub(super) struct Floats<T>(PhantomData<T>);

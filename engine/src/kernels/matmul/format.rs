@@ -8,8 +8,8 @@ use plateau_models::DType;
 
 use crate::kernels::ahead::Ahead;
 use crate::kernels::math::{SMALLEST_STEP, reduce_each, round_product};
-use crate::kernels::simd::{LANES, Lanes, Simd};
 use crate::kernels::{BLOCK, TILE};
+use crate::simd::{LANES, Lanes, Simd};
 
 /// Sums for `N` tokens by `W` vectors of outputs.
 pub(super) type Sums<S, const W: usize, const N: usize> = [[<S as Simd>::F; W]; N];

@@ -5,11 +5,11 @@ use super::format::{Encoding, Form};
 use super::k_quants::LongBlock;
 use super::q8::{ByteBlock, GroupedBlock};
 use super::small::SummedBlock;
-use crate::Result;
+use crate::error::Result;
 use crate::kernels::math::sum_of_squares;
-use crate::kernels::simd::{Kernel, LANES, Lanes, Simd};
 use crate::kernels::{BLOCK, Kernels, Rows, TILE};
 use crate::memory::{Buffer, Memory};
+use crate::simd::{Kernel, LANES, Lanes, Simd};
 use crate::threads::Disjoint;
 
 /// The weights of an RMS norm, padded like a row, and its epsilon.

@@ -9,8 +9,8 @@ use super::blocks::{k_factor, k_floats, k_quants};
 use super::format::{Encoding, Form, Format, Sums};
 use crate::kernels::ahead::Ahead;
 use crate::kernels::math::{largest_magnitude, reduce_each, round_product, step};
-use crate::kernels::simd::{LANES, Lanes, Simd};
 use crate::kernels::{BLOCK, TILE, unrolled};
+use crate::simd::{LANES, Lanes, Simd};
 
 /// The blocks of 32 in one of 256.
 const PIECES: usize = 8;

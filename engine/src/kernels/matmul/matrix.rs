@@ -4,7 +4,8 @@ use plateau_models::gguf::levels;
 use plateau_models::{DType, TensorSpec};
 
 use super::format::{Encoding, Form, Format};
-use crate::kernels::{BLOCK, Isa, Kernels};
+use crate::kernels::{BLOCK, Kernels};
+use crate::simd::Isa;
 
 /// Evaluates an expression with `$format` standing for the [`Format`] of a [`Layout`].
 macro_rules! with_format {

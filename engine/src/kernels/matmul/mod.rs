@@ -23,8 +23,8 @@ pub(crate) use matrix::{Layout, Matrix};
 
 use super::ahead::Ahead;
 use super::math::{gelu, silu};
-use super::simd::{Cpu, Kernel, Lanes, Simd, prefetch};
 use super::{Kernels, Rows, TASKS_PER_THREAD, TILE, with_tile_rows};
+use crate::simd::{Cpu, Kernel, Lanes, Simd, prefetch};
 use crate::threads::Disjoint;
 use plateau_models::Activation;
 

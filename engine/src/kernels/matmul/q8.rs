@@ -9,8 +9,8 @@ use plateau_models::DType;
 use super::format::{Encoding, Form, Format, Rounded, Sums};
 use crate::kernels::ahead::Ahead;
 use crate::kernels::math::{ROUNDER, largest_magnitude, round, step};
-use crate::kernels::simd::{BYTE_BIAS, LANES, Lanes, Simd};
 use crate::kernels::{BLOCK, TILE, unrolled};
+use crate::simd::{BYTE_BIAS, LANES, Lanes, Simd};
 
 /// q8_0 in a strip: the file's bytes and nothing more.
 #[repr(C)]

@@ -8,8 +8,8 @@ use super::bits::{Line, Planes, QUADS};
 use super::blocks::small_block;
 use super::format::{Encoding, Form, Format, Rounded, Sums};
 use crate::kernels::ahead::Ahead;
-use crate::kernels::simd::{LANES, Lanes, Simd};
 use crate::kernels::{BLOCK, TILE, unrolled};
+use crate::simd::{LANES, Lanes, Simd};
 
 /// `BITS` a weight, with an offset beside each scale, or else centred on half the range. `LINES` is what that adds
 /// up to: the planes first, then the scales, then the offsets.

@@ -6,8 +6,9 @@ use plateau_models::synthetic::random_row;
 use plateau_models::{Activation, DType, Role, TensorSpec};
 
 use super::{Input, Layout, Matrix, Norm};
-use crate::kernels::{Isa, Kernels, Rows};
+use crate::kernels::{Kernels, Rows};
 use crate::memory::{Buffer, Memory};
+use crate::simd::Isa;
 
 const TYPES: [DType; 13] = {
     use DType::*;

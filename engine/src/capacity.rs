@@ -1,0 +1,32 @@
+//! The sizes that every part of an engine is built for, and the blocks that its KV cache is made of.
+
+/// Tokens in a block of the KV cache.
+pub const BLOCK_TOKENS: usize = 64;
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(crate) struct BlockId(pub u32);
+
+impl BlockId {
+    pub fn index(self) -> usize {
+        self.0 as usize
+    }
+}
+
+/// The bounds that buffers are sized by.
+#[derive(Debug, Clone, Copy)]
+pub(crate) struct Capacity {
+    pub sequences: usize,
+    pub blocks: usize,
+    /// The size of the model's window, if it has one, and the blocks of the layers that have it.
+    pub window: Option<usize>,
+    pub window_blocks: usize,
+    /// Rows of a batch, and how many of them can have logits.
+    pub rows: usize,
+    pub outputs: usize,
+    /// Positions in one sequence.
+    pub longest: usize,
+    pub vocab: usize,
+    pub threads: usize,
+    /// The most threads that work is cut for.
+    pub width: usize,
+}

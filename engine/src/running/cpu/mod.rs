@@ -1,0 +1,7 @@
+//! The runner for CPUs.
+
+mod forward;
+mod scratch;
+mod weights;
+
+pub(crate) use forward::Forward;

@@ -6,27 +6,13 @@ use std::sync::LazyLock;
 
 use plateau_engine::{Engine, Options, Request};
 use plateau_models::{
-    Blueprint, Config, DType, Experts, Family, Message, Model, Source, Specials, Window, synthetic,
+    Blueprint, DType, LlamaShape,Message, Model, Source, Specials, synthetic,
 };
 
 static VALID: LazyLock<Vec<u8>> = LazyLock::new(|| {
-    let tiny = synthetic::blueprint("tiny").unwrap().config;
-    let config = Config {
-        layers: 2,
-        dim: 32,
-        ffn_dim: 32,
-        heads: 2,
-        kv_heads: 1,
-        head_dim: 16,
-        rope_dims: 16,
-        vocab: 260,
-        family: Family::named("gemma3").unwrap(),
-        window: Some(Window { tokens: 3, full_every: 2, rope_base: Some(100.0) }),
-        experts: Some(Experts { count: 3, used: 2 }),
-        has_biases: true,
-        ..tiny
-    };
-    let mut bytes = Vec::new();
+        let shape = LlamaShape { dim: 32, ffn_dim: 32, heads: 2, kv_heads: 1, vocab: 260, ..synthetic::TINY };
+    let (_, config) = synthetic::tiny_families(shape).into_iter().find(|(name, _)| *name == "gemma4moe").unwrap();
+let mut bytes = Vec::new();
     synthetic::write(&Blueprint::uniform("fuzz", config, DType::Q8_0), &mut bytes).unwrap();
     bytes
 });

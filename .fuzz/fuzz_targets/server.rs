@@ -18,7 +18,7 @@ pub static LOADED: LazyLock<(Arc<Setup>, Mutex<Engine>)> = LazyLock::new(|| {
         Engine::new(&model, &Options { threads: 1, pool_tokens: 1024, ..Options::default() }).unwrap();
     let (template, (name, file_name, defaults)) =
         (model.chat_template().unwrap().clone(), Default::default());
-    let loaded = Loaded { engine, name, file_name, template, pooling: Ok(Pooling::Mean), defaults };
+    let loaded = Loaded { engine, name, file_name, template, pooling: Ok(Pooling::Mean), reranker: Err(String::new()), defaults };
     let (setup, engine) = Setup::new(loaded, Heap::OPAQUE);
     (Arc::new(setup), Mutex::new(engine))
 });

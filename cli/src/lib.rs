@@ -59,7 +59,7 @@ impl Tokenize {
     }
 }
 
-/// Write a safetensors or synthetic model as a q8_0 GGUF file
+/// Write a safetensors or synthetic model as a GGUF file: q8_0, or f16 for an encoder
 #[derive(Args)]
 struct Convert {
     /// A folder of safetensors, hf:OWNER/REPO or synthetic:NAME

@@ -34,9 +34,9 @@ pub struct Serve {
     /// 0 takes any free port
     #[arg(long, default_value_t = 8080)]
     port: u16,
-    /// Sequences that run at once; also -np
-    #[arg(long, value_name = "N", default_value_t = 4, value_parser = positive)]
-    parallel: usize,
+    /// Sequences that run at once; also -np [default: 4, or 64 for an encoder]
+    #[arg(long, value_name = "N", value_parser = positive)]
+    parallel: Option<usize>,
     /// The KV pool in tokens, which all sequences share; 0 is the model's context [default: 32768, or the model's
     /// context if that is shorter, or less if memory is short]
     #[arg(long, short, value_name = "N")]
@@ -56,7 +56,7 @@ pub struct Serve {
     /// Serve embeddings from a model whose file does not say that it was made for them
     #[arg(long)]
     embeddings: bool,
-    /// How embeddings are made: mean or last; implies --embeddings [default: as the model's file says, or mean]
+    /// How embeddings are made: mean, cls or last; implies --embeddings [default: as the model's file says, or mean]
     #[arg(long, value_name = "KIND")]
     pooling: Option<Pooling>,
     /// Use the prefix cache only for requests that ask for it
@@ -212,8 +212,9 @@ impl Serve {
     /// The engine's options and what it will take, if there is room for that.
     fn size(&self, blueprint: &Blueprint) -> Result<(Options, Footprint)> {
         let (context, draft) = (blueprint.config.context, self.draft.blueprint(&self.engine.options())?);
-        let options =
-            |pool_tokens| Options { sequences: self.parallel, pool_tokens, ..self.engine.options() };
+        let usual = Options::default().sequences;
+        let sequences = self.parallel.unwrap_or(usual);
+        let options = |pool_tokens| Options { sequences, pool_tokens, ..self.engine.options() };
         let predict = |tokens| Footprint::predict_with_draft(blueprint, draft.as_ref(), &options(tokens));
         // A pool that nobody asked for leaves as much again for the rest of the machine.
         let fits_twice = |tokens| {
@@ -240,7 +241,8 @@ impl Serve {
             let name = model.pooling().or(self.embeddings.then_some("mean")).ok_or(refusal)?;
             name.parse().map_err(|cause| format!("{cause}; see --pooling"))
         };
-        self.pooling.map_or_else(own, Ok)
+        let pooling = self.pooling.map_or_else(own, Ok)?;
+        Ok(pooling)
     }
 
     fn load(self, template: Option<ChatTemplate>) -> Result<Loaded> {
@@ -259,18 +261,22 @@ impl Serve {
              {context} tokens",
             name.escape_debug(),
             needed.total(),
-            self.parallel,
+            options.sequences,
             options.pool_tokens,
             if is_cut { " (memory is short; -c sets it)" } else { "" },
             self.request_memory
         );
+        let has_chat = true;
         let template = template.or_else(|| model.chat_template().cloned()).unwrap_or_else(|| {
-            eprintln!(
-                "the model has no chat template, so chat uses ChatML; --chat-template-file gives another"
-            );
+            if has_chat {
+                eprintln!(
+                    "the model has no chat template, so chat uses ChatML; --chat-template-file gives another"
+                );
+            }
             ChatTemplate::chat_ml()
         });
         match template.markup() {
+            _ if !has_chat => {}
             Ok(markup) => eprintln!("{markup}"),
             Err(fault) => eprintln!("chat will fail, since {fault}; --chat-template-file gives another"),
         }

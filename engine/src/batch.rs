@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use plateau_models::{Layer, TokenId};
+use plateau_models::TokenId;
 
 use crate::capacity::{BLOCK_TOKENS, BlockId, Capacity};
 
@@ -18,9 +18,21 @@ pub(crate) enum Output {
 pub(crate) struct Row {
     pub token: TokenId,
     pub position: usize,
+    /// The position after the last of its sequence in this batch.
+    pub chunk_end: usize,
     pub output: Option<Output>,
     /// Where its sequence's blocks are in the batch's tables. If the model has windows, as many for those follow.
     pub table: Range<usize>,
+}
+
+/// A layer as the KV cache knows it.
+#[derive(Debug, Clone, Copy)]
+pub(crate) struct KvLayer {
+    pub window: Option<usize>,
+    /// Its number within its cache.
+    pub place: usize,
+    /// If not, a token attends to the later ones of its sequence too.
+    pub is_causal: bool,
 }
 
 pub(crate) struct Batch {
@@ -43,12 +55,12 @@ impl Batch {
         self.tables.clear();
     }
 
-    /// Adds a sequence's `tokens`, which start at `position`, and asks for the `output` of the last `count`.
+    /// Adds a sequence's `tokens`, which start at `position`, and asks for the `output` of those at the `wanted` positions.
     pub fn push(
         &mut self,
         tokens: &[TokenId],
         position: usize,
-        (output, count): (Output, usize),
+        (output, wanted): (Output, Range<usize>),
         [blocks, in_windows]: [&[BlockId]; 2],
     ) {
         let table = self.tables.len()..self.tables.len() + blocks.len();
@@ -56,7 +68,8 @@ impl Batch {
         self.rows.extend(tokens.iter().enumerate().map(|(offset, &token)| Row {
             token,
             position: position + offset,
-            output: (offset + count >= tokens.len()).then_some(output),
+            chunk_end: position + tokens.len(),
+            output: wanted.contains(&(position + offset)).then_some(output),
             table: table.clone(),
         }));
     }
@@ -67,7 +80,7 @@ impl Batch {
     }
 
     #[inline]
-    pub fn table(&self, row: &Row, layer: Layer) -> &[BlockId] {
+    pub fn table(&self, row: &Row, layer: KvLayer) -> &[BlockId] {
         let start = if layer.window.is_some() { row.table.end } else { row.table.start };
         &self.tables[start..][..row.table.len()]
     }

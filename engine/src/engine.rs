@@ -15,7 +15,7 @@ use crate::running::runner::{Runner, Stage};
 use crate::sampler::Sampler;
 use crate::scheduling::draft::{DraftModel, Drafter};
 use crate::scheduling::scheduler::Scheduler;
-use crate::scheduling::sequence::Sequence;
+use crate::scheduling::sequence::{ModelTraits, Sequence};
 use crate::scheduling::step::{Outputs, Step};
 use crate::startup::Buffers;
 use crate::threads::{ScalingSimulation, ThreadPool};
@@ -51,7 +51,7 @@ pub struct Engine {
     samplers: Vec<Mutex<Sampler>>,
     outputs: Outputs,
     tokenizer: Arc<Tokenizer>,
-    longest_piece: usize,
+    traits: ModelTraits,
     context: usize,
     regions: Vec<Region>,
     submitted: u64,
@@ -85,22 +85,26 @@ impl Engine {
             .check_available()?;
         let capacity = options.capacity(config)?;
         let (mut kernels, mut memory) = (Kernels::new(options.isa, options.threads)?, Memory::new(false));
-        let Buffers { runner, samplers, pools } =
+        let Buffers { runner, samplers, cache } =
             Buffers::new(&mut memory, model.blueprint(), options, Some((model, &mut kernels)), reached)?;
         let draft = draft.map(|draft| {
             DraftModel::new(&mut memory, draft.blueprint(), options, capacity, Some((draft, &mut kernels)))
         });
-        let longest_piece = tokenizer.longest_piece();
+        let traits = ModelTraits {
+            longest_piece: tokenizer.longest_piece(),
+            embedding_len: config.dim,
+            has_windows: capacity.window.is_some(),
+        };
         Ok(Self {
-            scheduler: Scheduler::new(pools, capacity, options.prefill_first),
+            scheduler: Scheduler::new(cache, capacity, options.prefill_first),
             batch: Batch::with_capacity(Some(&capacity)),
             runner,
             drafter: Drafter::new(config, capacity.rows.min(options.draft_max + 1), draft.transpose()?),
             kernels,
             samplers,
-            outputs: Outputs::new(&capacity, longest_piece, config.dim),
+            outputs: Outputs::new(&capacity, traits.longest_piece, traits.embedding_len),
             tokenizer,
-            longest_piece,
+            traits,
             context: config.context,
             regions: memory.regions,
             submitted: 0,
@@ -117,13 +121,7 @@ impl Engine {
         request.spelled.extend(request.stop.iter().flat_map(|stop| self.tokenizer.controls_in(stop)));
         let id = RequestId(self.submitted);
         self.submitted += 1;
-        self.scheduler.add(Sequence::new(
-            id,
-            request,
-            self.longest_piece,
-            self.embedding_len(),
-            self.scheduler.pools.windows.is_some(),
-        ));
+        self.scheduler.add(Sequence::new(id, request, self.traits));
         Ok(id)
     }
 
@@ -220,8 +218,8 @@ impl Engine {
         Counters {
             running: self.scheduler.running(),
             waiting: self.scheduler.waiting(),
-            total_blocks: self.scheduler.pools.main.total(),
-            free_blocks: self.scheduler.pools.main.free(),
+            total_blocks: self.scheduler.cache.history.total(),
+            free_blocks: self.scheduler.cache.history.free(),
             preemptions: self.scheduler.preemptions,
         }
     }
@@ -243,7 +241,7 @@ impl Engine {
     /// Takes a free block out of the pool for the rest of the engine's life, to simulate a shortage.
     /// A request that needs more than is left waits until it is cancelled. False if no block is free.
     pub fn withhold_block(&mut self) -> bool {
-        self.scheduler.pools.main.allocate().is_some()
+        self.scheduler.cache.history.allocate().is_some()
     }
 
     /// Every weight tensor, KV buffer and scratch buffer.
@@ -260,7 +258,7 @@ impl Engine {
     }
 
     fn pool_tokens(&self) -> usize {
-        self.scheduler.pools.main.total() * BLOCK_TOKENS
+        self.scheduler.cache.history.total() * BLOCK_TOKENS
     }
 }
 

@@ -17,6 +17,8 @@ pub enum Error {
     InaccurateKv(KvType),
     #[error("the draft model has another vocabulary: it differs in {others} of the model's {tokens} tokens")]
     OtherVocabulary { others: usize, tokens: usize },
+    #[error("the draft model cannot be used: {0}")]
+    UnfitDraft(&'static str),
     #[error("a draft of {tokens} tokens is too long; the limit is {limit}")]
     LongDraft { tokens: usize, limit: usize },
     #[error(transparent)]

@@ -1,9 +1,9 @@
-//! The types of element that the KV cache can have.
+//! The types of element that the KV cache can have, and the layers that share one.
 
 use std::fmt;
 use std::str::FromStr;
 
-use plateau_models::{Bytes, Config};
+use plateau_models::{Attention, Bytes, Config};
 
 /// How the cache holds keys and values. Both have an `f32` scale for each token and head.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
@@ -18,19 +18,22 @@ pub enum KvType {
 impl KvType {
     pub const ALL: [Self; 2] = [Self::I16, Self::Q8];
 
-    /// The keys and values of one token in every layer, without their scales.
+    /// The keys and values of one token in every layer that stores any, without their scales.
     pub fn token_bytes(self, config: &Config) -> Bytes {
-        Bytes((2 * config.layers * config.kv_heads * config.head_dim * self.element_bytes()) as u64)
+        Bytes(
+            KvGroup::all(config).map(|group| group.layers * self.layer_bytes(group.attention)).sum::<usize>()
+                as u64,
+        )
     }
 
-    /// The scales of one token in every layer, whatever the type.
-    pub fn scale_bytes(config: &Config) -> Bytes {
-        Bytes((2 * config.layers * config.kv_heads * size_of::<f32>()) as u64)
+    /// The keys and values of one token in one layer, without their scales.
+    pub(crate) fn layer_bytes(self, attention: Attention) -> usize {
+        2 * attention.kv_dim() * self.element_bytes()
     }
 
     /// Large biases in a few dimensions of the keys leave eight bits nothing for the others.
     pub fn suits(self, config: &Config) -> bool {
-        self == Self::I16 || !config.has_biases
+        self == Self::I16 || config.attention_layers().all(|attention| !attention.has_biases)
     }
 
     /// The type that a draft model gets beside a model with this one.
@@ -57,5 +60,36 @@ impl FromStr for KvType {
 
     fn from_str(text: &str) -> std::result::Result<Self, Self::Err> {
         Self::ALL.into_iter().find(|kind| kind.to_string() == text).ok_or("expected i16 or q8_0")
+    }
+}
+
+/// The layers that share a KV cache: those with a window, or those without.
+#[derive(Clone, Copy)]
+pub(crate) struct KvGroup {
+    /// That of any of them.
+    pub attention: Attention,
+    /// How many layers' keys and values the cache holds at once.
+    pub layers: usize,
+}
+
+impl KvGroup {
+    pub fn full(config: &Config) -> Option<Self> {
+        Self::of(config, false)
+    }
+
+    pub fn windowed(config: &Config) -> Option<Self> {
+        Self::of(config, true)
+    }
+
+    pub fn all(config: &Config) -> impl Iterator<Item = Self> {
+        Self::full(config).into_iter().chain(Self::windowed(config))
+    }
+
+    fn of(config: &Config, is_windowed: bool) -> Option<Self> {
+        let mut storing = config
+            .attention_layers()
+            .filter(|layer| layer.window.is_some() == is_windowed && layer.stores_kv());
+        let layers = storing.clone().count();
+        Some(Self { attention: storing.next()?, layers })
     }
 }

@@ -5,7 +5,7 @@ use plateau_models::{Bytes, Config};
 use crate::capacity::{BLOCK_TOKENS, Capacity};
 use crate::device::Device;
 use crate::error::{Error, Result};
-use crate::kv_type::KvType;
+use crate::kv_type::{KvGroup, KvType};
 use crate::simd::Isa;
 
 const MAX_SEQUENCES: usize = 1 << 16;
@@ -83,9 +83,12 @@ impl Options {
 
     /// The keys and values that the pool holds, without their scales. A layer with a window holds fewer.
     pub fn kv_bytes(&self, config: &Config) -> Result<Bytes> {
-        let (capacity, [full, windowed]) = (self.capacity(config)?, config.layers_by_kind());
-        let tokens = (full * capacity.blocks + windowed * capacity.window_blocks) * BLOCK_TOKENS;
-        Ok(Bytes(self.kv_type.token_bytes(config).0 / config.layers as u64 * tokens as u64))
+        let capacity = self.capacity(config)?;
+        let bytes = |KvGroup { attention, layers }| {
+            let blocks = if attention.window.is_some() { capacity.window_blocks } else { capacity.blocks };
+            (layers * blocks * BLOCK_TOKENS * self.kv_type.layer_bytes(attention)) as u64
+        };
+        Ok(Bytes(KvGroup::all(config).map(bytes).sum()))
     }
 
     /// Checks the options, and gives the sizes that follow from them for this model.
@@ -107,8 +110,8 @@ impl Options {
         if !self.kv_type.suits(config) {
             return Err(Error::InaccurateKv(self.kv_type));
         }
-        let (rows, window) =
-            (self.batch_tokens.max(self.sequences), config.window.map(|window| window.tokens));
+        let (rows, window) = (self.batch_tokens.max(self.sequences), config.window());
+        let longest = config.context.min(blocks * BLOCK_TOKENS);
         // Each sequence has its window and its rows of the batch, with part of a block at either end.
         let in_windows =
             |window: usize| self.sequences * (window.div_ceil(BLOCK_TOKENS) + 2) + rows / BLOCK_TOKENS;
@@ -119,7 +122,7 @@ impl Options {
             window_blocks: window.map_or(0, in_windows).min(blocks),
             rows,
             outputs: self.sequences.max(MIN_OUTPUTS).max(self.draft_max + 1),
-            longest: config.context.min(blocks * BLOCK_TOKENS),
+            longest,
             vocab: config.vocab,
             threads: self.threads,
             width: if self.profile { self.threads.max(MAX_SIMULATED_THREADS) } else { self.threads },

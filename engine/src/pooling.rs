@@ -18,24 +18,25 @@ impl FromStr for Pooling {
         match name {
             "mean" => Ok(Self::Mean),
             "last" => Ok(Self::Last),
-            _ => Err(format!("the pooling {name:?} is not supported; mean and last are")),
+            _ => Err(format!("the pooling {name:?} is not supported; mean, cls, last and rank are")),
         }
     }
 }
 
-/// A token's row of the residual stream after the last layer, and the norm that makes it a hidden state.
+/// A token's row after the last layer, and the norm that makes it a hidden state if it is not one yet.
 pub(crate) struct HiddenState<'a> {
-    pub residual: &'a [f32],
-    pub norm: Norm<'a>,
+    pub values: &'a [f32],
+    pub norm: Option<Norm<'a>>,
 }
 
 impl HiddenState<'_> {
     pub fn add_to(&self, sum: &mut [f32]) {
-        let squares: f32 = self.residual.iter().map(|value| value * value).sum();
-        let scale = (squares / self.residual.len() as f32 + self.norm.epsilon).sqrt().recip();
-        for ((sum, value), weight) in sum.iter_mut().zip(self.residual).zip(self.norm.weights.as_flattened())
-        {
-            *sum += value * scale * weight;
-        }
+        let pairs = sum.iter_mut().zip(self.values);
+        let Some(norm) = self.norm else { return pairs.for_each(|(sum, value)| *sum += value) };
+        let squares: f32 = self.values.iter().map(|value| value * value).sum();
+        let scale = (squares / self.values.len() as f32 + norm.epsilon).sqrt().recip();
+        pairs
+            .zip(norm.weights.as_flattened())
+            .for_each(|((sum, value), weight)| *sum += value * scale * weight);
     }
 }

@@ -11,17 +11,15 @@ use crate::options::Options;
 use crate::running::new_runner;
 use crate::running::runner::{Loading, Runner, Stage};
 use crate::sampler::Sampler;
-use crate::scheduling::cache::blocks::BlockPool;
-use crate::scheduling::cache::window::WindowPool;
+use crate::scheduling::cache::Cache;
 use crate::scheduling::draft::DraftModel;
-use crate::scheduling::sequence::Pools;
 use plateau_limits::Available;
 
 pub(crate) struct Buffers {
     pub runner: Box<dyn Runner>,
     /// One for each thread that can have a sequence to itself.
     pub samplers: Vec<Mutex<Sampler>>,
-    pub pools: Pools,
+    pub cache: Cache,
 }
 
 impl Buffers {
@@ -36,16 +34,10 @@ impl Buffers {
         let mut runner = new_runner(memory, blueprint, options, &capacity, loading, &mut reached)?;
         let samplers = (0..capacity.threads.min(capacity.sequences))
             .map(|_| Sampler::new(memory, capacity.vocab).map(Mutex::new));
-        let (samplers, main) = (samplers.collect::<Result<_>>()?, BlockPool::new(memory, capacity.blocks)?);
-        let windows = capacity
-            .window
-            .map(|tokens| {
-                BlockPool::new(memory, capacity.window_blocks).map(|blocks| WindowPool { blocks, tokens })
-            })
-            .transpose()?;
+        let (samplers, cache) = (samplers.collect::<Result<_>>()?, Cache::new(memory, &capacity)?);
         reached(Stage::Scratch);
         runner.prepare(&mut reached)?;
-        Ok(Self { runner, samplers, pools: Pools { main, windows } })
+        Ok(Self { runner, samplers, cache })
     }
 }
 

@@ -5,7 +5,7 @@ use std::collections::HashSet;
 use crate::error::{Result, invalid, unsupported};
 use crate::gguf::Gguf;
 use crate::tensor::Part;
-use crate::{Bytes, Config, DType, Family, Role, TensorSpec, rope};
+use crate::{Bytes, Config, DType, Family, TensorSpec, inventory, rope};
 
 #[derive(Debug, Clone, PartialEq)]
 pub struct Blueprint {
@@ -18,11 +18,7 @@ pub struct Blueprint {
 impl Blueprint {
     /// A model with matrices of `dtype`, or F16 where rows do not fill its blocks, and F32 norms.
     pub fn uniform(name: &str, config: Config, dtype: DType) -> Self {
-        let layers =
-            (0..config.layers).flat_map(|layer| Role::in_layer(&config).map(move |role| (role, Some(layer))));
-        let last = [Role::OutputNorm].into_iter().chain((!config.tied).then_some(Role::Output));
-        let places = [(Role::Embedding, None)].into_iter().chain(layers).chain(last.map(|role| (role, None)));
-        let tensors = places.map(|(role, layer)| TensorSpec::new(role, layer, &config, dtype)).collect();
+        let tensors = inventory::tensors(&config).into_iter().map(|spec| spec.stored_as(dtype)).collect();
         Self { name: name.replace(char::is_control, " "), tensors, config }
     }
 
@@ -48,11 +44,13 @@ impl Blueprint {
             }
             spec.dtype = found.dtype;
         }
+        let has_prediction_layers =
+            metadata.count(&format!("{architecture}.nextn_predict_layers"))? > Some(0);
         let used: HashSet<String> = blueprint.tensors.iter().map(TensorSpec::name).collect();
         match tensors
             .iter()
             .map(|(name, _)| name)
-            .filter(|name| !used.contains(*name) && !rope::DIVISORS.contains(name))
+            .filter(|name| !used.contains(*name) && !blueprint.can_skip(name, has_prediction_layers))
             .min()
         {
             Some(extra) => Err(unsupported!(
@@ -60,6 +58,20 @@ impl Blueprint {
             )),
             None => Ok(blueprint),
         }
+    }
+
+    /// Whether a file may have this tensor, although it is none of the blueprint's.
+    fn can_skip(&self, name: &str, has_prediction_layers: bool) -> bool {
+        let in_layer = name.strip_prefix("blk.").and_then(|rest| rest.split_once('.'));
+        let Some((Ok(index), name)) = in_layer.map(|(index, name)| (index.parse::<usize>(), name)) else {
+            let is_for_other_media = ["v.", "a.", "mm."].iter().any(|start| name.starts_with(start));
+            return is_for_other_media || rope::DIVISORS.contains(&name);
+        };
+        // Layers past the last are for multi-token prediction.
+        self.config.layers.get(index).map_or(has_prediction_layers, |layer| {
+            let is_for_kv = ["attn_k.weight", "attn_v.weight", "attn_k_norm.weight"].contains(&name);
+            is_for_kv && layer.attention().is_some_and(|attention| !attention.stores_kv())
+        })
     }
 
     /// The tensors as the forward pass uses them.

@@ -1,41 +1,39 @@
-//! A decoder's hyperparameters, and the description of each layer that follows from them.
+//! A model's hyperparameters: a list of layers, and what they have in common.
 
-use crate::error::{Result, invalid};
 use crate::family::{Family, LLAMA};
+use crate::layer::{Attention, Experts, FeedForward, Layer, Mixer};
 
 #[derive(Debug, Clone, PartialEq)]
 pub struct Config {
     pub family: &'static Family,
-    pub layers: usize,
+    pub layers: Vec<Layer>,
     /// The width of the residual stream.
     pub dim: usize,
-    /// The width inside the feed-forward network, or inside each expert.
-    pub ffn_dim: usize,
-    pub heads: usize,
-    pub kv_heads: usize,
-    pub head_dim: usize,
     pub vocab: usize,
     /// The longest sequence the model was trained for.
     pub context: usize,
     pub norm_eps: f32,
-    pub rope_base: f32,
-    /// How many of a head's dimensions rotate.
-    pub rope_dims: usize,
-    /// Positions are divided by this: for every pair, or under YaRN for those that turn slowly.
-    pub rope_scale: f32,
+    pub rope: Rope,
+    /// Set if the layers with a window have a rotary embedding of their own.
+    pub window_rope: Option<Rope>,
     /// Whether the output head is the embedding matrix.
     pub tied: bool,
-    pub stretch: Option<RopeScaling>,
-    pub window: Option<Window>,
-    pub experts: Option<Experts>,
-    /// Whether queries, keys and values have biases.
-    pub has_biases: bool,
-    /// Whether the file has one tensor for queries, keys and values, and one for the gate and the up projection.
-    pub fused: [bool; 2],
+    pub fused: Fused,
     pub scales: Scales,
 }
 
-/// How a model was made to reach beyond the context that it first had.
+/// A rotary position embedding.
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub struct Rope {
+    pub base: f32,
+    /// How many of a head's dimensions rotate.
+    pub dims: usize,
+    /// Positions are divided by this: for every pair, or under YaRN for those that turn slowly.
+    pub factor: f32,
+    pub scaling: Option<RopeScaling>,
+}
+
+/// How a model was made to reach beyond the context that it was first trained for.
 #[derive(Debug, Clone, Copy, PartialEq)]
 pub struct RopeScaling {
     pub first_context: usize,
@@ -55,21 +53,12 @@ pub struct Yarn {
     pub is_rounded: bool,
 }
 
-#[derive(Debug, Clone, Copy, PartialEq)]
-pub struct Window {
-    /// A token attends to so many, itself included.
-    pub tokens: usize,
-    /// Of so many layers, the last attends to all. 0 is none.
-    pub full_every: usize,
-    /// If the windowed layers have a rotation of their own, which is never stretched.
-    pub rope_base: Option<f32>,
-}
-
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub struct Experts {
-    pub count: usize,
-    /// For each token.
-    pub used: usize,
+/// Which projections of one input a file stores as one tensor.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+pub struct Fused {
+    pub qkv: bool,
+    /// Those of the experts, in a layer that has any.
+    pub gate_up: bool,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq)]
@@ -84,128 +73,101 @@ pub struct Scales {
     pub logit_cap: Option<f32>,
 }
 
-/// What differs from one layer to the next.
+/// The sizes of a model whose layers are all alike and all as in Llama. It is the short way to write a [`Config`].
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub struct Layer {
-    pub index: usize,
-    pub window: Option<usize>,
-    /// Its place among the layers that have a window, or among those that have none.
-    pub place: usize,
-    /// Which of the model's rotations it uses.
-    pub rope: Option<usize>,
+pub struct LlamaShape {
+    pub layers: usize,
+    pub dim: usize,
+    pub ffn_dim: usize,
+    pub heads: usize,
+    pub kv_heads: usize,
+    pub head_dim: usize,
+    pub vocab: usize,
+    pub context: usize,
+}
+
+impl Rope {
+    pub const fn plain(base: f32, dims: usize) -> Self {
+        Self { base, dims, factor: 1.0, scaling: None }
+    }
+}
+
+impl Scales {
+    pub const NONE: Self =
+        Self { embedding: 1.0, residual: 1.0, attention: None, logits: 1.0, logit_cap: None };
+}
+
+impl LlamaShape {
+    pub fn config(self) -> Config {
+        let mixer = Mixer::Attention(Attention::plain(self.heads, self.kv_heads, self.head_dim));
+        Config {
+            family: &LLAMA,
+            layers: vec![Layer { mixer, feed_forward: FeedForward::dense(self.ffn_dim) }; self.layers],
+            dim: self.dim,
+            vocab: self.vocab,
+            context: self.context,
+            norm_eps: 1e-5,
+            rope: Rope::plain(10_000.0, self.head_dim),
+            window_rope: None,
+            tied: false,
+            fused: Fused::default(),
+            scales: Scales::NONE,
+        }
+    }
+
+    /// `None` if the model's layers differ, or are not as in Llama.
+    pub fn of(config: &Config) -> Option<Self> {
+        let (first, &Config { dim, vocab, context, .. }) = (config.layers.first()?, config);
+        let (Attention { heads, kv_heads, head_dim, .. }, ffn_dim) =
+            (first.attention()?, first.feed_forward.dense_dim?);
+        let shape =
+            Self { layers: config.layers.len(), dim, ffn_dim, heads, kv_heads, head_dim, vocab, context };
+        (shape.config().layers == config.layers).then_some(shape)
+    }
 }
 
 impl Config {
-    /// A Llama of no size, to fill in.
-    pub const PLAIN: Self = Self {
-        family: &LLAMA,
-        layers: 0,
-        dim: 0,
-        ffn_dim: 0,
-        heads: 0,
-        kv_heads: 0,
-        head_dim: 0,
-        vocab: 0,
-        context: 0,
-        norm_eps: 1e-5,
-        rope_base: 10_000.0,
-        rope_dims: 0,
-        rope_scale: 1.0,
-        tied: false,
-        stretch: None,
-        window: None,
-        experts: None,
-        has_biases: false,
-        fused: [false; 2],
-        scales: Scales { embedding: 1.0, residual: 1.0, attention: None, logits: 1.0, logit_cap: None },
-    };
-
-    /// Query heads for each KV head.
-    pub fn group(&self) -> usize {
-        self.heads / self.kv_heads
+    pub fn attention_layers(&self) -> impl Iterator<Item = Attention> + Clone {
+        self.layers.iter().filter_map(Layer::attention)
     }
 
-    pub fn layer(&self, index: usize) -> Layer {
-        let last_of = |every: usize, layers: usize| layers.checked_div(every).unwrap_or(0);
-        let is_last_of = |every: usize| last_of(every, index + 1) > last_of(every, index);
-        let window = self.window.filter(|window| !is_last_of(window.full_every));
-        let full_before = self.window.map_or(index, |window| last_of(window.full_every, index));
-        Layer {
-            index,
-            window: window.map(|window| window.tokens),
-            place: if window.is_some() { index - full_before } else { full_before },
-            rope: (!is_last_of(self.family.unrotated_every))
-                .then(|| usize::from(window.is_some_and(|window| window.rope_base.is_some()))),
-        }
+    /// The size of the window, which is the same in all layers that have one.
+    pub fn window(&self) -> Option<usize> {
+        self.attention_layers().find_map(|attention| attention.window)
     }
 
-    /// How many layers attend to all tokens, and how many to a window.
-    pub fn layers_by_kind(&self) -> [usize; 2] {
-        let windowed = (0..self.layers).filter(|index| self.layer(*index).window.is_some()).count();
-        [self.layers - windowed, windowed]
+    /// They are the same in all layers that have any.
+    pub fn experts(&self) -> Option<Experts> {
+        self.layers.iter().find_map(|layer| layer.feed_forward.experts)
     }
 
-    /// The limits are several times any published model's, and keep every product of sizes inside `usize`.
-    pub(crate) fn checked(self) -> Result<Self> {
-        let experts = self.experts.unwrap_or(Experts { count: 1, used: 1 });
-        for (what, value, limit) in [
-            ("number of layers", self.layers, 1 << 10),
-            ("embedding length", self.dim, 1 << 16),
-            ("feed-forward length", self.ffn_dim, 1 << 18),
-            ("number of heads", self.heads, 1 << 10),
-            ("number of KV heads", self.kv_heads, self.heads),
-            ("head size", self.head_dim, 256),
-            ("vocabulary size", self.vocab, 1 << 21),
-            ("context length", self.context, 1 << 24),
-            ("number of rotary dimensions", self.rope_dims, self.head_dim),
-            ("number of experts", experts.count, 1 << 12),
-            ("number of experts for a token", experts.used, experts.count.min(64)),
-            ("original context length", self.stretch.map_or(1, |stretch| stretch.first_context), 1 << 24),
-        ] {
-            if !(1..=limit).contains(&value) {
-                return Err(invalid!("the {what} is {value}; it must be from 1 to {limit}"));
+    /// The main rotary embedding, and then that of the windows if they have their own.
+    pub fn ropes(&self) -> impl Iterator<Item = Rope> + use<> {
+        [self.rope].into_iter().chain(self.window_rope)
+    }
+
+    /// Which of the [ropes](Self::ropes) is for this kind of layer.
+    pub fn rope_index(&self, attention: &Attention) -> usize {
+        usize::from(attention.window.is_some() && self.window_rope.is_some())
+    }
+
+    pub fn rope_of(&self, attention: &Attention) -> Rope {
+        self.window_rope.filter(|_| attention.window.is_some()).unwrap_or(self.rope)
+    }
+
+    /// The same model, with `change` made to the attention of each layer that has any. It is given the layer's index.
+    pub fn with_attention(mut self, change: impl Fn(usize, &mut Attention)) -> Self {
+        for (index, layer) in self.layers.iter_mut().enumerate() {
+            if let Mixer::Attention(attention) = &mut layer.mixer {
+                change(index, attention);
             }
         }
-        if !self.heads.is_multiple_of(self.kv_heads) {
-            return Err(invalid!("{} heads cannot share {} KV heads evenly", self.heads, self.kv_heads));
-        }
-        if !self.head_dim.is_multiple_of(2) || !self.rope_dims.is_multiple_of(2) {
-            return Err(invalid!("the head size and the number of rotary dimensions must be even"));
-        }
-        let (scales, turns) =
-            (self.scales, self.stretch.and_then(|stretch| stretch.yarn).map(|yarn| yarn.turns));
-        for (what, value) in [
-            ("norm epsilon", Some(self.norm_eps)),
-            ("rope base", Some(self.rope_base)),
-            ("rope base in windows", self.window.and_then(|window| window.rope_base)),
-            ("rope scale", Some(self.rope_scale)),
-            ("rope's attention factor", self.stretch.map(|stretch| stretch.gain)),
-            (
-                "attention temperature",
-                self.stretch.map(|stretch| stretch.temperature).filter(|value| *value != 0.0),
-            ),
-            ("YaRN beta_fast", turns.map(|turns| turns[0])),
-            ("YaRN beta_slow", turns.map(|turns| turns[1])),
-            ("embedding scale", Some(scales.embedding)),
-            ("residual scale", Some(scales.residual)),
-            ("attention scale", scales.attention),
-            ("logit scale", Some(scales.logits)),
-            ("cap on logits", scales.logit_cap),
-        ] {
-            if let Some(value) = value.filter(|value| !(value.is_finite() && *value > 0.0)) {
-                return Err(invalid!("the {what} is {value}; it must be a positive number"));
-            }
-        }
-        // A window that is never full changes nothing.
-        let matters = |window: &Window| {
-            window.tokens > 0
-                && window.full_every != 1
-                && (window.tokens < self.context || window.rope_base.is_some())
-        };
-        let window = self
-            .window
-            .filter(matters)
-            .map(|window| Window { tokens: window.tokens.min(self.context), ..window });
-        Ok(Self { window, ..self })
+        self
+    }
+
+    /// The same model, with this network in every layer.
+    pub fn with_feed_forward(mut self, feed_forward: FeedForward) -> Self {
+        self.layers.iter_mut().for_each(|layer| layer.feed_forward = feed_forward);
+        self
     }
 }

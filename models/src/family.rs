@@ -8,11 +8,30 @@ pub enum RopeLayout {
     Halves,
 }
 
+impl RopeLayout {
+    /// Where an element of a head is in this layout, given its place among rotated neighbours.
+    pub fn place(self, element: usize, rope_dims: usize) -> usize {
+        match self {
+            Self::Halves if element < rope_dims => element / 2 + element % 2 * (rope_dims / 2),
+            _ => element,
+        }
+    }
+}
+
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Activation {
     Silu,
     /// In its form with tanh.
     Gelu,
+}
+
+/// Where a layer normalises. A block is its mixer, or its feed-forward network.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Norms {
+    /// An RMS norm on the input of each block.
+    Before,
+    /// And another on what the block adds to the residual stream.
+    BeforeAndAfter,
 }
 
 /// What a file does not say, because llama.cpp knows it from the architecture's name.
@@ -23,15 +42,24 @@ pub struct Family {
     pub(crate) model_types: &'static [&'static str],
     pub rope_layout: RopeLayout,
     pub activation: Activation,
+    pub norms: Norms,
     /// An RMS norm on each head of the queries and the keys.
-    pub has_head_norms: bool,
-    /// One on what attention and the feed-forward network add to the residual stream.
-    pub has_post_norms: bool,
+    pub(crate) has_head_norms: bool,
     /// Whether the embedding is multiplied by the square root of its width.
     pub(crate) scales_embedding: bool,
-    /// Of so many layers, the last has no window, and the last has no rotation. 0 is none.
-    pub(crate) full_every: usize,
-    pub(crate) unrotated_every: usize,
+    /// Whether a checkpoint stores how far each weight of a norm is from 1.
+    pub(crate) has_zero_centred_norms: bool,
+    /// In a model with a window, every Nth layer uses full attention. `None` if no layer does.
+    pub(crate) full_attention_every: Option<usize>,
+    /// Whether the layers with a window have a rotary embedding of their own, which is never scaled.
+    pub(crate) has_window_rope: bool,
+    /// Every Nth layer has no rotary embedding. `None` if all have one.
+    pub(crate) no_rope_every: Option<usize>,
+    /// The names in a file of the norm before the feed-forward network, and of the last norm.
+    pub(crate) ffn_norm_name: &'static str,
+    pub(crate) output_norm_name: &'static str,
+    /// Whether attention's output and the feed-forward network, its router too, have biases.
+    pub(crate) has_output_biases: bool,
 }
 
 pub(crate) const LLAMA: Family = Family {
@@ -39,40 +67,58 @@ pub(crate) const LLAMA: Family = Family {
     model_types: &["llama", "mistral", "mixtral"],
     rope_layout: RopeLayout::Neighbours,
     activation: Activation::Silu,
+    norms: Norms::Before,
     has_head_norms: false,
-    has_post_norms: false,
     scales_embedding: false,
-    full_every: 0,
-    unrotated_every: 0,
+    has_zero_centred_norms: false,
+    full_attention_every: None,
+    has_window_rope: false,
+    no_rope_every: None,
+    ffn_norm_name: "ffn_norm.weight",
+    output_norm_name: "output_norm.weight",
+    has_output_biases: false,
 };
 
 const QWEN2: Family =
     Family { architecture: "qwen2", model_types: &["qwen2"], rope_layout: RopeLayout::Halves, ..LLAMA };
 const QWEN3: Family =
     Family { architecture: "qwen3", model_types: &["qwen3"], has_head_norms: true, ..QWEN2 };
+const GEMMA3: Family = Family {
+    architecture: "gemma3",
+    model_types: &["gemma3_text", "gemma3"],
+    activation: Activation::Gelu,
+    norms: Norms::BeforeAndAfter,
+    scales_embedding: true,
+    has_zero_centred_norms: true,
+    full_attention_every: Some(6),
+    has_window_rope: true,
+    ..QWEN3
+};
 
-static FAMILIES: [Family; 10] = [
+static FAMILIES: &[Family] = &[
     LLAMA,
     Family { architecture: "mistral3", model_types: &["ministral3"], ..LLAMA },
-    Family { architecture: "smollm3", model_types: &["smollm3"], unrotated_every: 4, ..LLAMA },
+    Family { architecture: "smollm3", model_types: &["smollm3"], no_rope_every: Some(4), ..LLAMA },
     Family { architecture: "granite", model_types: &["granite"], ..LLAMA },
     Family { architecture: "granitemoe", model_types: &["granitemoe"], ..LLAMA },
     Family { architecture: "phi3", model_types: &["phi3"], ..QWEN2 },
     QWEN2,
     QWEN3,
     Family { architecture: "qwen3moe", model_types: &["qwen3_moe"], ..QWEN3 },
-    Family {
-        architecture: "gemma3",
-        model_types: &["gemma3_text", "gemma3"],
-        activation: Activation::Gelu,
-        has_post_norms: true,
-        scales_embedding: true,
-        full_every: 6,
-        ..QWEN3
-    },
+    GEMMA3,
 ];
 
+/// Whether the layer with this index is the last of a period.
+pub(crate) fn ends_period(index: usize, period: Option<usize>) -> bool {
+    period.is_some_and(|period| (index + 1).is_multiple_of(period))
+}
+
 impl Family {
+    /// Whether YaRN's blend begins and ends at whole pairs, where a file does not say.
+    pub(crate) fn rounds_yarn(&self) -> bool {
+        self.architecture != "gpt-oss"
+    }
+
     pub fn named(architecture: &str) -> crate::Result<&'static Self> {
         let family = FAMILIES.iter().find(|family| family.architecture == architecture);
         family.ok_or_else(|| unknown(architecture, FAMILIES.iter().map(|family| family.architecture)))

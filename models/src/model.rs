@@ -124,27 +124,30 @@ pub struct TensorRows<'a> {
 
 impl<'a> TensorRows<'a> {
     fn place(&self, output: usize) -> usize {
-        self.part.spec.role.place_in(self.config.family.rope_layout, self.config, output)
+        self.part.spec.place_in(self.config.family.rope_layout, self.config, output)
     }
 
     /// Encoded, as the file has it.
     pub fn row(&self, expert: usize, row: usize) -> &'a [u8] {
-        let Part { whole, first_row, .. } = self.part;
+        let whole = &self.part.whole;
         let width = gguf::row_bytes(whole.dtype, whole.cols);
-        &self.data[(expert * whole.rows + first_row + self.place(row)) * width..][..width]
+        &self.data[(expert * whole.rows + self.part.row_in_whole(self.place(row))) * width..][..width]
     }
 
-    /// Of a norm or a bias.
+    /// The [vectors](crate::TensorSpec::vectors) of a norm, a bias or the like, end to end.
     pub fn vector(&self) -> Vec<f32> {
         let values = gguf::dequantize(self.part.whole.dtype, self.data);
         (0..values.len()).map(|output| values[self.place(output)]).collect()
     }
 }
 
+/// llama.cpp's names, by `pooling_type` from 1 up.
+pub(crate) const POOLINGS: [&str; 4] = ["mean", "cls", "last", "rank"];
+
 fn pooling(metadata: &Metadata) -> Result<Option<&'static str>> {
     let architecture = metadata.text("general.architecture")?.unwrap_or_default();
     let number = metadata.count(&format!("{architecture}.pooling_type"))?;
     // 0 is "none", as for any model that was not made for embeddings.
     let index = number.and_then(|number| number.checked_sub(1));
-    Ok(index.map(|index| ["mean", "cls", "last", "rank"].get(index).copied().unwrap_or("unknown")))
+    Ok(index.map(|index| POOLINGS.get(index).copied().unwrap_or("unknown")))
 }

@@ -8,7 +8,7 @@ use crate::{Blueprint, Bytes, Config, DType, Role, Tokenizer};
 pub struct Outline {
     /// For another architecture, the nearest Llama: the same matrices, without its biases and extra norms.
     pub blueprint: Blueprint,
-    /// In a GGUF file; as q8_0 if the model is not in one yet.
+    /// In a GGUF file; as it would be converted, if it is not in one yet.
     pub weight_bytes: Bytes,
     /// Why the engine cannot run it, if it cannot.
     pub obstacle: Option<String>,
@@ -37,9 +37,7 @@ impl Outline {
         if [".ssm_", ".time_mix", ".shortconv"].into_iter().any(has)
             || metadata.count(&format!("{architecture}.full_attention_interval"))?.is_some()
         {
-            return Err(unsupported!(
-                "{architecture:?} has recurrent layers, which are not supported and cannot be sized"
-            ));
+            return Err(unsupported!("it has recurrent layers and cannot be sized: {obstacle}"));
         }
         if has("_exps.")
             || metadata.count(&format!("{architecture}.expert_count"))? > Some(1)
@@ -50,7 +48,9 @@ impl Outline {
         let config = Config::of_any_file(file, architecture)?;
         // Some architectures have no gate, and some keep it in the same tensor as the up projection.
         let has_gate = tensors.get("blk.0.ffn_gate.weight").is_some()
-            || tensors.get("blk.0.ffn_up.weight").is_some_and(|up| up.rows > config.ffn_dim);
+            || tensors
+                .get("blk.0.ffn_up.weight")
+                .is_some_and(|up| Some(up.rows) > config.layers[0].feed_forward.dense_dim);
         let usual = tensors.get("blk.0.ffn_up.weight").map_or(DType::Q8_0, |up| up.dtype);
         let mut blueprint = Blueprint::uniform(metadata.text("general.name")?.unwrap_or(name), config, usual);
         blueprint.tensors.retain(|spec| has_gate || spec.role != Role::Gate);

@@ -2,7 +2,7 @@
 
 use std::f64::consts::TAU;
 
-use crate::config::{Config, RopeScaling, Yarn};
+use crate::config::{Config, Rope, RopeScaling, Yarn};
 use crate::error::{Result, invalid};
 use crate::gguf::{self, Tensors};
 
@@ -26,7 +26,7 @@ pub(crate) struct Divisors([Vec<f32>; 2]);
 
 impl Divisors {
     pub fn read(config: &Config, tensors: &Tensors) -> Result<Self> {
-        let pairs = config.rope_dims / 2;
+        let pairs = config.rope.dims / 2;
         let read = |name: &str| {
             let Some((name, info)) =
                 [DIVISORS[0], name].into_iter().find_map(|name| Some((name, tensors.get(name)?)))
@@ -41,38 +41,37 @@ impl Divisors {
         Ok(Self([read(DIVISORS[1])?, read(DIVISORS[2])?]))
     }
 
-    /// What [`Layer::rope`](crate::Layer::rope) counts. One choice serves all sequences, so that they can share blocks.
+    /// One for each of the model's [ropes](Config::ropes). The choice of divisors is the same for all sequences, so that
+    /// they can share blocks.
     pub fn rotations(&self, config: &Config, longest: usize) -> Vec<Rotation> {
-        let pairs = config.rope_dims / 2;
-        let plain = |base: f32, pair: usize| f64::from(base).powf(-(pair as f64) / pairs as f64);
-        let divisors =
-            &self.0[usize::from(config.stretch.is_some_and(|stretch| longest > stretch.first_context))];
-        let stretched = |pair: usize| {
-            let (frequency, scale) = (plain(config.rope_base, pair), config.rope_scale);
-            match config.stretch {
-                Some(RopeScaling { first_context, yarn: Some(yarn), .. }) => {
-                    let slowed = yarn_share(yarn, first_context, config, pair);
-                    frequency / f64::from(divisors[pair]) * (1.0 - slowed + slowed / f64::from(scale))
-                }
-                _ => frequency / f64::from(divisors[pair] * scale),
+        let plain =
+            |rope: Rope, pair: usize| f64::from(rope.base).powf(-(pair as f64) / (rope.dims / 2) as f64);
+        let rope @ Rope { factor, scaling, .. } = config.rope;
+        let divisors = &self.0[usize::from(scaling.is_some_and(|scaling| longest > scaling.first_context))];
+        let scaled = |pair: usize| match scaling {
+            Some(RopeScaling { first_context, yarn: Some(yarn), .. }) => {
+                let slowed = yarn_share(yarn, first_context, rope, pair);
+                plain(rope, pair) / f64::from(divisors[pair]) * (1.0 - slowed + slowed / f64::from(factor))
             }
+            _ => plain(rope, pair) / f64::from(divisors[pair] * factor),
         };
         let main = Rotation {
-            frequencies: (0..pairs).map(stretched).collect(),
-            gain: config.stretch.map_or(1.0, |stretch| stretch.gain),
+            frequencies: (0..rope.dims / 2).map(scaled).collect(),
+            gain: scaling.map_or(1.0, |scaling| scaling.gain),
         };
-        let local =
-            |base| Rotation { frequencies: (0..pairs).map(|pair| plain(base, pair)).collect(), gain: 1.0 };
-        [main].into_iter().chain(config.window.and_then(|window| window.rope_base).map(local)).collect()
+        let unscaled = |rope: Rope| Rotation {
+            frequencies: (0..rope.dims / 2).map(|pair| plain(rope, pair)).collect(),
+            gain: 1.0,
+        };
+        [main].into_iter().chain(config.window_rope.map(unscaled)).collect()
     }
 }
 
 /// How much of the scaling a pair gets, from 0 to 1.
-fn yarn_share(Yarn { turns, is_rounded }: Yarn, first_context: usize, config: &Config, pair: usize) -> f64 {
-    let dims = config.rope_dims as f64;
-    let pair_that_turns = |turns: f32| {
-        dims / 2.0 * (first_context as f64 / (f64::from(turns) * TAU)).log(config.rope_base.into())
-    };
+fn yarn_share(Yarn { turns, is_rounded }: Yarn, first_context: usize, rope: Rope, pair: usize) -> f64 {
+    let dims = rope.dims as f64;
+    let pair_that_turns =
+        |turns: f32| dims / 2.0 * (first_context as f64 / (f64::from(turns) * TAU)).log(rope.base.into());
     let [low, high] = turns.map(pair_that_turns);
     let (low, high) = if is_rounded { (low.floor(), high.ceil()) } else { (low, high) };
     let (low, high) = (low.max(0.0), high.min(dims - 1.0));

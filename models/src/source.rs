@@ -88,11 +88,16 @@ impl Source {
             return files::cached_model(&stem, |out| synthetic::write(&blueprint, out));
         }
         let Some(checkpoint) = self.checkpoint()? else { return self.gguf_file() };
-        let stem = format!("{}-{}-q8_0-v{CACHE_VERSION}", self.short_name(), checkpoint.fingerprint());
+        let stem = format!(
+            "{}-{}-{}-v{CACHE_VERSION}",
+            self.short_name(),
+            checkpoint.fingerprint(),
+            checkpoint.type_name()
+        );
         files::cached_model(&stem, |out| checkpoint.write(out))
     }
 
-    /// Writes the model to `out` as q8_0, without going through the cache of converted models.
+    /// Writes the model to `out` as q8_0, or an encoder as f16, without going through the cache of converted models.
     pub fn convert(&self, out: &OutputFile) -> Result<()> {
         if let Self::Synthetic(name) = self {
             let blueprint = synthetic::blueprint(name)?;
@@ -189,8 +194,9 @@ impl Source {
         let folder = match self {
             Self::Hub { repo, file: None } => {
                 // An unsupported model is refused from its config, before its weights are downloaded.
-                self.blueprint()?;
-                Repo::new(repo)?.checkpoint()?
+                let (config, repo) = (self.blueprint()?.config, Repo::new(repo)?);
+                let snapshot = repo.checkpoint()?;
+                snapshot
             }
             Self::Path(folder) if folder.is_dir() => folder.clone(),
             _ => return Ok(None),

@@ -7,10 +7,11 @@ use half::f16;
 
 use crate::error::{Result, invalid};
 use crate::gguf::{self, Metadata, Value};
+pub use crate::tiny_families::tiny_families;
 use crate::tokenizer::Kind;
-use crate::{Blueprint, Config, DType, Role, TensorSpec};
+use crate::{Blueprint, Config, DType, LlamaShape, Role, Rope, TensorSpec};
 
-const TINY: Config = Config {
+pub const TINY: LlamaShape = LlamaShape {
     layers: 2,
     dim: 128,
     ffn_dim: 256,
@@ -19,11 +20,9 @@ const TINY: Config = Config {
     head_dim: 32,
     vocab: 512,
     context: 16_384,
-    rope_dims: 32,
-    ..Config::PLAIN
 };
 
-const SMOLLM2_135M: Config = Config {
+pub const SMOLLM2_135M: LlamaShape = LlamaShape {
     layers: 30,
     dim: 576,
     ffn_dim: 1536,
@@ -32,13 +31,9 @@ const SMOLLM2_135M: Config = Config {
     head_dim: 64,
     vocab: 49_152,
     context: 8192,
-    rope_base: 100_000.0,
-    rope_dims: 64,
-    tied: true,
-    ..TINY
 };
 
-const CODELLAMA_7B: Config = Config {
+pub const CODELLAMA_7B: LlamaShape = LlamaShape {
     layers: 32,
     dim: 4096,
     ffn_dim: 11_008,
@@ -46,21 +41,26 @@ const CODELLAMA_7B: Config = Config {
     kv_heads: 32,
     head_dim: 128,
     vocab: 32_016,
-    rope_base: 1_000_000.0,
-    rope_dims: 128,
-    ..TINY
+    context: 16_384,
 };
 
-const SHAPES: [(&str, Config); 3] =
-    [("tiny", TINY), ("smollm2-135m", SMOLLM2_135M), ("codellama-7b", CODELLAMA_7B)];
+fn shapes() -> Vec<(String, Config)> {
+    let llamas = [
+        ("tiny", TINY.config()),
+        ("smollm2-135m", Config { rope: Rope::plain(100_000.0, 64), tied: true, ..SMOLLM2_135M.config() }),
+        ("codellama-7b", Config { rope: Rope::plain(1_000_000.0, 128), ..CODELLAMA_7B.config() }),
+    ];
+    let families = tiny_families(TINY).into_iter().map(|(name, config)| (format!("tiny-{name}"), config));
+    llamas.into_iter().map(|(name, config)| (name.into(), config)).chain(families).collect()
+}
 
 const CHAT_TEMPLATE: &str = "{% for message in messages %}{{ message.role }}: {{ message.content }}{{ eos_token }}\
                              {% endfor %}{% if add_generation_prompt %}assistant:{% endif %}";
 
 /// The q8_0 model called `synthetic:NAME`.
 pub fn blueprint(name: &str) -> Result<Blueprint> {
-    let Some((_, config)) = SHAPES.into_iter().find(|shape| shape.0 == name) else {
-        let known = SHAPES.map(|shape| format!("synthetic:{}", shape.0)).join(", ");
+    let Some((_, config)) = shapes().into_iter().find(|shape| shape.0 == name) else {
+        let known = Vec::from_iter(shapes().iter().map(|shape| format!("synthetic:{}", shape.0))).join(", ");
         return Err(invalid!("there is no synthetic model {name:?}; there are {known}"));
     };
     Ok(Blueprint::uniform(&format!("synthetic-{name}"), config, DType::Q8_0))
@@ -108,7 +108,7 @@ fn letters(number: usize) -> String {
 
 /// One encoded row, scaled so that activations keep about unit variance through every layer.
 pub fn random_row(spec: &TensorSpec, rng: &mut Rng) -> Vec<u8> {
-    let deviation = if spec.role == Role::Embedding { 1.0 } else { (spec.cols as f32).sqrt().recip() };
+    let deviation = if spec.role.is_lookup_table() { 1.0 } else { (spec.cols as f32).sqrt().recip() };
     let bound = deviation * 3f32.sqrt();
     if spec.dtype == DType::Q8_0 {
         // Random bytes are already a block. Skipping the quantiser makes a 7B model in seconds.
@@ -121,9 +121,13 @@ pub fn random_row(spec: &TensorSpec, rng: &mut Rng) -> Vec<u8> {
         }
         return row;
     }
+    if spec.dtype.uses_table() {
+        return gguf::random_blocks(spec.dtype, spec.cols, bound, rng);
+    }
     let (centre, bound) = match spec.role {
+        _ if spec.is_bias => (0.0, 0.5),
         role if role.is_norm() => (1.0, 0.2),
-        role if role.is_vector() => (0.0, 0.5),
+        _ if spec.is_vector() => (0.0, 0.5),
         _ => (0.0, bound),
     };
     let values: Vec<f32> = (0..spec.cols).map(|_| centre + bound * (2.0 * rng.f32() - 1.0)).collect();

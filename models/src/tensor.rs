@@ -1,4 +1,4 @@
-//! What each tensor of a decoder is for, and its name and shape.
+//! What a tensor is for, and how the forward pass sees it.
 
 use crate::family::RopeLayout;
 use crate::gguf::{self, TensorEntry};
@@ -7,26 +7,30 @@ use crate::{Bytes, Config, DType};
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Role {
     Embedding,
+    /// The norm before the mixer, of any kind.
     AttentionNorm,
     /// The next three in one.
     Qkv,
     Query,
     Key,
     Value,
-    QueryBias,
-    KeyBias,
-    ValueBias,
     QueryNorm,
     KeyNorm,
+    /// The projection that ends the mixer, of any kind.
     AttentionOutput,
     PostAttentionNorm,
     FfnNorm,
-    Router,
     /// The next two in one.
     GateUp,
     Gate,
     Up,
     Down,
+    Router,
+    /// The next two in one.
+    ExpertGateUp,
+    ExpertGate,
+    ExpertUp,
+    ExpertDown,
     PostFfnNorm,
     OutputNorm,
     Output,
@@ -35,26 +39,7 @@ pub enum Role {
 use Role::*;
 
 impl Role {
-    /// Those of a layer's tensors in a file.
-    pub(crate) fn in_layer(config: &Config) -> impl Iterator<Item = Self> + use<> {
-        let (family, [is_qkv_fused, is_gate_fused]) = (config.family, config.fused);
-        let groups: [(bool, &[Self]); 13] = [
-            (true, &[AttentionNorm]),
-            (is_qkv_fused, &[Qkv]),
-            (!is_qkv_fused, &[Query, Key, Value]),
-            (config.has_biases, &[QueryBias, KeyBias, ValueBias]),
-            (family.has_head_norms, &[QueryNorm, KeyNorm]),
-            (true, &[AttentionOutput]),
-            (family.has_post_norms, &[PostAttentionNorm]),
-            (true, &[FfnNorm]),
-            (config.experts.is_some(), &[Router]),
-            (is_gate_fused, &[GateUp]),
-            (!is_gate_fused, &[Gate, Up]),
-            (true, &[Down]),
-            (family.has_post_norms, &[PostFfnNorm]),
-        ];
-        groups.into_iter().filter(|(is_there, _)| *is_there).flat_map(|(_, roles)| roles).copied()
-    }
+    pub const COUNT: usize = Output as usize + 1;
 
     pub fn is_norm(self) -> bool {
         matches!(
@@ -63,86 +48,24 @@ impl Role {
         )
     }
 
-    /// Whether it is one row, and is not multiplied as a matrix.
-    pub fn is_vector(self) -> bool {
-        self.is_norm() || matches!(self, QueryBias | KeyBias | ValueBias)
+    /// Whether its rows are looked up, and not multiplied.
+    pub fn is_lookup_table(self) -> bool {
+        matches!(self, Embedding)
     }
 
-    /// Whether each expert has its own.
-    fn is_of_experts(self) -> bool {
-        matches!(self, GateUp | Gate | Up | Down)
+    /// Whether it is a small matrix that files do not quantise.
+    fn stays_f32(self) -> bool {
+        matches!(self, Router)
     }
 
     /// The part of the model that it belongs to, as reports group weights.
     pub fn part(self) -> &'static str {
         match self {
             _ if self.is_norm() => "norms",
-            Embedding => "embedding",
-            Router | GateUp | Gate | Up | Down => "feed-forward",
-            Output => "output head",
-            _ => "attention",
-        }
-    }
-
-    fn name(self, has_experts: bool) -> &'static str {
-        match (self, has_experts) {
-            (Embedding, _) => "token_embd.weight",
-            (AttentionNorm, _) => "attn_norm.weight",
-            (Qkv, _) => "attn_qkv.weight",
-            (Query, _) => "attn_q.weight",
-            (Key, _) => "attn_k.weight",
-            (Value, _) => "attn_v.weight",
-            (QueryBias, _) => "attn_q.bias",
-            (KeyBias, _) => "attn_k.bias",
-            (ValueBias, _) => "attn_v.bias",
-            (QueryNorm, _) => "attn_q_norm.weight",
-            (KeyNorm, _) => "attn_k_norm.weight",
-            (AttentionOutput, _) => "attn_output.weight",
-            (PostAttentionNorm, _) => "post_attention_norm.weight",
-            (FfnNorm, _) => "ffn_norm.weight",
-            (Router, _) => "ffn_gate_inp.weight",
-            (GateUp, true) => "ffn_gate_up_exps.weight",
-            (Gate, true) => "ffn_gate_exps.weight",
-            (Up, true) => "ffn_up_exps.weight",
-            (Down, true) => "ffn_down_exps.weight",
-            (Gate, false) => "ffn_gate.weight",
-            (GateUp | Up, false) => "ffn_up.weight",
-            (Down, false) => "ffn_down.weight",
-            (PostFfnNorm, _) => "post_ffw_norm.weight",
-            (OutputNorm, _) => "output_norm.weight",
-            (Output, _) => "output.weight",
-        }
-    }
-
-    /// Outputs by inputs.
-    fn shape(self, config: &Config) -> (usize, usize) {
-        let Config { dim, ffn_dim, head_dim, .. } = *config;
-        let [queries, keys] = [config.heads, config.kv_heads].map(|heads| heads * head_dim);
-        match self {
-            AttentionNorm | PostAttentionNorm | FfnNorm | PostFfnNorm | OutputNorm => (1, dim),
-            QueryNorm | KeyNorm => (1, head_dim),
-            QueryBias => (1, queries),
-            KeyBias | ValueBias => (1, keys),
-            Embedding | Output => (config.vocab, dim),
-            Qkv => (queries + 2 * keys, dim),
-            Query => (queries, dim),
-            Key | Value => (keys, dim),
-            AttentionOutput => (dim, queries),
-            Router => (config.experts.map_or(0, |experts| experts.count), dim),
-            GateUp => (2 * ffn_dim, dim),
-            Gate | Up => (ffn_dim, dim),
-            Down => (dim, ffn_dim),
-        }
-    }
-
-    /// Where one of its outputs is in `layout`, given its place among rotated neighbours.
-    pub(crate) fn place_in(self, layout: RopeLayout, config: &Config, output: usize) -> usize {
-        let is_rotated = matches!(self, Query | Key | QueryBias | KeyBias | QueryNorm | KeyNorm);
-        match output % config.head_dim {
-            element if is_rotated && layout == RopeLayout::Halves && element < config.rope_dims => {
-                output - element + element / 2 + element % 2 * (config.rope_dims / 2)
-            }
-            _ => output,
+            _ if self < AttentionNorm => "embedding",
+            _ if self < FfnNorm => "attention",
+            _ if self < OutputNorm => "feed-forward",
+            _ => "output head",
         }
     }
 }
@@ -150,7 +73,11 @@ impl Role {
 #[derive(Debug, Clone, Copy, PartialEq)]
 pub struct TensorSpec {
     pub role: Role,
+    /// Whether it is the bias that goes with the weights of that role.
+    pub is_bias: bool,
     pub layer: Option<usize>,
+    /// The name in a GGUF file of the weights of that role, without the layer's prefix.
+    pub weights_name: &'static str,
     pub dtype: DType,
     /// Of each expert, if there are several matrices.
     pub rows: usize,
@@ -163,25 +90,44 @@ pub struct TensorSpec {
 pub struct Part {
     pub spec: TensorSpec,
     pub(crate) whole: TensorSpec,
-    pub(crate) first_row: usize,
+    first_row: usize,
+    /// Set if runs of this many rows alternate with those of another part.
+    alternates_every: Option<usize>,
 }
 
 impl TensorSpec {
-    /// Matrices are of `dtype`, or F16 where rows do not fill its blocks. Vectors and routers are F32.
-    pub(crate) fn new(role: Role, layer: Option<usize>, config: &Config, dtype: DType) -> Self {
-        let ((rows, cols), experts) = (role.shape(config), config.experts.filter(|_| role.is_of_experts()));
+    /// A matrix of outputs by inputs, outside any layer.
+    pub fn matrix(role: Role, weights_name: &'static str, [rows, cols]: [usize; 2], dtype: DType) -> Self {
+        Self { role, is_bias: false, layer: None, weights_name, dtype, rows, cols, experts: None }
+    }
+
+    /// As a converter stores it: a matrix as `dtype`, or as F16 if its rows do not fill blocks, and the rest as F32.
+    pub fn stored_as(self, dtype: DType) -> Self {
         let dtype = match () {
-            _ if role.is_vector() || role == Router => DType::F32,
-            _ if cols.is_multiple_of(dtype.block_size()) => dtype,
+            _ if self.is_vector() || self.role.stays_f32() => DType::F32,
+            _ if self.cols.is_multiple_of(dtype.block_size()) => dtype,
             _ => DType::F16,
         };
-        Self { role, layer, dtype, rows, cols, experts: experts.map(|experts| experts.count) }
+        Self { dtype, ..self }
+    }
+
+    /// Whether it is applied element by element, and so is held as plain floats.
+    pub fn is_vector(&self) -> bool {
+        self.is_bias || self.role.is_norm()
+    }
+
+    /// How many vectors it is held as, and their length. There is one for each expert, or for each tap of a convolution.
+    pub fn vectors(&self) -> (usize, usize) {
+        match self.role {
+            ExpertGate | ExpertUp | ExpertDown => (self.rows, self.cols),
+            _ => (1, self.rows * self.cols),
+        }
     }
 
     /// The tensor's name in a GGUF file.
     pub fn name(&self) -> String {
-        let name = self.role.name(self.experts.is_some());
-        self.layer.map_or_else(|| name.into(), |layer| format!("blk.{layer}.{name}"))
+        let name = self.weights_name.replace(".weight", if self.is_bias { ".bias" } else { ".weight" });
+        self.layer.map_or_else(String::new, |layer| format!("blk.{layer}.")) + &name
     }
 
     /// Of all its experts.
@@ -204,16 +150,47 @@ impl TensorSpec {
         }
     }
 
-    pub(crate) fn parts(self, config: &Config) -> impl Iterator<Item = Part> {
-        let roles = match self.role {
-            Qkv => vec![Query, Key, Value],
-            GateUp => vec![Gate, Up],
-            role => vec![role],
-        };
-        roles.into_iter().scan(0, move |end, role| {
-            let (first_row, rows) = (*end, if role == self.role { self.rows } else { role.shape(config).0 });
-            *end += rows;
-            Some(Part { spec: Self { role, rows, ..self }, whole: self, first_row })
-        })
+    /// Where one of its outputs is in `layout`, given its place among rotated neighbours.
+    pub(crate) fn place_in(&self, layout: RopeLayout, config: &Config, output: usize) -> usize {
+        let attention = self.layer.and_then(|layer| config.layers[layer].attention());
+        attention.filter(|_| matches!(self.role, Query | Key | QueryNorm | KeyNorm)).map_or(
+            output,
+            |attention| {
+                let element = output % attention.head_dim;
+                output - element + layout.place(element, config.rope_of(&attention).dims)
+            },
+        )
+    }
+
+    pub(crate) fn parts(self, config: &Config) -> Vec<Part> {
+        let (mut parts, mut first_row) = (Vec::new(), 0);
+        for (role, rows) in self.stacked(config) {
+            let part =
+                Part { spec: Self { role, rows, ..self }, whole: self, first_row, alternates_every: None };
+            first_row += rows;
+            parts.push(part);
+        }
+        parts
+    }
+
+    /// The roles that follow each other in its rows, and the rows of each.
+    fn stacked(&self, config: &Config) -> Vec<(Role, usize)> {
+        let (layer, half) = (self.layer.map(|layer| config.layers[layer]), self.rows / 2);
+        match self.role {
+            GateUp => vec![(Gate, half), (Up, half)],
+            ExpertGateUp => vec![(ExpertGate, half), (ExpertUp, half)],
+            Qkv => {
+                let keys = layer.and_then(|layer| layer.attention()).expect("it is of attention").kv_dim();
+                vec![(Query, self.rows - 2 * keys), (Key, keys), (Value, keys)]
+            }
+            role => vec![(role, self.rows)],
+        }
+    }
+}
+
+impl Part {
+    /// Which row of the whole tensor one of its rows is.
+    pub(crate) fn row_in_whole(&self, row: usize) -> usize {
+        self.first_row + row + self.alternates_every.map_or(0, |run| row / run * run)
     }
 }

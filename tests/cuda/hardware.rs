@@ -1,7 +1,7 @@
 //! What is too large for the emulator, or is about real hardware.
 
 use plateau_harness::Hunt;
-use plateau_models::{Blueprint, Config, DType, synthetic};
+use plateau_models::{Blueprint, DType, LlamaShape, synthetic};
 
 use crate::memory::assert_replays_change_nothing;
 use crate::results::{assert_agrees_with_the_cpu, assert_bit_identical, shapes};
@@ -9,7 +9,7 @@ use crate::support::tiny;
 
 /// Two layers of the 7B model.
 fn wide() -> Blueprint {
-    let config = Config { layers: 2, vocab: 512, ..synthetic::blueprint("codellama-7b").unwrap().config };
+    let config = LlamaShape { layers: 2, vocab: 512, ..synthetic::CODELLAMA_7B }.config();
     Blueprint::uniform("wide", config, DType::Q8_0)
 }
 

@@ -2,7 +2,7 @@
 
 use plateau_engine::{Device, Engine, Footprint, Options, Request};
 use plateau_harness::{Hunt, Probe};
-use plateau_models::{Blueprint, Config, DType, TokenId};
+use plateau_models::{Blueprint, DType, LlamaShape, TokenId};
 
 use crate::on_gpu;
 use crate::requests::{model_of, tiny_model};
@@ -42,7 +42,15 @@ pub fn assert_replays_change_nothing(blueprint: &Blueprint, sequences: usize, pr
 #[test]
 #[ignore = "needs a GPU"]
 fn a_thousand_replays_change_no_memory_on_the_gpu_or_the_host() {
-    let config = Config { layers: 1, dim: 32, ffn_dim: 32, heads: 1, kv_heads: 1, ..tiny().config };
+    let config = LlamaShape {
+        layers: 1,
+        dim: 32,
+        ffn_dim: 32,
+        heads: 1,
+        kv_heads: 1,
+        ..plateau_models::synthetic::TINY
+    }
+    .config();
     let least = Blueprint::uniform("least", config, DType::Q8_0);
     Hunt::alone(|| assert_eq!(assert_replays_change_nothing(&least, 1, 20), 0));
 }

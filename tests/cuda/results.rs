@@ -5,11 +5,12 @@ use std::path::Path;
 use fastrand::Rng;
 use plateau_engine::{Device, Engine, Options, Request};
 use plateau_models::gguf::{self, Gguf, TensorEntry};
-use plateau_models::{Blueprint, Config, DType, RopeScaling, TokenId, Yarn};
+use plateau_models::synthetic::TINY;
+use plateau_models::{Blueprint, Config, DType, LlamaShape, Rope, RopeScaling, TokenId, Yarn};
 
 use crate::on_gpu;
 use crate::requests::{any_request, model_of, tiny_model, transcripts};
-use crate::support::{Folder, logits, random_tokens, relative_error, tiny};
+use crate::support::{Folder, logits, random_tokens, relative_error};
 
 /// Of each row of logits, relative to its spread. Nearly all of the difference is the CPU's rounding of activations to
 /// 8 bits. Against the same weights as f32, which the CPU multiplies without rounding, the second bound holds.
@@ -18,31 +19,17 @@ const TOLERANCE_AGAINST_F32: f32 = 0.004;
 
 /// Every head size, groups that do not divide a tile, and sizes that fill no tile or round of warps.
 pub fn shapes() -> [Blueprint; 4] {
-    let (tiny, yarn) = (tiny().config, Some(Yarn { turns: [32.0, 1.0], is_rounded: true }));
-    let stretch = Some(RopeScaling { first_context: 64, gain: 1.2, yarn, temperature: 0.0 });
+    let yarn = Some(Yarn { turns: [32.0, 1.0], is_rounded: true });
+    let scaling = Some(RopeScaling { first_context: 64, gain: 1.2, yarn, temperature: 0.0 });
+    let rope = Rope { factor: 4.0, scaling, ..Rope::plain(10_000.0, 24) };
     let configs = [
-        tiny.clone(),
+        TINY.config(),
         Config {
-            dim: 96,
-            ffn_dim: 352,
-            heads: 3,
-            kv_heads: 1,
-            head_dim: 64,
-            rope_dims: 64,
             tied: true,
-            ..tiny
+            ..LlamaShape { dim: 96, ffn_dim: 352, heads: 3, kv_heads: 1, head_dim: 64, ..TINY }.config()
         },
-        Config {
-            dim: 160,
-            heads: 2,
-            kv_heads: 2,
-            head_dim: 128,
-            rope_dims: 128,
-            vocab: 531,
-            layers: 1,
-            ..tiny
-        },
-        Config { heads: 20, kv_heads: 1, rope_dims: 24, stretch, rope_scale: 4.0, layers: 1, ..tiny },
+        LlamaShape { dim: 160, heads: 2, kv_heads: 2, head_dim: 128, vocab: 531, layers: 1, ..TINY }.config(),
+        Config { rope, ..LlamaShape { heads: 20, kv_heads: 1, layers: 1, ..TINY }.config() },
     ];
     configs.map(|config| Blueprint::uniform("shape", config, DType::Q8_0))
 }

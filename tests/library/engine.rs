@@ -3,10 +3,11 @@ use std::collections::BTreeMap;
 use fastrand::Rng;
 use plateau_engine::{Engine, Error, Finish, Footprint, Isa, KvType, Options, Request, RequestId};
 use plateau_harness::{Hunt, Probe};
-use plateau_models::{Blueprint, Config, DType, TokenId};
+use plateau_models::synthetic::TINY;
+use plateau_models::{Blueprint, Config, DType, LlamaShape, TokenId};
 
 use crate::requests::{any_request, busy_request, model_of, tiny_model, transcripts};
-use crate::support::families::families;
+use crate::support::families::{all_families, families, family};
 use crate::support::{Folder, error_against_candle, random_tokens, tiny};
 
 #[test]
@@ -39,7 +40,7 @@ fn logits_are_bit_identical_alone_or_batched_for_any_chunking_and_threads() {
 /// Short enough to run under emulation.
 #[test]
 fn the_best_kernels_give_the_same_bits_for_a_k_quant_alone_or_batched() {
-    let config = Config { layers: 1, dim: 256, ffn_dim: 256, ..tiny().config };
+    let config = LlamaShape { layers: 1, dim: 256, ffn_dim: 256, ..TINY }.config();
     let (model, mut rng) = (model_of(&Blueprint::uniform("tiny", config, DType::Q4K)), Rng::with_seed(1));
     let requests = Vec::from_iter((0..4).map(|_| Request { max_tokens: 5, ..busy_request(&mut rng, 90) }));
     let alone = Options { sequences: 1, threads: 1, batch_tokens: 1, ..Options::default() };
@@ -95,8 +96,9 @@ fn under_random_submits_and_cancels_every_request_ends_and_every_block_returns()
 fn a_step_allocates_nothing_and_a_request_gives_everything_back() {
     Hunt::alone(|| {
         let (probe, mut rng) = (Probe::new().unwrap(), Rng::with_seed(2));
-        let types = [DType::F16, DType::Q4_1, DType::Q6K]
-            .map(|dtype| Blueprint::uniform("tiny", tiny().config, dtype));
+        let wide = LlamaShape { layers: 1, dim: 256, ..TINY };
+        let types = [DType::F16, DType::Q4_1, DType::Q6K, DType::Mxfp4, DType::Iq2S]
+            .map(|dtype| Blueprint::uniform("tiny", wide.config(), dtype));
         for blueprint in families().into_iter().chain(types) {
             let model = model_of(&blueprint);
             let mut engine = Engine::new(
@@ -239,15 +241,11 @@ fn requests_that_can_never_run_are_refused_with_the_numbers() {
 #[test]
 fn the_predicted_footprint_is_the_real_one() {
     let options = Options::default().sized_for(3, 1000);
-    for blueprint in families() {
+    for blueprint in all_families() {
         let real = Footprint::of(Engine::new(&model_of(&blueprint), &options).unwrap().regions());
         assert_eq!(Footprint::predict(&blueprint, &options).unwrap(), real);
     }
     assert_eq!(Footprint::predict(&tiny(), &options).unwrap().weights, tiny().weight_bytes());
-}
-
-fn family(name: &str) -> Blueprint {
-    families().into_iter().find(|family| family.name == name).unwrap()
 }
 
 #[test]
@@ -277,17 +275,8 @@ fn eight_bit_keys_are_refused_where_keys_have_biases() {
 
 #[test]
 fn the_forward_pass_agrees_with_candle() {
-    let odd = Config {
-        dim: 96,
-        heads: 6,
-        kv_heads: 2,
-        head_dim: 16,
-        rope_dims: 16,
-        ffn_dim: 160,
-        vocab: 301,
-        tied: true,
-        ..tiny().config
-    };
+    let odd = LlamaShape { dim: 96, heads: 6, kv_heads: 2, head_dim: 16, ffn_dim: 160, vocab: 301, ..TINY };
+    let odd = Config { tied: true, ..odd.config() };
     let tokens = random_tokens(&mut Rng::with_seed(4), 300, 301);
     for (config, dtype, tolerance) in
         [(tiny().config, DType::Q8_0, 0.03), (odd.clone(), DType::F32, 0.002), (odd, DType::F16, 0.002)]

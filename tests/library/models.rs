@@ -3,7 +3,9 @@ use plateau_engine::{Engine, Options, Request};
 use plateau_models::chat::formats::FALLBACK;
 use plateau_models::chat::{Conversation, Tool, ToolCall};
 use plateau_models::gguf::Value;
-use plateau_models::{Blueprint, ChatTemplate, Config, DType, Family, Message, Model, Specials, TokenId};
+use plateau_models::{
+    Blueprint, ChatTemplate, Config, DType, Family, Message, Model, Rope, Specials, TokenId,
+};
 use serde_json::json;
 
 use crate::support::{Folder, model_bytes, tiny};
@@ -142,16 +144,17 @@ fn a_key_that_may_change_the_arithmetic_is_read_or_refused() {
     };
     let float = |value| Some(Value::F32(value));
 
-    let gemma = Config { family: Family::named("gemma3").unwrap(), rope_base: 5e5, ..tiny().config };
+    let gemma =
+        Config { family: Family::named("gemma3").unwrap(), rope: Rope::plain(5e5, 32), ..tiny().config };
     let as_ollamas = [("gemma3.rope.freq_base", None), ("gemma3.rope.global.freq_base", float(5e5))];
-    assert_eq!(open(&Blueprint::uniform("gemma", gemma, DType::Q8_0), &as_ollamas).unwrap().rope_base, 5e5);
+    assert_eq!(open(&Blueprint::uniform("gemma", gemma, DType::Q8_0), &as_ollamas).unwrap().rope.base, 5e5);
 
     let yarn = [
         ("llama.rope.scaling.type", Some(Value::String("yarn".into()))),
         ("llama.rope.scaling.factor", float(4.0)),
     ];
     let with_factor = [&yarn[..], &[("llama.rope.scaling.yarn_attn_factor", float(0.878))]].concat();
-    assert_eq!(open(&tiny(), &with_factor).unwrap().stretch, open(&tiny(), &yarn).unwrap().stretch);
+    assert_eq!(open(&tiny(), &with_factor).unwrap().rope, open(&tiny(), &yarn).unwrap().rope);
 
     for (key, value) in [
         ("llama.attention.clamp_kqv", float(8.0)),

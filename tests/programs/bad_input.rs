@@ -1,5 +1,5 @@
 use plateau_models::gguf::{self, Metadata, TensorEntry, Value};
-use plateau_models::{Blueprint, Config, DType, TensorSpec, synthetic};
+use plateau_models::{Blueprint, DType, TensorSpec, synthetic};
 
 use crate::support::families::families;
 use crate::support::{Folder, Run, TINY, checkpoint, harness, model_bytes, plateau, tiny};
@@ -77,11 +77,11 @@ fn bad_and_unsupported_models_are_refused_by_name() {
         (good[..100].to_vec(), "truncated"),
         (good[..good.len() - 1].to_vec(), "truncated"),
         ([&good[..8], &[0xFF; 8], &good[16..]].concat(), "claims 18446744073709551615 tensors"),
-        ([&good[..type_at], &[21], &good[type_at + 1..]].concat(), "IQ3_S"),
+        ([&good[..type_at], &[34], &good[type_at + 1..]].concat(), "TQ1_0"),
         (count("general.alignment", 0), "general.alignment"),
         (text("general.architecture", "mamba"), "\"mamba\" is not supported"),
         (text("llama.rope.scaling.type", "dynamic"), "\"dynamic\" rope scaling"),
-        (text("tokenizer.ggml.model", "bert"), "\"bert\" is not supported"),
+        (text("tokenizer.ggml.model", "rwkv"), "\"rwkv\" is not supported"),
         (count("llama.expert_count", 8), "expert_used_count is missing"),
         (count("llama.block_count", 4_000_000_000), "number of layers is 4000000000"),
         (count("llama.attention.head_count_kv", 3), "cannot share"),
@@ -154,7 +154,10 @@ fn a_model_that_the_gpu_would_compute_wrongly_is_refused_with_the_reason() {
     let (folder, config) = (Folder::new(), tiny().config);
     let llamas = [
         (Blueprint::uniform("f16", config.clone(), DType::F16), "only Q8_0"),
-        (Blueprint::uniform("odd", Config { head_dim: 48, ..config }, DType::Q8_0), "head size is 48"),
+        (
+            Blueprint::uniform("odd", config.with_attention(|_, layer| layer.head_dim = 48), DType::Q8_0),
+            "head size is 48",
+        ),
     ];
     let others = families().into_iter().skip(1).map(|family| (family, "cannot run with --device cuda"));
     for (blueprint, reason) in llamas.into_iter().chain(others) {

@@ -96,8 +96,8 @@ fn every_end_token_of_a_checkpoint_ends_generation() {
 
 #[test]
 fn what_cannot_be_converted_is_named_and_no_input_is_replaced() {
-    let folder = changed(&[("tokenizer.json", json!({"model": {"type": "Unigram", "vocab": []}}))]);
-    convert(&folder, "out.gguf").is_refused("the tokenizer \"Unigram\" is not supported");
+    let folder = changed(&[("tokenizer.json", json!({"model": {"type": "WordLevel", "vocab": {}}}))]);
+    convert(&folder, "out.gguf").is_refused("the tokenizer \"WordLevel\" is not supported");
 
     let folder = changed(&[]);
     convert(&folder, "model.safetensors").is_refused("is an input");

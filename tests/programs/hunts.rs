@@ -1,7 +1,7 @@
 use std::process::Stdio;
 use std::time::Duration;
 
-use crate::support::families::families;
+use crate::support::families::all_families;
 use crate::support::{Folder, Ran, Run, TINY, causes, finding, harness, seeds};
 
 #[test]
@@ -24,7 +24,7 @@ fn the_native_engine_is_clean_with_nothing_found() {
 #[test]
 fn every_family_is_clean_with_speculation_and_allocates_nothing_in_a_step() {
     let folder = Folder::new();
-    for family in families() {
+    for family in all_families() {
         let report = harness("--parallel 3 --prompt-len 400 --draft-max 11 --json - --model")
             .arg(folder.model(&family))
             .json(0);

@@ -145,7 +145,7 @@ fn a_draft_model_is_counted_as_the_server_holds_it() {
 }
 
 #[test]
-fn windows_and_experts_are_sized_and_recurrent_layers_are_refused() {
+fn windows_and_experts_are_sized_and_unknown_recurrent_layers_are_refused() {
     let folder = Folder::new();
     let plan = |config: serde_json::Value| {
         folder.write("config.json", config.to_string());
@@ -172,8 +172,8 @@ fn windows_and_experts_are_sized_and_recurrent_layers_are_refused() {
         325.0
     );
 
-    (qwen["model_type"], qwen["full_attention_interval"]) = ("qwen3_5_text".into(), 4.into());
-    plan(json!({"model_type": "qwen3_5", "text_config": qwen})).is_refused("recurrent layers");
+    (qwen["model_type"], qwen["full_attention_interval"]) = ("qwen3_next".into(), 4.into());
+    plan(qwen).is_refused("recurrent layers");
 }
 
 #[test]

@@ -2,15 +2,16 @@
 
 use std::process::Command;
 
-use plateau_models::{Blueprint, Config, DType};
+use plateau_models::{Blueprint, DType, LlamaShape};
 use serde_json::Value;
 
-use crate::support::{Folder, Run, Server, plateau, tiny};
+use crate::support::{Folder, Run, Server, plateau};
 use crate::{given, llama_cpp_source};
 
 fn finishes_a_turn_with_a_tool_and_hits_the_prefix_cache(agent: &str) {
     // Its vocabulary is large enough for an agent's prompt to fit in the default pool.
-    let config = Config { vocab: 40_000, context: 131_072, layers: 1, ..tiny().config };
+    let config =
+        LlamaShape { vocab: 40_000, context: 131_072, layers: 1, ..plateau_models::synthetic::TINY }.config();
     let (folder, mut serve) = (Folder::new(), plateau("serve --alias local --reasoning-budget 4 --model"));
     serve.arg(folder.model(&Blueprint::uniform("agent", config, DType::Q8_0)));
     serve.arg("--chat-template-file").arg(llama_cpp_source("models/templates/Qwen3.5-4B.jinja"));

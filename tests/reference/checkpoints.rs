@@ -78,8 +78,12 @@ fn every_family_is_as_close_to_transformers_as_in_llama_cpp() {
             let model = checkpoint.join(file);
             let rows = logits(&model, &Options::default().sized_for(1, tokens.len() + 1), &ids);
             let ours = Vec::from_iter(rows[half..tokens.len() - 1].iter().map(|row| log_softmax(row)));
-            let [ours, theirs] = [ours, scores_of_llama_cpp(&model, &tokens, expected[0].len())]
-                .map(|found| typical_error(&found, &expected[half..]));
+            let error = |found: Vec<Vec<f32>>| typical_error(&found, &expected[half..]);
+            // The converter is newer than the programs, which cannot load its fused projections of the delta rule.
+            let can_load = (name, file) != ("qwen3.5", "theirs.gguf");
+            let theirs =
+                if can_load { error(scores_of_llama_cpp(&model, &tokens, expected[0].len())) } else { bound };
+            let ours = error(ours);
             println!("{name}, {file}: error {ours:.5}, llama.cpp's {theirs:.5}");
             failures.extend((ours > bound || ours > 1.15 * theirs).then_some((name, file)));
         }

@@ -5,7 +5,7 @@ use std::path::Path;
 
 use plateau_engine::Options;
 use plateau_models::gguf::{self, Metadata, TensorEntry, Value};
-use plateau_models::{Blueprint, Config, DEFAULT_MODEL, DType, Model, Specials, TensorSpec, synthetic};
+use plateau_models::{Blueprint, DEFAULT_MODEL, DType, LlamaShape, Model, Specials, TensorSpec, synthetic};
 
 use crate::support::{Folder, Run, logits, plateau, relative_error, tiny};
 use crate::{assert_tokenizes_as_llama_cpp, llama_cpp, outside_file};
@@ -69,15 +69,9 @@ fn random_model(
     change: impl FnOnce(&mut Metadata),
     rope_factors: bool,
 ) -> std::path::PathBuf {
-    let config = Config {
-        dim: 256,
-        ffn_dim: 512,
-        heads: 4,
-        kv_heads: 2,
-        head_dim: 128,
-        rope_dims: 128,
-        ..tiny().config
-    };
+    let config =
+        LlamaShape { dim: 256, ffn_dim: 512, heads: 4, kv_heads: 2, head_dim: 128, ..synthetic::TINY }
+            .config();
     let (blueprint, mut rng) =
         (Blueprint::uniform("random", config, DType::F32), fastrand::Rng::with_seed(1));
     let (mut metadata, mut entries): (_, Vec<_>) =

@@ -12,6 +12,7 @@ mod replicas;
 #[path = "../support/mod.rs"]
 mod support;
 mod templates;
+mod tensor_types;
 mod tokenizers;
 mod wheel;
 

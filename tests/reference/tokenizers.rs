@@ -15,7 +15,7 @@ fn cases(vocabulary: &str) -> String {
 #[ignore = "needs llama.cpp's vocabulary files"]
 fn every_case_of_llama_cpps_vocabulary_tests_matches() {
     for vocabulary in
-        "gpt-2 llama-spm starcoder refact llama-bpe qwen2 qwen35 phi-3 command-r deepseek-coder deepseek-llm"
+        "gpt-2 llama-spm starcoder refact llama-bpe qwen2 qwen35 phi-3 command-r deepseek-coder deepseek-llm gemma-4 bert-bge"
             .split(' ')
     {
         let path = llama_cpp_source(&format!("models/ggml-vocab-{vocabulary}.gguf"));
@@ -32,7 +32,8 @@ fn every_case_of_llama_cpps_vocabulary_tests_matches() {
                 ids.trim(),
                 "{vocabulary}: {text:?}"
             );
-            assert_eq!(tokenizer.decode(&tokens), text);
+            // WordPiece drops case, accents and spacing.
+            assert!(vocabulary == "bert-bge" || tokenizer.decode(&tokens) == text, "{vocabulary}: {text:?}");
         }
     }
 }

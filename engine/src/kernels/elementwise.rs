@@ -18,26 +18,26 @@ impl Kernels {
         });
     }
 
-    /// Adds a bias to each row, and then normalises each of its heads.
-    pub fn adjust_heads(
+    /// An RMS norm on each head of each row, with the same `weights` for all, if there are any.
+    pub fn normalize_heads(
         &mut self,
         rows: &mut Rows,
         count: usize,
-        bias: Option<&[f32]>,
-        norm: Option<(Norm, usize)>,
+        head_dim: usize,
+        weights: Option<&[f32]>,
+        epsilon: f32,
     ) {
-        if bias.is_some() || norm.is_some() {
-            self.each_row(rows, count, |_, row| {
-                row.iter_mut().zip(bias.unwrap_or_default()).for_each(|(value, bias)| *value += bias);
-                let Some((norm, head_dim)) = norm else { return };
-                for head in row.chunks_mut(head_dim) {
-                    let scale = inverse_rms(head, norm.epsilon);
-                    head.iter_mut()
-                        .zip(norm.weights.as_flattened())
-                        .for_each(|(value, weight)| *value *= scale * weight);
+        self.each_row(rows, count, |_, row| {
+            for head in row.chunks_mut(head_dim) {
+                let scale = inverse_rms(head, epsilon);
+                match weights {
+                    Some(weights) => {
+                        head.iter_mut().zip(weights).for_each(|(value, weight)| *value *= scale * weight)
+                    }
+                    None => head.iter_mut().for_each(|value| *value *= scale),
                 }
-            });
-        }
+            }
+        });
     }
 
     /// `out += scale * norm(source)`, for the first `count` rows.
@@ -53,10 +53,15 @@ impl Kernels {
     }
 }
 
+/// It is summed in lanes, so that the compiler can use vectors.
+fn sum_of(values: &[f32], term: impl Fn(f32) -> f32) -> f32 {
+    let (mut sums, (whole, rest)) = ([0.0; LANES], values.as_chunks::<LANES>());
+    let mut add = |lanes: &[f32]| sums.iter_mut().zip(lanes).for_each(|(sum, value)| *sum += term(*value));
+    whole.iter().for_each(|lanes| add(lanes));
+    add(rest);
+    sums.iter().sum()
+}
+
 fn inverse_rms(values: &[f32], epsilon: f32) -> f32 {
-    let mut sums = [0.0; LANES];
-    values
-        .chunks(LANES)
-        .for_each(|lanes| sums.iter_mut().zip(lanes).for_each(|(sum, value)| *sum += value * value));
-    (sums.iter().sum::<f32>() / values.len() as f32 + epsilon).sqrt().recip()
+    (sum_of(values, |value| value * value) / values.len() as f32 + epsilon).sqrt().recip()
 }

@@ -36,7 +36,7 @@ impl Routing {
         }
     }
 
-    pub fn most_rows(Experts { count, used }: Experts, tokens: usize) -> usize {
+    pub fn most_rows(Experts { count, used, .. }: Experts, tokens: usize) -> usize {
         tokens * used + count.min(tokens * used) * (TILE - 1)
     }
 

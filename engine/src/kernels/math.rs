@@ -2,6 +2,8 @@
 
 use std::f32::consts::{FRAC_2_SQRT_PI, LOG2_E, SQRT_2};
 
+use plateau_models::Activation;
+
 use crate::simd::{LANES, Lanes, Simd};
 
 /// Floats from 2²³ to 2²⁴ are the integers, so adding this rounds a small number and leaves the result in
@@ -50,6 +52,14 @@ pub(super) fn gelu<S: Simd>(s: S, x: S::F) -> S::F {
     let exponent =
         s.mul(bounded, s.mul_add(s.mul(bounded, bounded), s.splat(LINEAR * 0.044_715), s.splat(LINEAR)));
     s.div(x, s.add(s.splat(1.0), exp2(s, exponent)))
+}
+
+#[inline(always)]
+pub(super) fn activate<S: Simd>(s: S, activation: Activation, x: S::F) -> S::F {
+    match activation {
+        Activation::Silu => silu(s, x),
+        Activation::Gelu => gelu(s, x),
+    }
 }
 
 #[inline(always)]

@@ -82,6 +82,18 @@ impl Rows {
         Ok(Self { data: memory.scratch(name, rows * stride)?, width, stride })
     }
 
+    /// Uses it for rows of another width, up to the one that it was made with. Their contents are then unspecified.
+    pub fn set_width(&mut self, width: usize) {
+        if width != self.width {
+            (self.width, self.stride) = (width, width.next_multiple_of(BLOCK) / LANES);
+            if !width.is_multiple_of(BLOCK) {
+                self.data
+                    .chunks_exact_mut(self.stride)
+                    .for_each(|row| row.as_flattened_mut()[width..].fill(0.0));
+            }
+        }
+    }
+
     pub fn row(&self, row: usize) -> &[f32] {
         &self.padded(row).as_flattened()[..self.width]
     }

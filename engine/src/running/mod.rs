@@ -13,7 +13,7 @@ use crate::error::Result;
 use crate::kv_type::KvType;
 use crate::memory::Memory;
 use crate::options::Options;
-use cpu::Forward;
+use cpu::CpuRunner;
 use cuda::{CudaRunner, Gpu};
 use runner::{Loading, Runner, Stage};
 
@@ -27,7 +27,7 @@ pub(crate) fn new_runner(
 ) -> Result<Box<dyn Runner>> {
     options.device.check_support(blueprint, options.kv_type)?;
     Ok(match options.device {
-        Device::Cpu => Box::new(Forward::new(memory, blueprint, options, capacity, loading, reached)?),
+        Device::Cpu => Box::new(CpuRunner::new(memory, blueprint, options, capacity, loading, reached)?),
         Device::Cuda(number) => {
             Box::new(CudaRunner::new(memory, blueprint, options, capacity, number, loading, reached)?)
         }

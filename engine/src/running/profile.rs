@@ -10,6 +10,7 @@ pub enum Op {
     Embed,
     /// Normalising and rounding the input of a product.
     Encode,
+    /// The projections into a mixer. A recurrent one is counted as attention in this and the next three.
     Qkv,
     StoreKv,
     Attention,
@@ -68,7 +69,7 @@ pub(crate) struct Profiler {
 
 impl Profiler {
     pub fn new(enabled: bool, layers: usize) -> Self {
-        let spans = if enabled { (layers + 1) * (Op::ALL.len() + 2) } else { 0 };
+        let spans = if enabled { (layers + 2) * 2 * Op::ALL.len() } else { 0 };
         Self { spans: Vec::with_capacity(spans), last: Instant::now() }
     }
 

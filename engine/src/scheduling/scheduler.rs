@@ -6,9 +6,10 @@
 
 use std::collections::LinkedList;
 
-use super::sequence::{Pools, Room, Sequence};
-use crate::batch::{Batch, Output};
-use crate::capacity::{BLOCK_TOKENS, Capacity};
+use super::cache::Cache;
+use super::sequence::{Room, Sequence};
+use crate::batch::Batch;
+use crate::capacity::Capacity;
 use crate::pooling::HiddenState;
 use crate::request::RequestId;
 
@@ -20,15 +21,15 @@ pub(crate) struct Scheduler {
     /// capacity of the longest queue there has been.
     sequences: LinkedList<Sequence>,
     running: usize,
-    pub pools: Pools,
+    pub cache: Cache,
     pub capacity: Capacity,
     prefill_first: bool,
     pub preemptions: u64,
 }
 
 impl Scheduler {
-    pub fn new(pools: Pools, capacity: Capacity, prefill_first: bool) -> Self {
-        Self { sequences: LinkedList::new(), running: 0, pools, capacity, prefill_first, preemptions: 0 }
+    pub fn new(cache: Cache, capacity: Capacity, prefill_first: bool) -> Self {
+        Self { sequences: LinkedList::new(), running: 0, cache, capacity, prefill_first, preemptions: 0 }
     }
 
     pub fn running(&self) -> usize {
@@ -63,7 +64,8 @@ impl Scheduler {
                 sequence.scheduled = usize::from(!hold && !sequence.is_paused);
                 decoding += sequence.scheduled;
             } else {
-                sequence.skip_cached(&mut self.pools);
+                sequence.skip_cached(&mut self.cache);
+                sequence.chunk_end = self.cache.chunk_end(&sequence.holdings, sequence.progress());
             }
         }
         self.share_among_prompts(Room {
@@ -86,11 +88,7 @@ impl Scheduler {
         let mut logit_rows = 0;
         for sequence in self.sequences.iter_mut().take(self.running).filter(|sequence| sequence.scheduled > 0)
         {
-            let (start, end) = (sequence.computed, sequence.computed + sequence.scheduled);
-            self.pools.windows.iter_mut().for_each(|windows| sequence.in_windows.reach(end, windows));
-            let blocks = [&sequence.blocks[..end.div_ceil(BLOCK_TOKENS)], &sequence.in_windows.table];
-            let output = if sequence.embedding.is_some() { Output::HiddenState } else { Output::Logits };
-            batch.push(&sequence.tokens[start..end], start, (output, sequence.outputs().len()), blocks);
+            sequence.add_to_batch(batch, &mut self.cache);
             (sequence.first_row, logit_rows) = (logit_rows, logit_rows + sequence.logit_rows());
         }
     }
@@ -109,7 +107,7 @@ impl Scheduler {
         self.sequences.iter_mut().take(self.running).filter(|sequence| !sequence.is_decoding())
     }
 
-    /// The oldest prompt is sure of half of the room. The rest goes to those with the least left.
+    /// The oldest prompt is sure of half of the room, or of all if it cannot be divided. The rest goes to those with the least left.
     fn share_among_prompts(&mut self, mut room: Room) {
         let half = Room { rows: room.rows.div_ceil(2), logits: room.logits.div_ceil(2) };
         let Some(oldest) = self.prompts().next() else { return };
@@ -148,9 +146,7 @@ impl Scheduler {
         let mut finished = 0;
         for sequence in self.sequences.iter_mut().take(self.running) {
             consume(sequence);
-            sequence.computed += std::mem::take(&mut sequence.scheduled);
-            sequence.next_output = sequence.next_output.max(sequence.computed);
-            sequence.publish(&mut self.pools);
+            sequence.commit(&mut self.cache);
             finished += usize::from(sequence.finished);
         }
         for _ in 0..finished {
@@ -160,15 +156,10 @@ impl Scheduler {
 
     /// Finds a place for each running sequence's newest token.
     fn grow(&mut self) {
-        while !self
-            .sequences
-            .iter_mut()
-            .take(self.running)
-            .all(|sequence| sequence.reserve(&mut self.pools.main))
-        {
+        while !self.sequences.iter_mut().take(self.running).all(|sequence| sequence.grow(&mut self.cache)) {
             self.running -= 1;
             self.preemptions += 1;
-            self.sequences.iter_mut().nth(self.running).expect("it was running").release(&mut self.pools);
+            self.sequences.iter_mut().nth(self.running).expect("it was running").release(&mut self.cache);
         }
     }
 
@@ -178,12 +169,12 @@ impl Scheduler {
         while self.running < self.capacity.sequences
             && let Some(sequence) = self.sequences.iter_mut().nth(self.running + passed)
         {
-            sequence.skip_cached(&mut self.pools);
-            if sequence.reserve(&mut self.pools.main) {
+            sequence.skip_cached(&mut self.cache);
+            if sequence.grow(&mut self.cache) {
                 self.start(self.running + passed);
                 continue;
             }
-            sequence.release(&mut self.pools);
+            sequence.release(&mut self.cache);
             let (id, is_last_try) = (sequence.id, passed == OVERTAKEN);
             if is_last_try || self.started().all(|other| other.id > id) {
                 return;
@@ -206,8 +197,8 @@ impl Scheduler {
         let Some(mut sequence) = self.sequences.extract_if(|sequence| wanted(sequence)).next() else {
             return false;
         };
-        self.running -= usize::from(!sequence.blocks.is_empty());
-        sequence.release(&mut self.pools);
+        self.running -= usize::from(!sequence.holdings.history.is_empty());
+        sequence.release(&mut self.cache);
         true
     }
 }

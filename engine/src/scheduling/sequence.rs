@@ -3,21 +3,23 @@
 use fastrand::Rng;
 use plateau_models::TokenId;
 
-use super::cache::blocks::{BlockPool, Prefix};
-use super::cache::window::{WindowBlocks, WindowPool};
+use super::cache::{Cache, Holdings, Prefix, Progress};
 use super::draft_tokens::DraftTokens;
 use super::text::TextStream;
 use crate::batch::{Batch, Output};
-use crate::capacity::{BLOCK_TOKENS, BlockId};
+use crate::capacity::BLOCK_TOKENS;
 use crate::kernels::Rows;
 use crate::pooling::Pooling;
 use crate::request::{Request, RequestId};
 use crate::sampler::{Sampler, Sampling};
 
-pub(crate) struct Pools {
-    /// It decides which sequences run. In a model whose layers all have windows, its blocks are only names.
-    pub main: BlockPool,
-    pub windows: Option<WindowPool>,
+/// What a sequence needs to know of the model.
+#[derive(Clone, Copy)]
+pub(crate) struct ModelTraits {
+    /// The most bytes of text that one token stands for.
+    pub longest_piece: usize,
+    pub embedding_len: usize,
+    pub has_windows: bool,
 }
 
 /// Rows of a batch, and rows of logits.
@@ -46,6 +48,10 @@ pub(crate) struct Sequence {
     pub scheduled: usize,
     /// The first position whose output is still wanted.
     pub next_output: usize,
+    /// The position after the last whose output is wanted.
+    outputs_end: usize,
+    /// The position at which its chunk of the current step must end, at the latest.
+    pub chunk_end: usize,
     /// Its first row of logits in the current step.
     pub first_row: usize,
     pub draft: DraftTokens,
@@ -53,11 +59,7 @@ pub(crate) struct Sequence {
     pub finished: bool,
     /// It gets no rows while it waits for its next mask.
     pub is_paused: bool,
-    pub blocks: Vec<BlockId>,
-    pub in_windows: WindowBlocks,
-    /// How many blocks are in the prefix cache, and what they spell. `None` if it does not take part.
-    published: Option<(usize, Prefix)>,
-    root: Prefix,
+    pub holdings: Holdings,
     sampling: Sampling,
     pub mask: Option<Box<[u32]>>,
     rng: Rng,
@@ -66,20 +68,21 @@ pub(crate) struct Sequence {
     pub ignore_end: bool,
     /// The sum of its hidden states so far, if those are its outputs and not logits.
     pub embedding: Option<Box<[f32]>>,
+    /// Whether that is scaled to a length of 1 in the end. A reranker's scores are not.
+    pub is_normalised: bool,
 }
 
 impl Sequence {
-    pub fn new(
-        id: RequestId,
-        request: Request,
-        longest_piece: usize,
-        embedding_len: usize,
-        has_windows: bool,
-    ) -> Self {
+    pub fn new(id: RequestId, request: Request, model: ModelTraits) -> Self {
         let Request { prompt: mut tokens, max_tokens, sampling, .. } = request;
         let (prompt_len, max_len) = (tokens.len(), tokens.len() + max_tokens);
         let root = Prefix::root(request.cache_scope);
-        let wants_all = request.embed.map_or(request.score_prompt, |pooling| pooling == Pooling::Mean);
+        let outputs = match request.embed {
+            Some(Pooling::Mean) => 0..usize::MAX,
+            None if request.score_prompt => 0..usize::MAX,
+            _ => prompt_len - 1..usize::MAX,
+        };
+        let uses_prefix_cache = request.reuse_prefix;
         tokens.reserve_exact(max_tokens);
         Self {
             id,
@@ -88,25 +91,23 @@ impl Sequence {
             max_len,
             computed: 0,
             scheduled: 0,
-            next_output: if wants_all { 0 } else { prompt_len - 1 },
+            next_output: outputs.start,
+            outputs_end: outputs.end,
+            chunk_end: usize::MAX,
             first_row: 0,
             draft: DraftTokens::default(),
             cached_tokens: 0,
             finished: false,
             is_paused: false,
-            blocks: Vec::with_capacity(max_len.div_ceil(BLOCK_TOKENS)),
-            in_windows: WindowBlocks::with_capacity(
-                usize::from(has_windows) * max_len.div_ceil(BLOCK_TOKENS),
-            ),
-            published: request.reuse_prefix.then_some((0, root)),
-            root,
+            holdings: Holdings::new(max_len, model.has_windows, root, uses_prefix_cache),
             rng: Rng::with_seed(sampling.seed),
             sampling,
             mask: request.mask,
             spelled: request.spelled,
-            text: TextStream::new(request.stop, longest_piece),
+            text: TextStream::new(request.stop, model.longest_piece),
             ignore_end: request.ignore_end,
-            embedding: request.embed.map(|_| vec![0.0; embedding_len].into()),
+            embedding: request.embed.map(|_| vec![0.0; model.embedding_len].into()),
+            is_normalised: true,
         }
     }
 
@@ -121,7 +122,18 @@ impl Sequence {
 
     /// The positions that the current step has outputs for.
     pub fn outputs(&self) -> std::ops::Range<usize> {
-        self.next_output..self.computed + self.scheduled
+        self.next_output..self.outputs_end.min(self.computed + self.scheduled)
+    }
+
+    pub fn progress(&self) -> Progress {
+        let Self { prompt_len, computed, scheduled, .. } = *self;
+        Progress {
+            prompt: prompt_len,
+            length: self.tokens.len(),
+            computed,
+            scheduled,
+            drafts: self.draft.tokens,
+        }
     }
 
     /// Adds as much of its prompt to the current step as `room` allows, and returns what that took.
@@ -130,7 +142,7 @@ impl Sequence {
             return Room { rows: 0, logits: 0 };
         }
         let (rows, logits) = (self.scheduled, self.logit_rows());
-        self.scheduled = self.pending().min(rows + room.rows);
+        self.scheduled = self.pending().min(rows + room.rows).min(self.chunk_end - self.computed);
         self.scheduled -= self.logit_rows().saturating_sub(logits + room.logits);
         Room { rows: self.scheduled - rows, logits: self.logit_rows() - logits }
     }
@@ -142,7 +154,8 @@ impl Sequence {
     /// Whether `leader` will publish the block that this needs next.
     pub fn trails(&self, leader: &Self) -> bool {
         let end = (self.computed / BLOCK_TOKENS + 1) * BLOCK_TOKENS;
-        let do_share = self.published.is_some() && leader.published.is_some() && self.root == leader.root;
+        let (own, other) = (&self.holdings, &leader.holdings);
+        let do_share = own.published.is_some() && other.published.is_some() && own.root == other.root;
         do_share && end <= self.next_output && leader.tokens.starts_with(&self.tokens[..end])
     }
 
@@ -167,11 +180,20 @@ impl Sequence {
         (self.scheduled, self.draft.tokens) = (self.scheduled + 1, self.draft.tokens + 1);
     }
 
+    /// Adds its scheduled tokens.
+    pub fn add_to_batch(&mut self, batch: &mut Batch, cache: &mut Cache) {
+        let (progress, start, end) = (self.progress(), self.computed, self.computed + self.scheduled);
+        cache.reserve(&mut self.holdings, progress, batch);
+        let blocks = [&self.holdings.history[..end.div_ceil(BLOCK_TOKENS)], &self.holdings.window];
+        let output = if self.embedding.is_some() { Output::HiddenState } else { Output::Logits };
+        batch.push(&self.tokens[start..end], start, (output, self.outputs()), blocks);
+    }
+
     /// Adds the last `count` of its scheduled tokens. A draft model has no pool for its windows.
     pub fn add_to_draft_batch(&self, batch: &mut Batch, count: usize, has_windows: bool) {
         let end = self.computed + self.scheduled;
-        let blocks = &self.blocks[..end.div_ceil(BLOCK_TOKENS)];
-        let output = (Output::Logits, usize::from(self.draft.confidence.is_some()));
+        let blocks = &self.holdings.history[..end.div_ceil(BLOCK_TOKENS)];
+        let output = (Output::Logits, end - usize::from(self.draft.confidence.is_some())..end);
         batch.push(
             &self.tokens[end - count..end],
             end - count,
@@ -209,77 +231,32 @@ impl Sequence {
     }
 
     /// Takes blocks until every token has a place. If there are too few, it takes none.
-    pub fn reserve(&mut self, pool: &mut BlockPool) -> bool {
-        let missing = self.tokens.len().div_ceil(BLOCK_TOKENS) - self.blocks.len();
-        let fits = missing <= pool.free();
-        if fits {
-            self.blocks.extend((0..missing).map_while(|_| pool.allocate()));
-        }
-        fits
+    pub fn grow(&mut self, cache: &mut Cache) -> bool {
+        cache.grow(&mut self.holdings, self.tokens.len())
     }
 
-    /// How many of its blocks the prefix cache can stand in for, short of any position whose output is wanted.
-    fn cached_blocks(&self, Pools { main, windows }: &Pools) -> usize {
-        let Some((mut count, mut prefix)) = self.published else { return 0 };
-        let (mut best, mut first_in_windows) = (count, 0);
-        while (count + 1) * BLOCK_TOKENS <= self.next_output
-            && let tokens = &self.tokens[count * BLOCK_TOKENS..]
-            && let Some((_, name)) = main.find(prefix, tokens)
-        {
-            (count, prefix) = (count + 1, name);
-            if windows.as_ref().is_some_and(|windows| windows.blocks.find(name, tokens).is_none()) {
-                first_in_windows = count;
-            }
-            if windows
-                .as_ref()
-                .is_none_or(|windows| windows.first_block(count * BLOCK_TOKENS) >= first_in_windows)
-            {
-                best = count;
-            }
-        }
-        best
-    }
-
-    /// Skips ahead over blocks that the prefix cache has.
-    pub fn skip_cached(&mut self, pools: &mut Pools) {
-        let (cached, Pools { main, windows }) = (self.cached_blocks(pools), pools);
-        windows.iter_mut().for_each(|windows| self.in_windows.move_to(cached * BLOCK_TOKENS, windows));
-        while let Some((count, prefix)) = self.published.filter(|(count, _)| *count < cached) {
-            let tokens = &self.tokens[count * BLOCK_TOKENS..];
-            let (block, prefix) = main.share(prefix, tokens).expect("it was found");
-            match self.blocks.get_mut(count) {
-                Some(own) => main.release(std::mem::replace(own, block)),
-                None => self.blocks.push(block),
-            }
-            windows.iter_mut().for_each(|windows| self.in_windows.share(count, prefix, tokens, windows));
-            let end = (count + 1) * BLOCK_TOKENS;
+    /// Skips ahead over what the prefix cache has, short of any position whose output is wanted.
+    pub fn skip_cached(&mut self, cache: &mut Cache) {
+        if let Some(end) = cache.resume(&mut self.holdings, &self.tokens[..self.next_output]) {
             if self.tokens.len() == self.prompt_len {
                 self.cached_tokens += end - self.computed;
             }
-            (self.computed, self.published) = (end, Some((count + 1, prefix)));
+            self.computed = end;
         }
     }
 
-    /// Offers its newly filled blocks to the prefix cache, and gives back those that its window has left.
-    pub fn publish(&mut self, Pools { main, windows }: &mut Pools) {
-        while let Some((count, prefix)) = self.published
-            && (count + 1) * BLOCK_TOKENS <= self.computed
-        {
-            let tokens = &self.tokens[count * BLOCK_TOKENS..];
-            let (block, prefix) = main.publish(self.blocks[count], prefix, tokens);
-            windows.iter_mut().for_each(|windows| self.in_windows.publish(count, prefix, tokens, windows));
-            (self.blocks[count], self.published) = (block, Some((count + 1, prefix)));
-        }
-        windows.iter_mut().for_each(|windows| self.in_windows.move_to(self.computed, windows));
+    /// Ends its part in a step, of which it keeps the tokens that are still scheduled.
+    pub fn commit(&mut self, cache: &mut Cache) {
+        self.computed += std::mem::take(&mut self.scheduled);
+        self.next_output = self.next_output.max(self.computed);
+        let progress = self.progress();
+        cache.commit(&mut self.holdings, &self.tokens, progress);
     }
 
-    /// Gives every block back. It can run again later, and will compute the same results.
-    pub fn release(&mut self, Pools { main, windows }: &mut Pools) {
-        // Last first, so that a cached prefix is evicted from its end.
-        self.blocks.drain(..).rev().for_each(|block| main.release(block));
-        windows.iter_mut().for_each(|windows| self.in_windows.release(windows));
+    /// Gives back all that it holds. It can run again later, and will compute the same results.
+    pub fn release(&mut self, cache: &mut Cache) {
+        cache.release(&mut self.holdings);
         self.computed = 0;
-        self.published = self.published.map(|_| (0, self.root));
         if self.tokens.len() == self.prompt_len {
             self.cached_tokens = 0;
         }

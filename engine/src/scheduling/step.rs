@@ -57,6 +57,7 @@ impl Outputs {
             sequence.finished = sequence.scheduled == sequence.pending();
             if sequence.finished {
                 let length = sum.iter().map(|value| value * value).sum::<f32>().sqrt().max(f32::MIN_POSITIVE);
+                let length = if sequence.is_normalised { length } else { 1.0 };
                 self.embedded.push(sequence.id);
                 self.embeddings.extend(sum.iter().map(|value| value / length));
             }
@@ -138,7 +139,7 @@ impl<'a> Step<'a> {
         })
     }
 
-    /// The embeddings that the step completed, each of length 1. Their requests have ended.
+    /// The embeddings that the step completed, each of length 1, or a reranker's scores. Their requests have ended.
     pub fn embeddings(&self) -> impl Iterator<Item = (RequestId, &'a [f32])> + use<'a> {
         let Outputs { embedded, embeddings, embedding_len, .. } = self.outputs;
         embedded.iter().copied().zip(embeddings.chunks(*embedding_len))

@@ -81,6 +81,11 @@ impl<const VNNI: bool> Simd for Avx2<VNNI> {
         cast(vector)
     }
 
+    #[inline(always)]
+    fn store_bytes(self, vector: I) -> [u8; 4 * LANES] {
+        cast(vector)
+    }
+
     intrinsics! {
         splat(value: f32) -> F { [_mm256_set1_ps(value); 2] }
         load(values: &Lanes) -> F { halves!(h => _mm256_loadu_ps(values.as_ptr().add(8 * h))) }
@@ -118,6 +123,10 @@ impl<const VNNI: bool> Simd for Avx2<VNNI> {
 
         splat_int(value: i32) -> I { [_mm256_set1_epi32(value); 2] }
         load_bytes(bytes: &[u8; 4 * LANES]) -> I { halves!(h => _mm256_loadu_si256(bytes.as_ptr().add(32 * h).cast())) }
+        look_up(table: &[u8; 16], indices: I) -> I {
+            let table = _mm256_broadcastsi128_si256(_mm_loadu_si128(table.as_ptr().cast()));
+            halves!(h => _mm256_shuffle_epi8(table, indices[h]))
+        }
         widen(bytes: &[i8; 2 * LANES]) -> I {
             halves!(h => _mm256_cvtepi8_epi16(_mm_loadu_si128(bytes.as_ptr().add(16 * h).cast())))
         }

@@ -39,6 +39,12 @@ impl Simd for Avx512 {
         unsafe { std::mem::transmute(vector) }
     }
 
+    #[inline(always)]
+    fn store_bytes(self, vector: __m512i) -> [u8; 4 * LANES] {
+        // SAFETY: both are 64 bytes.
+        unsafe { std::mem::transmute(vector) }
+    }
+
     intrinsics! {
         splat(value: f32) -> __m512 { _mm512_set1_ps(value) }
         load(values: &Lanes) -> __m512 { _mm512_loadu_ps(values.as_ptr()) }
@@ -66,6 +72,9 @@ impl Simd for Avx512 {
 
         splat_int(value: i32) -> __m512i { _mm512_set1_epi32(value) }
         load_bytes(bytes: &[u8; 4 * LANES]) -> __m512i { _mm512_loadu_si512(bytes.as_ptr().cast()) }
+        look_up(table: &[u8; 16], indices: __m512i) -> __m512i {
+            _mm512_shuffle_epi8(_mm512_broadcast_i32x4(_mm_loadu_si128(table.as_ptr().cast())), indices)
+        }
         widen(bytes: &[i8; 2 * LANES]) -> __m512i { _mm512_cvtepi8_epi16(_mm256_loadu_si256(bytes.as_ptr().cast())) }
         to_float(a: __m512i) -> __m512 { _mm512_cvtepi32_ps(a) }
         as_float(a: __m512i) -> __m512 { _mm512_castsi512_ps(a) }

@@ -58,6 +58,9 @@ pub(crate) trait Simd: Copy {
 
     fn splat_int(self, value: i32) -> Self::I;
     fn load_bytes(self, bytes: &[u8; 4 * LANES]) -> Self::I;
+    fn store_bytes(self, vector: Self::I) -> [u8; 4 * LANES];
+    /// Replaces each byte, which must be below 16, with that entry of the table.
+    fn look_up(self, table: &[u8; 16], indices: Self::I) -> Self::I;
     /// Sign-extends to a pair of `i16` in each lane.
     fn widen(self, bytes: &[i8; 2 * LANES]) -> Self::I;
     fn to_float(self, a: Self::I) -> Self::F;

@@ -53,6 +53,11 @@ impl<const DOT: bool> Simd for Neon<DOT> {
         cast(vector)
     }
 
+    #[inline(always)]
+    fn store_bytes(self, vector: I) -> [u8; 4 * LANES] {
+        cast(vector)
+    }
+
     intrinsics! {
         splat(value: f32) -> F { [vdupq_n_f32(value); 4] }
         load(values: &Lanes) -> F { quarters!(q => vld1q_f32(values.as_ptr().add(4 * q))) }
@@ -80,6 +85,9 @@ impl<const DOT: bool> Simd for Neon<DOT> {
 
         splat_int(value: i32) -> I { [vdupq_n_s32(value); 4] }
         load_bytes(bytes: &[u8; 4 * LANES]) -> I { quarters!(q => cast(vld1q_u8(bytes.as_ptr().add(16 * q)))) }
+        look_up(table: &[u8; 16], indices: I) -> I {
+            quarters!(q => cast(vqtbl1q_u8(vld1q_u8(table.as_ptr()), cast(indices[q]))))
+        }
         widen(bytes: &[i8; 2 * LANES]) -> I { quarters!(q => cast(vmovl_s8(vld1_s8(bytes.as_ptr().add(8 * q))))) }
         to_float(a: I) -> F { quarters!(q => vcvtq_f32_s32(a[q])) }
         as_float(a: I) -> F { quarters!(q => vreinterpretq_f32_s32(a[q])) }

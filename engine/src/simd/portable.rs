@@ -48,6 +48,10 @@ impl Simd for Portable {
 
         splat_int(value: i32) -> Ints { [value; LANES] }
         load_bytes(bytes: &[u8; 4 * LANES]) -> Ints { cast(*bytes) }
+        store_bytes(vector: Ints) -> [u8; 4 * LANES] { cast(vector) }
+        look_up(table: &[u8; 16], indices: Ints) -> Ints {
+            cast(cast::<_, [u8; 4 * LANES]>(indices).map(|index| table[usize::from(index & 15)]))
+        }
         widen(bytes: &[i8; 2 * LANES]) -> Ints { cast(bytes.map(i16::from)) }
         to_float(a: Ints) -> Lanes { a.map(|lane| lane as f32) }
         as_float(a: Ints) -> Lanes { cast(a) }

@@ -9,7 +9,7 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result};
 use plateau_cli::shared::write_json;
 use plateau_engine::{Benchmark, Cost, CostModel, Op, Options, Peaks, Step, StepShape};
-use plateau_models::{Blueprint, Config, DType, Model, OutputFile, cache_folder, synthetic};
+use plateau_models::{Blueprint, Config, DType, LlamaShape, Model, OutputFile, cache_folder, synthetic};
 use serde::{Deserialize, Serialize};
 
 use crate::report::Provenance;
@@ -76,15 +76,16 @@ impl Calibration {
 
     fn measure(machine: String, options: &Options, folder: &std::path::Path) -> Result<Self> {
         // Its 120 MB of weights do not fit a cache, and its matrices are of middling size.
-        let config = Config {
+        let shape = LlamaShape {
             layers: 8,
             dim: 1024,
             ffn_dim: 2816,
             heads: 16,
             kv_heads: 8,
             vocab: 16_384,
-            ..synthetic::blueprint("smollm2-135m")?.config
+            ..synthetic::SMOLLM2_135M
         };
+        let config = Config { tied: true, ..shape.config() };
         let (blueprint, model) = (
             Blueprint::uniform("calibration", config, DType::Q8_0),
             tempfile::NamedTempFile::new_in(folder)?,

@@ -1,7 +1,7 @@
 //! Speed, from the cost of each step that `plateau bench` would take.
 
 use plateau_engine::{Benchmark, Cost, CostModel, Op, StepShape};
-use plateau_models::{DType, Role};
+use plateau_models::DType;
 use serde::Serialize;
 
 use super::question::Question;
@@ -64,10 +64,11 @@ pub(super) fn estimate(question: &Question) -> ([Vec<OpRow>; 2], Estimate, Optio
         CostModel::on(question.options.device, &outline.blueprint, question.options.kv_type),
         question.device.peaks(),
     );
-    let is_q8 =
-        outline.blueprint.tensors.iter().all(|tensor| {
-            tensor.role.is_vector() || tensor.role == Role::Router || tensor.dtype == DType::Q8_0
-        });
+    let is_q8 = outline
+        .blueprint
+        .tensors
+        .iter()
+        .all(|tensor| tensor.dtype == DType::Q8_0 || tensor.stored_as(DType::Q8_0).dtype == DType::F32);
     let add_up = |steps: &mut dyn Iterator<Item = StepShape>| {
         let empty = |op: Op| OpRow {
             op: op.name(),

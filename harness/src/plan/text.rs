@@ -107,7 +107,7 @@ impl Plan {
         let row = |(name, bytes): (String, i128)| {
             [name, mebibytes(bytes), format!("{:.2}", bytes as f64 / f64::from(1 << 30))]
         };
-        Table::new("", ["Memory", "MiB", "GiB"], rows.map(row)).to_text()
+        Table::new("", ["Memory", "MiB", "GiB"], rows.into_iter().map(row)).to_text()
     }
 
     fn devices(&self) -> String {

@@ -37,8 +37,8 @@ impl Native {
                 Stage::GraphReplay => "graph replay",
             });
         })?;
-        let token_bytes =
-            options.kv_bytes(model.config())?.0 / options.pool_tokens.next_multiple_of(BLOCK_TOKENS) as u64;
+        let cache_bytes = options.kv_bytes(model.config())?.0;
+        let token_bytes = cache_bytes / options.pool_tokens.next_multiple_of(BLOCK_TOKENS) as u64;
         Ok(Self {
             engine,
             ids: Vec::with_capacity(options.sequences),

@@ -1,10 +1,14 @@
-//! Converts a transformers checkpoint (config.json, tokenizer.json, safetensors) to a q8_0 GGUF file.
+//! Converts a transformers checkpoint (config.json, tokenizer.json, safetensors) to a GGUF file.
 
 mod config;
+mod layers;
+mod names;
+mod rope;
+mod rows;
 mod sources;
 mod tokenizer;
 
-use std::collections::HashMap;
+use std::collections::{BTreeMap, HashMap};
 use std::io::{self, Write};
 use std::path::Path;
 
@@ -17,28 +21,34 @@ use sources::{Source, Stored};
 use crate::checkpoint::{input_files, weight_files};
 use crate::error::{Error, Result, invalid};
 use crate::gguf::{self, Metadata, TensorEntry};
-use crate::{Blueprint, DType, Outline, Role, RopeLayout, TensorSpec, files};
+use crate::{Blueprint, DType, Outline, Role, TensorSpec, files};
 
-/// `LLAMA_FTYPE_MOSTLY_Q8_0`.
-const FILE_TYPE: usize = 7;
+/// An encoder's activations have outliers that eight bits serve badly, and encoders are small.
+fn usual_type(config: &crate::Config) -> DType {
+    DType::Q8_0
+}
 
 /// What the checkpoint in `folder` would convert to. Only its config.json is read.
 pub(crate) fn blueprint(folder: &Path, name: &str) -> Result<Blueprint> {
-    Ok(Blueprint::uniform(name, CheckpointConfig::read(folder)?.runnable()?, DType::Q8_0))
+    blueprint_of(&CheckpointConfig::read(folder)?, name)
+}
+
+fn blueprint_of(checkpoint: &CheckpointConfig, name: &str) -> Result<Blueprint> {
+    let mut config = checkpoint.runnable()?;
+    let dtype = usual_type(&config);
+    let mut blueprint = Blueprint::uniform(name, config, dtype);
+    Ok(blueprint)
 }
 
 pub(crate) fn outline(folder: &Path, name: &str) -> Result<Outline> {
     let config = CheckpointConfig::read(folder)?;
-    let obstacle = match config.runnable() {
-        Ok(runnable) => {
+    let obstacle = match blueprint_of(&config, name) {
+        Ok(blueprint) => {
             let has_tokenizer = folder.join("tokenizer.json").is_file();
             let obstacle = has_tokenizer
-                .then(|| tokenizer::add(&mut Metadata::default(), folder, &config, runnable.vocab).err())
+                .then(|| tokenizer::add(&mut Metadata::default(), folder, &config, &blueprint.config).err())
                 .flatten();
-            return Ok(Outline::of(
-                Blueprint::uniform(name, runnable, DType::Q8_0),
-                obstacle.map(Error::into_cause),
-            ));
+            return Ok(Outline::of(blueprint, obstacle.map(Error::into_cause)));
         }
         Err(obstacle) => obstacle.into_cause(),
     };
@@ -54,6 +64,7 @@ pub(crate) struct Checkpoint {
     config: CheckpointConfig,
     blueprint: Blueprint,
     shards: Vec<Mmap>,
+    stored: HashMap<String, Stored>,
     /// For each of the blueprint's tensors.
     sources: Vec<Vec<Source>>,
     fingerprint: String,
@@ -62,7 +73,7 @@ pub(crate) struct Checkpoint {
 impl Checkpoint {
     pub fn open(folder: &Path, name: &str) -> Result<Self> {
         let config = CheckpointConfig::read(folder)?;
-        let blueprint = Blueprint::uniform(name, config.runnable()?, DType::Q8_0);
+        let blueprint = blueprint_of(&config, name)?;
         let weights = weight_files(folder)?;
         let (mut shards, mut stored) = (Vec::new(), HashMap::new());
         for path in weights.iter().map(|name| folder.join(name)) {
@@ -76,13 +87,14 @@ impl Checkpoint {
             }));
             shards.push(map);
         }
-        let sources = sources::find(&blueprint, &stored).map_err(Error::in_file(folder))?;
+        let sources = sources::find(&blueprint, &stored, 0).map_err(Error::in_file(folder))?;
         Ok(Self {
             fingerprint: fingerprint(folder),
             folder: folder.into(),
             config,
             blueprint,
             shards,
+            stored,
             sources,
         })
     }
@@ -92,19 +104,25 @@ impl Checkpoint {
         &self.fingerprint
     }
 
+    /// The name of its matrices' type, in lower case.
+    pub fn type_name(&self) -> String {
+        gguf::type_name(usual_type(&self.blueprint.config)).to_lowercase()
+    }
+
     fn metadata(&self) -> Result<Metadata> {
         let mut metadata = self.blueprint.config.to_metadata(&self.blueprint.name);
-        metadata.set_count("general.file_type", FILE_TYPE);
-        tokenizer::add(&mut metadata, &self.folder, &self.config, self.blueprint.config.vocab)?;
+        // `LLAMA_FTYPE_MOSTLY_F16` or `LLAMA_FTYPE_MOSTLY_Q8_0`.
+        metadata.set_count(
+            "general.file_type",
+            if usual_type(&self.blueprint.config) == DType::F16 { 1 } else { 7 },
+        );
+        tokenizer::add(&mut metadata, &self.folder, &self.config, &self.blueprint.config)?;
         Ok(metadata)
     }
 
     pub fn write(&self, out: &mut dyn Write) -> io::Result<()> {
         let metadata = self.metadata().map_err(io::Error::other)?;
-        for source in self.sources.iter().flatten() {
-            let checked = gguf::check_finite(&source.name, source.dtype, self.bytes(source));
-            checked.map_err(Error::in_file(&self.folder)).map_err(io::Error::other)?;
-        }
+        self.check_values().map_err(Error::in_file(&self.folder)).map_err(io::Error::other)?;
         let (tensors, divisors) = (
             &self.blueprint.tensors,
             self.config.rope_divisors(&self.blueprint.config).map_err(io::Error::other)?,
@@ -118,33 +136,29 @@ impl Checkpoint {
         });
         let entries = Vec::from_iter(tensors.iter().map(TensorSpec::entry).chain(extra));
         gguf::write(out, &metadata, &entries, |tensor, row| match tensors.get(tensor) {
-            Some(spec) => gguf::quantize(
-                spec.dtype,
-                &self.row(spec, &self.sources[tensor][row / spec.rows], row % spec.rows),
-            ),
+            Some(spec) => self.row(spec, &self.sources[tensor][row / spec.rows], row % spec.rows),
             None => gguf::quantize(DType::F32, &divisors[tensor - tensors.len()].1),
         })
     }
 
-    fn row(&self, spec: &TensorSpec, source: &Source, row: usize) -> Vec<f32> {
-        let (config, width) = (&self.blueprint.config, gguf::row_bytes(source.dtype, spec.cols));
-        let place = |output| match config.family.rope_layout {
-            RopeLayout::Neighbours => spec.role.place_in(RopeLayout::Halves, config, output),
-            RopeLayout::Halves => output,
-        };
-        let values = gguf::dequantize(source.dtype, &self.bytes(source)[place(row) * width..][..width]);
-        // Gemma's checkpoints keep how far a norm's weights are from 1.
-        match spec.role.is_vector() {
-            true if config.family.has_post_norms && spec.role.is_norm() => {
-                values.iter().map(|value| value + 1.0).collect()
-            }
-            true => (0..spec.cols).map(|output| values[place(output)]).collect(),
-            false => values,
+    fn check_values(&self) -> Result<()> {
+        let used =
+            BTreeMap::from_iter(self.sources.iter().flatten().map(|source| (&source.name, source.dtype)));
+        for (name, dtype) in used {
+            gguf::check_finite(name, dtype, self.bytes(name))?;
         }
+        Ok(())
     }
 
-    fn bytes(&self, source: &Source) -> &[u8] {
-        &self.shards[source.shard][source.bytes.clone()]
+    /// Encoded for the file.
+    fn row(&self, spec: &TensorSpec, source: &Source, row: usize) -> Vec<u8> {
+        let bytes = self.bytes(&source.name);
+        gguf::quantize(spec.dtype, &rows::read(spec, &self.blueprint.config, source, bytes, row))
+    }
+
+    fn bytes(&self, name: &str) -> &[u8] {
+        let Stored { shard, bytes, .. } = &self.stored[name];
+        &self.shards[*shard][bytes.clone()]
     }
 }
 

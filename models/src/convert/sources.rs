@@ -1,17 +1,36 @@
-//! Where each tensor of a file is in a checkpoint, and its rows from there.
+//! Where each tensor of a file is in a checkpoint.
 
 use std::collections::{BTreeSet, HashMap};
 use std::ops::Range;
 
 use safetensors::Dtype;
 
+use super::names::{Outputs, candidates};
 use crate::error::{Result, invalid, unsupported};
-use crate::{Blueprint, DType, Role, TensorSpec};
+use crate::{Blueprint, Config, DType, Role, TensorSpec};
 
-/// What a model with pictures puts before the names of its text model's tensors.
-const PREFIXES: [&str; 3] = ["model.", "language_model.model.", "model.language_model."];
-const UNUSED: [&str; 5] =
-    ["rotary_emb.inv_freq", "lm_head.weight", "vision_tower.", "multi_modal_projector.", "vision_model."];
+/// What may come before the names of the text model's tensors.
+const PREFIXES: [&str; 6] =
+    ["model.", "language_model.model.", "model.language_model.", "bert.", "roberta.", ""];
+/// Parts of the names of tensors that text does not go through: those for pictures, sound, multi-token prediction and
+/// other training tasks, and constants.
+const UNUSED: [&str; 15] = [
+    "rotary_emb.inv_freq",
+    "position_ids",
+    "token_type_ids",
+    "lm_head.",
+    "cls.predictions.",
+    "cls.seq_relationship.",
+    "pooler.",
+    "mtp.",
+    "vision_tower.",
+    "vision_model.",
+    "visual.",
+    "embed_vision.",
+    "multi_modal_projector.",
+    "audio_tower.",
+    "embed_audio.",
+];
 
 pub(super) struct Stored {
     pub shard: usize,
@@ -20,101 +39,88 @@ pub(super) struct Stored {
     pub bytes: Range<usize>,
 }
 
-/// One matrix or vector: a whole tensor of the checkpoint, or one expert's part of it.
+/// One matrix or vector, as a view of a tensor of the checkpoint.
 pub(super) struct Source {
     pub name: String,
-    pub shard: usize,
     pub dtype: DType,
-    pub bytes: Range<usize>,
+    /// The index of its first element in that tensor, and the steps to the next row and to the next column.
+    pub first: usize,
+    pub row_step: usize,
+    pub col_step: usize,
 }
 
-/// The names that it may have. `#` is an expert's number. `:0` and `:1` are the halves of each expert's rows.
-fn names(spec: &TensorSpec, has_post_norms: bool) -> &'static [&'static str] {
-    match (spec.role, spec.experts.is_some()) {
-        (Role::Embedding, _) => &["embed_tokens.weight"],
-        (Role::AttentionNorm, _) => &["input_layernorm.weight"],
-        (Role::Qkv, _) => &["self_attn.qkv_proj.weight"],
-        (Role::Query, _) => &["self_attn.q_proj.weight"],
-        (Role::Key, _) => &["self_attn.k_proj.weight"],
-        (Role::Value, _) => &["self_attn.v_proj.weight"],
-        (Role::QueryBias, _) => &["self_attn.q_proj.bias"],
-        (Role::KeyBias, _) => &["self_attn.k_proj.bias"],
-        (Role::ValueBias, _) => &["self_attn.v_proj.bias"],
-        (Role::QueryNorm, _) => &["self_attn.q_norm.weight"],
-        (Role::KeyNorm, _) => &["self_attn.k_norm.weight"],
-        (Role::AttentionOutput, _) => &["self_attn.o_proj.weight"],
-        (Role::FfnNorm, _) if has_post_norms => &["pre_feedforward_layernorm.weight"],
-        (Role::FfnNorm | Role::PostAttentionNorm, _) => &["post_attention_layernorm.weight"],
-        (Role::Router, _) => &[
-            "mlp.gate.weight",
-            "block_sparse_moe.gate.weight",
-            "block_sparse_moe.router.layer.weight",
-            "block_sparse_moe.router.weight",
-        ],
-        (Role::GateUp, _) => &["mlp.gate_up_proj.weight"],
-        (Role::Gate, false) => &["mlp.gate_proj.weight"],
-        (Role::Up, false) => &["mlp.up_proj.weight"],
-        (Role::Down, false) => &["mlp.down_proj.weight"],
-        (Role::Gate, true) => &[
-            "mlp.experts.#.gate_proj.weight",
-            "block_sparse_moe.experts.#.w1.weight",
-            "block_sparse_moe.input_linear.weight:0",
-            "mlp.experts.gate_up_proj:0",
-        ],
-        (Role::Up, true) => &[
-            "mlp.experts.#.up_proj.weight",
-            "block_sparse_moe.experts.#.w3.weight",
-            "block_sparse_moe.input_linear.weight:1",
-            "mlp.experts.gate_up_proj:1",
-        ],
-        (Role::Down, true) => &[
-            "mlp.experts.#.down_proj.weight",
-            "block_sparse_moe.experts.#.w2.weight",
-            "block_sparse_moe.output_linear.weight",
-            "mlp.experts.down_proj",
-        ],
-        (Role::PostFfnNorm, _) => &["post_feedforward_layernorm.weight"],
-        (Role::OutputNorm, _) => &["norm.weight"],
-        (Role::Output, _) => &["lm_head.weight", "language_model.lm_head.weight"],
+struct Finder<'a> {
+    config: &'a Config,
+    stored: &'a HashMap<String, Stored>,
+    prefix: &'static str,
+    position_offset: usize,
+}
+
+/// For each of the blueprint's tensors, the source of each of its experts. The position embedding is stored with
+/// `position_offset` rows before its first.
+pub(super) fn find(
+    Blueprint { config, tensors, .. }: &Blueprint,
+    stored: &HashMap<String, Stored>,
+    position_offset: usize,
+) -> Result<Vec<Vec<Source>>> {
+    let has_embedding = |prefix: &&str| {
+        candidates(&tensors[0], config)
+            .iter()
+            .any(|(name, _)| stored.contains_key(&format!("{prefix}{name}.weight")))
+    };
+    let prefix = PREFIXES.into_iter().find(has_embedding).unwrap_or(PREFIXES[0]);
+    let finder = Finder { config, stored, prefix, position_offset };
+    let of_tensor = |spec: &TensorSpec| {
+        (0..spec.experts.unwrap_or(1)).map(|expert| finder.source(spec, expert)).collect()
+    };
+    let sources: Vec<Vec<Source>> = tensors.iter().map(of_tensor).collect::<Result<_>>()?;
+    let used = BTreeSet::from_iter(sources.iter().flatten().map(|source| source.name.as_str()));
+    let is_used = |name: &str| used.contains(name);
+    match stored.keys().filter(|name| !is_used(name) && !finder.can_skip(name)).min() {
+        Some(extra) => Err(unsupported!(
+            "the tensor {extra:?} is not supported in the architecture {:?}",
+            config.family.architecture
+        )),
+        None => Ok(sources),
     }
 }
 
-/// For each of the blueprint's tensors, the source of each of its experts.
-pub(super) fn find(blueprint: &Blueprint, stored: &HashMap<String, Stored>) -> Result<Vec<Vec<Source>>> {
-    let has_embedding = |prefix: &&str| stored.contains_key(&format!("{prefix}embed_tokens.weight"));
-    let prefix = PREFIXES.into_iter().find(has_embedding).unwrap_or(PREFIXES[0]);
-    let source = |spec: &TensorSpec, expert: usize| {
-        let start = match spec.layer {
-            _ if spec.role == Role::Output => String::new(),
-            Some(layer) => format!("{prefix}layers.{layer}."),
-            None => prefix.into(),
+impl Finder<'_> {
+    fn can_skip(&self, name: &str) -> bool {
+        // Some checkpoints keep these projections in the layers that share the cache of another.
+        let is_unused_kv = |(index, layer): (usize, &crate::Layer)| {
+            layer.attention().is_some_and(|attention| !attention.stores_kv())
+                && ["k_", "v_"].iter().any(|part| name.contains(&format!("layers.{index}.self_attn.{part}")))
         };
-        let candidates =
-            Vec::from_iter(names(spec, blueprint.config.family.has_post_norms).iter().map(|pattern| {
-                let (name, half) = pattern
-                    .split_once(':')
-                    .map_or((*pattern, None), |(name, half)| (name, Some(usize::from(half == "1"))));
-                (
-                    start.clone() + &name.replace('#', &expert.to_string()),
-                    half,
-                    spec.experts.filter(|_| !name.contains('#')),
-                )
-            }));
-        let found = candidates.iter().find_map(|candidate| Some((candidate, stored.get(&candidate.0)?)));
-        let ((name, half, experts), tensor) =
-            found.ok_or_else(|| invalid!("the tensor {:?} is missing", candidates[0].0))?;
-        let halves = 1 + usize::from(half.is_some());
-        let expected = Vec::from_iter(
-            [*experts, (!spec.role.is_vector()).then_some(halves * spec.rows), Some(spec.cols)]
-                .into_iter()
-                .flatten(),
-        );
-        if tensor.shape != expected {
-            return Err(invalid!(
-                "{name:?} has the shape {:?}, but config.json makes it {expected:?}",
-                tensor.shape
-            ));
-        }
+        UNUSED.iter().any(|part| name.contains(part))
+            || self.config.layers.iter().enumerate().any(is_unused_kv)
+    }
+
+    /// The whole names that the module's tensor may have, likeliest first.
+    fn names(&self, spec: &TensorSpec, module: &str) -> Vec<String> {
+        let prefix = self.prefix;
+        let starts = match spec.layer {
+            Some(layer) => ["layers", "encoder.layer", "encoder.layers"]
+                .map(|list| format!("{prefix}{list}.{layer}."))
+                .into(),
+            None if spec.role == Role::Output => vec![String::new()],
+            None => vec![prefix.into(), String::new()],
+        };
+        // Old BERT checkpoints call a norm's tensors gamma and beta.
+        let ends: &[&str] =
+            if spec.is_bias { &[".bias", "_bias", ".beta"] } else { &[".weight", "", ".gamma", "_blocks"] };
+        starts.iter().flat_map(|start| ends.iter().map(move |end| format!("{start}{module}{end}"))).collect()
+    }
+
+    fn source(&self, spec: &TensorSpec, expert: usize) -> Result<Source> {
+        let modules = candidates(spec, self.config);
+        let names = |module: &str| self.names(spec, &module.replace('#', &expert.to_string()));
+        let found = modules.iter().find_map(|(module, outputs)| {
+            let (name, tensor) = names(module).iter().find_map(|name| self.stored.get_key_value(name))?;
+            Some((name, tensor, *outputs, spec.experts.filter(|_| !module.contains('#'))))
+        });
+        let (name, tensor, outputs, experts) =
+            found.ok_or_else(|| invalid!("the tensor {:?} is missing", names(modules[0].0)[0]))?;
         let dtype = match tensor.dtype {
             Dtype::F32 => DType::F32,
             Dtype::F16 => DType::F16,
@@ -125,23 +131,39 @@ pub(super) fn find(blueprint: &Blueprint, stored: &HashMap<String, Stored>) -> R
                 ));
             }
         };
-        let size = spec.rows * spec.cols * dtype.type_size();
-        let first = tensor.bytes.start + size * experts.map_or(0, |_| halves * expert + half.unwrap_or(0));
-        Ok(Source { name: name.clone(), shard: tensor.shard, dtype, bytes: first..first + size })
-    };
-    let of_tensor =
-        |spec: &TensorSpec| (0..spec.experts.unwrap_or(1)).map(|expert| source(spec, expert)).collect();
-    let sources: Vec<Vec<Source>> = blueprint.tensors.iter().map(of_tensor).collect::<Result<_>>()?;
-    let used = BTreeSet::from_iter(sources.iter().flatten().map(|source| &source.name));
-    match stored
-        .keys()
-        .filter(|name| !used.contains(name) && !UNUSED.iter().any(|part| name.contains(part)))
-        .min()
-    {
-        Some(extra) => Err(unsupported!(
-            "the tensor {extra:?} is not supported in the architecture {:?}",
-            blueprint.config.family.architecture
-        )),
-        None => Ok(sources),
+
+        // A bias has its outputs across a row, and a matrix has them down its columns.
+        let [mut rows, mut cols] = [spec.rows, spec.cols];
+        let output_count = if spec.is_bias { &mut cols } else { &mut rows };
+        let (first_output, output_step) = match outputs {
+            Outputs::All | Outputs::FirstHalf => (0, 1),
+            Outputs::SecondHalf => (*output_count, 1),
+        };
+        *output_count *= if outputs == Outputs::All { 1 } else { 2 };
+        let mut skipped_rows = 0;
+        // gpt-oss keeps its experts as inputs by outputs, unless they are quantised.
+        let is_transposed =
+            self.config.family.has_output_biases && experts.is_some() && dtype.block_size() == 1;
+        let matrix = match () {
+            _ if is_transposed => vec![cols, rows],
+            _ if spec.role.is_norm() => vec![rows * cols],
+            _ => vec![rows, cols],
+        };
+        let expected = Vec::from_iter(experts.into_iter().chain(matrix));
+        let without_ones = |shape: &[usize]| Vec::from_iter(shape.iter().copied().filter(|size| *size != 1));
+        if without_ones(&tensor.shape) != without_ones(&expected) {
+            return Err(invalid!(
+                "{name:?} has the shape {:?}, but config.json makes it {:?}",
+                tensor.shape,
+                without_ones(&expected)
+            ));
+        }
+
+        let (mut row_step, mut col_step) = if is_transposed { (1, rows) } else { (cols, 1) };
+        let start = experts.map_or(0, |_| expert * rows * cols) + skipped_rows * cols;
+        let step = if spec.is_bias { &mut col_step } else { &mut row_step };
+        let first = start + first_output * *step;
+        *step *= output_step;
+        Ok(Source { name: name.clone(), dtype, first, row_step, col_step })
     }
 }

@@ -8,14 +8,14 @@ use serde_json::Value as Json;
 
 use super::config::CheckpointConfig;
 use crate::error::{Error, Result, invalid, unsupported};
-use crate::files;
 use crate::gguf::{Metadata, Value};
 use crate::tokenizer::Kind;
 use crate::tokenizer::patterns::{DIGIT, GPT2, PRE_TOKENIZERS};
+use crate::{Config, files};
 
 #[derive(Deserialize)]
 struct TokenizerFile {
-    model: BpeModel,
+    model: Algorithm,
     #[serde(default)]
     added_tokens: Vec<AddedToken>,
     #[serde(default)]
@@ -27,14 +27,35 @@ struct TokenizerFile {
 }
 
 #[derive(Deserialize)]
-struct BpeModel {
-    vocab: HashMap<String, usize>,
+struct Algorithm {
+    #[serde(rename = "type")]
+    kind: Option<String>,
+    vocab: Vocabulary,
+    #[serde(default)]
     merges: Vec<Merge>,
     /// Set where the tokenizer was made from a SentencePiece model.
     #[serde(default)]
     byte_fallback: bool,
     unk_token: Option<String>,
+    unk_id: Option<usize>,
     ignore_merges: Option<bool>,
+}
+
+#[derive(Deserialize)]
+#[serde(untagged)]
+enum Vocabulary {
+    Ids(HashMap<String, usize>),
+    /// Unigram's tokens in order, each with its log-probability.
+    Scored(Vec<(String, f32)>),
+}
+
+impl Vocabulary {
+    fn entries(&self) -> Vec<(usize, &String)> {
+        match self {
+            Self::Ids(ids) => ids.iter().map(|(text, id)| (*id, text)).collect(),
+            Self::Scored(tokens) => tokens.iter().map(|(text, _)| text).enumerate().collect(),
+        }
+    }
 }
 
 #[derive(Deserialize)]
@@ -64,15 +85,18 @@ pub(super) fn add(
     metadata: &mut Metadata,
     folder: &Path,
     config: &CheckpointConfig,
-    vocab: usize,
+    model: &Config,
 ) -> Result<()> {
     let path = folder.join("tokenizer.json");
     let file = TokenizerFile::read(&path)?;
     let optional = |name: &str| Some(folder.join(name)).filter(|path| path.is_file());
     let read = |name| optional(name).map_or(Ok(Json::Null), |path| files::read_json(&path));
     let (settings, generation) = (read("tokenizer_config.json")?, read("generation_config.json")?);
-    let tokens = file.tokens(vocab).map_err(Error::in_file(&path))?;
-    file.add_algorithm(metadata, &tokens).map_err(Error::in_file(&path))?;
+    let mut tokens = file.tokens(model.vocab).map_err(Error::in_file(&path))?;
+    let algorithm = match (&file.model.vocab, file.model.kind.as_deref()) {
+        _ => file.add_bpe(metadata, &tokens),
+    };
+    algorithm.map_err(Error::in_file(&path))?;
 
     let spelled = |key: &str| {
         let text = settings[key].as_str().or(settings[key]["content"].as_str())?;
@@ -108,7 +132,15 @@ pub(super) fn add(
     let add_bos = settings["add_bos_token"].as_bool().unwrap_or(templated);
     metadata.set("tokenizer.ggml.add_bos_token", Value::Bool(add_bos));
 
-    if settings["add_eos_token"] == true {
+    // Qwen3-Embedding pools at the token that its template puts after a text.
+    let last_special =
+        |step: &&Json| step["single"].as_array()?.last()?["SpecialToken"]["id"].as_str().map(String::from);
+    let appended = steps(&file.post_processor, "processors").iter().find_map(last_special);
+    let appended = appended.and_then(|text| tokens.iter().position(|token| token.0 == text));
+    if let Some(id) = appended {
+        metadata.set_count("tokenizer.ggml.eos_token_id", id);
+    }
+    if settings["add_eos_token"] == true || appended.is_some() {
         metadata.set("tokenizer.ggml.add_eos_token", Value::Bool(true));
     }
 
@@ -143,7 +175,7 @@ impl TokenizerFile {
         let json: Json = files::read_json(path)?;
         let file = match json["model"]["type"].as_str() {
             Some("BPE") | None => Self::deserialize(json).map_err(|cause| invalid!("{cause}")),
-            Some(other) => Err(unsupported!("the tokenizer {other:?} is not supported; \"BPE\" is")),
+            Some(other) => Err(unsupported!("the tokenizer {other:?} is not supported")),
         };
         file.map_err(Error::in_file(path))
     }
@@ -151,12 +183,13 @@ impl TokenizerFile {
     /// One token for each of the embedding's `rows`, which are often more than the tokenizer uses.
     fn tokens(&self, rows: usize) -> Result<Vec<(String, Kind)>> {
         let is_byte = |text: &str| self.model.byte_fallback && text.len() == 6 && text.starts_with("<0x");
-        let ordinary = (self.model.vocab.iter())
-            .map(|(text, id)| (*id, text, if is_byte(text) { Kind::Byte } else { Kind::Normal }));
+        let ordinary = (self.model.vocab.entries().into_iter())
+            .map(|(id, text)| (id, text, if is_byte(text) { Kind::Byte } else { Kind::Normal }));
         // Gemma 3 lists a token for pictures that its text models have no row for.
         let added = self.added_tokens.iter().filter(|token| token.id < rows || !token.special).map(|token| {
             let kind = match token.special {
                 true if self.model.unk_token.as_ref() == Some(&token.content) => Kind::Unknown,
+                true if self.model.unk_id == Some(token.id) => Kind::Unknown,
                 true => Kind::Control,
                 false => Kind::UserDefined,
             };
@@ -177,7 +210,7 @@ impl TokenizerFile {
         Ok(tokens)
     }
 
-    fn add_algorithm(&self, metadata: &mut Metadata, tokens: &[(String, Kind)]) -> Result<()> {
+    fn add_bpe(&self, metadata: &mut Metadata, tokens: &[(String, Kind)]) -> Result<()> {
         let merges = self.model.merges.iter().map(Merge::line);
         let normalizers = steps(&self.normalizer, "normalizers");
         let marks_spaces =

@@ -1,5 +1,8 @@
 //! The GGUF container: a checked, memory-mapped reader over candle's parser, and a streaming writer.
 
+mod codebooks;
+mod grids;
+pub mod levels;
 mod metadata;
 mod preflight;
 mod types;
@@ -12,11 +15,12 @@ use std::path::{Path, PathBuf};
 
 use candle_core::quantized::gguf_file::Content;
 pub use candle_core::quantized::gguf_file::Value;
+pub use codebooks::{CODEBOOK_ZERO, CodebookBlock};
 use memmap2::Mmap;
 pub use metadata::Metadata;
 pub(crate) use preflight::needs_more;
-pub(crate) use types::check_finite;
-pub use types::{DType, dequantize, levels, quantize, row_bytes, type_name};
+pub use types::{DType, dequantize, quantize, row_bytes, type_name};
+pub(crate) use types::{check_finite, random_blocks};
 pub(crate) use write::byte_progress;
 pub use write::{TensorEntry, write};
 

@@ -3,6 +3,8 @@
 use candle_core::quantized::k_quants::{self as blocks, GgmlType};
 use half::{bf16, f16};
 
+use super::codebooks::CodebookBlock;
+use super::levels;
 use crate::error::{Result, invalid, unsupported};
 
 /// The types of tensor that the engine runs.
@@ -21,12 +23,21 @@ pub enum DType {
     Q4K,
     Q5K,
     Q6K,
+    Iq1S,
+    Iq1M,
+    Iq2Xxs,
+    Iq2Xs,
+    Iq2S,
+    Iq3Xxs,
+    Iq3S,
     Iq4Nl,
     Iq4Xs,
+    Mxfp4,
 }
 
 impl DType {
     /// The values in a block, and its bytes.
+    #[inline]
     fn block(self) -> (usize, usize) {
         match self {
             Self::F32 => (1, 4),
@@ -36,6 +47,14 @@ impl DType {
             Self::Q5_0 => (32, 22),
             Self::Q5_1 => (32, 24),
             Self::Q8_0 => (32, 34),
+            Self::Iq1S => (256, 50),
+            Self::Iq1M => (256, 56),
+            Self::Iq2Xxs => (256, 66),
+            Self::Iq2Xs => (256, 74),
+            Self::Iq2S => (256, 82),
+            Self::Iq3Xxs => (256, 98),
+            Self::Iq3S => (256, 110),
+            Self::Mxfp4 => (32, 17),
             Self::Q2K => (256, 84),
             Self::Q3K => (256, 110),
             Self::Iq4Xs => (256, 136),
@@ -45,44 +64,44 @@ impl DType {
         }
     }
 
+    #[inline]
     pub fn block_size(self) -> usize {
         self.block().0
     }
 
+    #[inline]
     pub fn type_size(self) -> usize {
         self.block().1
     }
 
-    /// Whether its four bits choose among sixteen bytes.
+    /// Whether its four bits choose among sixteen [levels](levels).
     pub fn has_levels(self) -> bool {
-        matches!(self, Self::Iq4Nl | Self::Iq4Xs)
+        matches!(self, Self::Iq4Nl | Self::Iq4Xs | Self::Mxfp4)
     }
-}
 
-/// The bytes that the IQ4 types choose among.
-const LEVELS: [i8; 16] = [-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113];
+    /// Whether its blocks are [`CodebookBlock`]s.
+    pub fn has_codebook(self) -> bool {
+        use DType::*;
+        matches!(self, Iq1S | Iq1M | Iq2Xxs | Iq2Xs | Iq2S | Iq3Xxs | Iq3S)
+    }
 
-/// The scale and the bytes of each 32 values of a type that [has levels](DType::has_levels).
-pub fn levels(dtype: DType, row: &[u8]) -> impl Iterator<Item = (f32, [i8; 32])> {
-    let pieces = dtype.block_size() / 32;
-    row.chunks_exact(dtype.type_size()).flat_map(move |block| {
-        (0..pieces).map(move |piece| {
-            // Each piece of IQ4_XS has a scale of six bits besides: two in one field and four in the next.
-            let own = || {
-                (block[2 + piece / 4] >> (piece % 4 * 2) & 3) << 4
-                    | block[4 + piece / 2] >> (piece % 2 * 4) & 15
-            };
-            let scale = f16::from_le_bytes([block[0], block[1]]).to_f32()
-                * if pieces == 1 { 1.0 } else { f32::from(own()) - 32.0 };
-            let nibbles = &block[block.len() - 16 * (pieces - piece)..];
-            (
-                scale,
-                std::array::from_fn(|index| {
-                    LEVELS[usize::from(nibbles[index % 16] >> (index / 16 * 4) & 15)]
-                }),
-            )
-        })
-    })
+    /// Whether its values are looked up, among levels or in a codebook. Nothing here quantises to such a type.
+    pub fn uses_table(self) -> bool {
+        self.has_levels() || self.has_codebook()
+    }
+
+    /// What the integers of a [`CodebookBlock`] are multiples of, besides the block's scale. It is 1 for other types.
+    pub fn unit(self) -> f32 {
+        match self {
+            Self::Iq1S | Self::Iq1M | Self::Iq2Xxs | Self::Iq2Xs | Self::Iq2S => 0.125,
+            Self::Iq3Xxs => 0.25,
+            _ => 1.0,
+        }
+    }
+
+    pub fn all() -> impl Iterator<Item = Self> {
+        TYPES.iter().filter_map(|entry| entry.2)
+    }
 }
 
 /// `enum ggml_type`: every type that files use, with ours where the engine runs it.
@@ -101,19 +120,19 @@ const TYPES: &[(u32, &str, Option<DType>)] = &[
     (13, "Q5_K", Some(DType::Q5K)),
     (14, "Q6_K", Some(DType::Q6K)),
     (15, "Q8_K", None),
-    (16, "IQ2_XXS", None),
-    (17, "IQ2_XS", None),
-    (18, "IQ3_XXS", None),
-    (19, "IQ1_S", None),
+    (16, "IQ2_XXS", Some(DType::Iq2Xxs)),
+    (17, "IQ2_XS", Some(DType::Iq2Xs)),
+    (18, "IQ3_XXS", Some(DType::Iq3Xxs)),
+    (19, "IQ1_S", Some(DType::Iq1S)),
     (20, "IQ4_NL", Some(DType::Iq4Nl)),
-    (21, "IQ3_S", None),
-    (22, "IQ2_S", None),
+    (21, "IQ3_S", Some(DType::Iq3S)),
+    (22, "IQ2_S", Some(DType::Iq2S)),
     (23, "IQ4_XS", Some(DType::Iq4Xs)),
-    (29, "IQ1_M", None),
+    (29, "IQ1_M", Some(DType::Iq1M)),
     (30, "BF16", Some(DType::BF16)),
     (34, "TQ1_0", None),
     (35, "TQ2_0", None),
-    (39, "MXFP4", None),
+    (39, "MXFP4", Some(DType::Mxfp4)),
 ];
 
 pub(super) fn from_id(id: u32, tensor: &str) -> Result<DType> {
@@ -154,17 +173,17 @@ macro_rules! with_block_type {
             DType::Q5_0 => $function::<blocks::BlockQ5_0>($($argument),*),
             DType::Q5_1 => $function::<blocks::BlockQ5_1>($($argument),*),
             DType::Q8_0 => $function::<blocks::BlockQ8_0>($($argument),*),
-                        DType::Q2K => $function::<blocks::BlockQ2K>($($argument),*),
+            DType::Q2K => $function::<blocks::BlockQ2K>($($argument),*),
             DType::Q3K => $function::<blocks::BlockQ3K>($($argument),*),
             DType::Q4K => $function::<blocks::BlockQ4K>($($argument),*),
             DType::Q5K => $function::<blocks::BlockQ5K>($($argument),*),
             DType::Q6K => $function::<blocks::BlockQ6K>($($argument),*),
-            DType::Iq4Nl | DType::Iq4Xs => panic!("candle has no IQ4 types"),
+            other => panic!("candle does not have {other:?}"),
         }
     };
 }
 
-/// Encodes whole blocks of `values` as a file holds them. It panics for a type that has levels.
+/// Encodes whole blocks of `values` as a file holds them. It panics for a type that uses a table.
 pub fn quantize(dtype: DType, values: &[f32]) -> Vec<u8> {
     fn encode<B: GgmlType>(values: &[f32]) -> Vec<u8> {
         let mut blocks = vec![B::zeros(); values.len() / B::BLCK_SIZE];
@@ -173,6 +192,29 @@ pub fn quantize(dtype: DType, values: &[f32]) -> Vec<u8> {
         unsafe { std::slice::from_raw_parts(blocks.as_ptr().cast(), size_of_val(&blocks[..])) }.to_vec()
     }
     with_block_type!(dtype, encode(values))
+}
+
+/// Random blocks of a type that uses a table, for `cols` values of which the largest is about `bound`.
+pub(crate) fn random_blocks(dtype: DType, cols: usize, bound: f32, rng: &mut fastrand::Rng) -> Vec<u8> {
+    let set_scale = |block: &mut [u8], scale: f32| {
+        let bits = f16::from_f32(scale).to_bits();
+        match dtype {
+            DType::Mxfp4 => block[0] = (128.0 + scale.log2().round()) as u8,
+            DType::Iq1M => (0..4).for_each(|word| {
+                block[49 + 2 * word] = block[49 + 2 * word] & 15 | ((bits >> (4 * word)) as u8) << 4;
+            }),
+            _ => block[..2].copy_from_slice(&bits.to_le_bytes()),
+        }
+    };
+    let mut row = vec![0; row_bytes(dtype, cols)];
+    rng.fill(&mut row);
+    for block in row.chunks_exact_mut(dtype.type_size()) {
+        set_scale(block, 1.0);
+        let largest =
+            dequantize(dtype, block).into_iter().fold(1.0, |largest, value| value.abs().max(largest));
+        set_scale(block, bound * (0.75 + rng.f32() / 2.0) / largest);
+    }
+    row
 }
 
 /// Decodes whole blocks, which need not be aligned.
@@ -185,10 +227,12 @@ pub fn dequantize(dtype: DType, bytes: &[u8]) -> Vec<f32> {
         B::to_float(&blocks, &mut values);
         values
     }
+    let blocks = bytes.chunks_exact(dtype.type_size());
     if dtype.has_levels() {
-        return levels(dtype, bytes)
-            .flat_map(|(scale, levels)| levels.map(|level| scale * f32::from(level)))
-            .collect();
+        return blocks.flat_map(|block| levels::floats(dtype, block)).collect();
+    }
+    if dtype.has_codebook() {
+        return blocks.flat_map(|block| CodebookBlock::new(dtype, block).floats(dtype)).collect();
     }
     with_block_type!(dtype, decode(bytes))
 }
@@ -221,6 +265,12 @@ pub(crate) fn check_finite(name: &str, dtype: DType, bytes: &[u8]) -> Result<()>
         DType::Q5K => scan::<176>(bytes, &[0, 2], HALF),
         DType::Q6K => scan::<210>(bytes, &[208], HALF),
         DType::Iq4Xs => scan::<136>(bytes, &[0], HALF),
+        DType::Mxfp4 => {
+            bytes.iter().step_by(dtype.type_size()).all(|exponent| *exponent <= levels::MAX_MXFP4_EXPONENT)
+        }
+        _ => {
+            bytes.chunks_exact(dtype.type_size()).all(|block| CodebookBlock::scale(dtype, block).is_finite())
+        }
     };
     is_finite
         .then_some(())
@@ -233,9 +283,9 @@ mod tests {
 
     #[test]
     fn a_tensor_is_refused_exactly_if_it_decodes_to_something_that_is_not_finite() {
-        for dtype in TYPES.iter().filter_map(|entry| entry.2) {
-            let good = if dtype.has_levels() {
-                vec![0x11; row_bytes(dtype, 512)]
+        for dtype in DType::all() {
+            let good = if dtype.uses_table() {
+                vec![0x33; row_bytes(dtype, 512)]
             } else {
                 quantize(dtype, &[0.3; 512])
             };

@@ -1,11 +1,11 @@
 //! Byte-level BPE: the text is split into words, and each word's bytes merge in the order of a list.
 
 use super::TokenId;
-use super::merge::{Symbol, merge};
+use super::merge::{MergeRules, Symbol, merge};
 use super::sink::Sink;
 use super::split::Splitter;
 use super::vocab::Vocab;
-use crate::error::{Result, invalid};
+use crate::error::Result;
 use crate::gguf::Metadata;
 
 /// How a byte is spelled in the vocabulary: as itself if that is printable, else as U+0100 onwards.
@@ -30,35 +30,18 @@ pub(super) fn piece(text: &[u8]) -> Vec<u8> {
     String::from_utf8_lossy(text).chars().map(byte).collect::<Option<_>>().unwrap_or_else(|| text.to_vec())
 }
 
-#[derive(PartialEq, Eq, PartialOrd, Ord)]
-struct Rule {
-    pair: (TokenId, TokenId),
-    rank: u32,
-    result: TokenId,
-}
-
 pub(super) struct Bpe {
     splitter: Splitter,
-    /// Sorted by pair.
-    rules: Box<[Rule]>,
+    rules: MergeRules,
     bytes: Box<[Option<TokenId>]>,
 }
 
 impl Bpe {
     pub fn new(metadata: &Metadata, vocab: &Vocab) -> Result<Self> {
-        let merges = metadata.texts("tokenizer.ggml.merges")?;
-        let merges = merges.ok_or_else(|| invalid!("the key tokenizer.ggml.merges is missing"))?;
         let find = |text: &str| vocab.find(text.as_bytes());
-        let rule = |(rank, line): (u32, &str)| {
-            let (left, right) = line.split_once(' ')?;
-            Some(Rule { pair: (find(left)?, find(right)?), rank, result: find(&[left, right].concat())? })
-        };
-        let mut rules: Vec<Rule> = (0..).zip(merges).filter_map(rule).collect();
-        rules.sort_unstable();
-        rules.dedup_by_key(|rule| rule.pair);
         Ok(Self {
             splitter: Splitter::named(metadata.text("tokenizer.ggml.pre")?)?,
-            rules: rules.into(),
+            rules: MergeRules::new(metadata, vocab)?,
             bytes: (0..=u8::MAX).map(|byte| find(&spelling(byte).to_string())).collect(),
         })
     }
@@ -80,18 +63,14 @@ impl Bpe {
             let symbol =
                 |(at, byte): (usize, u8)| Symbol { start: at, end: at + 1, token: self.bytes[byte as usize] };
             let mut symbols = word.bytes().enumerate().map(symbol).collect();
-            merge(&mut symbols, |left, right| {
-                let pair = (left.token?, right.token?);
-                let rule = &self.rules[self.rules.binary_search_by_key(&pair, |rule| rule.pair).ok()?];
-                Some((rule.rank, rule.result))
-            });
+            merge(&mut symbols, |left, right| self.rules.join(left, right));
             // A few vocabularies lack some control bytes. Their own tokenizers drop those too.
             out.tokens.extend(symbols.iter().filter_map(|symbol| symbol.token));
         });
     }
 
     pub fn heap_bytes(&self) -> usize {
-        size_of_val(&*self.rules) + size_of_val(&*self.bytes) + self.splitter.heap_bytes()
+        self.rules.heap_bytes() + size_of_val(&*self.bytes) + self.splitter.heap_bytes()
     }
 }
 

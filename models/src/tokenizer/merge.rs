@@ -4,6 +4,9 @@ use std::cmp::Reverse;
 use std::collections::BinaryHeap;
 
 use super::TokenId;
+use super::vocab::Vocab;
+use crate::error::{Result, invalid};
+use crate::gguf::Metadata;
 
 /// A run of the input's bytes, and its token if it has one.
 #[derive(Debug, Clone, Copy)]
@@ -42,4 +45,41 @@ pub(super) fn merge(symbols: &mut Vec<Symbol>, join: impl Fn(&Symbol, &Symbol) -
         queue.extend(candidate(symbols, left, next[left]));
     }
     symbols.retain(|symbol| symbol.start < symbol.end);
+}
+
+#[derive(PartialEq, Eq, PartialOrd, Ord)]
+struct Rule {
+    pair: (TokenId, TokenId),
+    rank: u32,
+    result: TokenId,
+}
+
+/// A file's list of merges, sorted by pair.
+pub(super) struct MergeRules(Box<[Rule]>);
+
+impl MergeRules {
+    pub fn new(metadata: &Metadata, vocab: &Vocab) -> Result<Self> {
+        let merges = metadata.texts("tokenizer.ggml.merges")?;
+        let merges = merges.ok_or_else(|| invalid!("the key tokenizer.ggml.merges is missing"))?;
+        let find = |text: &str| vocab.find(text.as_bytes());
+        let rule = |(rank, line): (u32, &str)| {
+            let (left, right) = line.split_once(' ')?;
+            Some(Rule { pair: (find(left)?, find(right)?), rank, result: find(&[left, right].concat())? })
+        };
+        let mut rules: Vec<Rule> = (0..).zip(merges).filter_map(rule).collect();
+        rules.sort_unstable();
+        rules.dedup_by_key(|rule| rule.pair);
+        Ok(Self(rules.into()))
+    }
+
+    /// The rank and the result of joining two neighbours, if a rule does.
+    pub fn join(&self, left: &Symbol, right: &Symbol) -> Option<(u32, TokenId)> {
+        let pair = (left.token?, right.token?);
+        let rule = &self.0[self.0.binary_search_by_key(&pair, |rule| rule.pair).ok()?];
+        Some((rule.rank, rule.result))
+    }
+
+    pub fn heap_bytes(&self) -> usize {
+        size_of_val(&*self.0)
+    }
 }

@@ -1,4 +1,4 @@
-//! The tokenizer that a GGUF file describes: SentencePiece or byte-level BPE, as llama.cpp applies them.
+//! The tokenizer that a GGUF file describes: SentencePiece, byte-level BPE, WordPiece or Unigram.
 //!
 //! It keeps no cache, so its memory is the same after any amount of text.
 
@@ -97,7 +97,9 @@ impl Tokenizer {
     pub fn from_metadata(metadata: &Metadata) -> Result<Self> {
         let vocab = Vocab::from_metadata(metadata)?;
         let (algorithm, default_ends, default_add_bos) = match metadata.text("tokenizer.ggml.model")? {
-            Some("llama") => (Algorithm::Spm(spm::Spm::new(metadata, &vocab)?), [Some(1), Some(2)], true),
+            Some("llama") => {
+                (Algorithm::Spm(spm::Spm::new(metadata, &vocab, None)?), [Some(1), Some(2)], true)
+            }
             Some("gpt2") => {
                 let bpe = bpe::Bpe::new(metadata, &vocab)?;
                 let add_bos = bpe.wants_bos();
@@ -117,6 +119,11 @@ impl Tokenizer {
             }
         };
         let (bos, eos) = (named("bos", default_ends[0])?, named("eos", default_ends[1])?);
+        // BERT's texts go between its own two tokens, whatever else a file names.
+        let model = metadata.text("tokenizer.ggml.model")?;
+        let is_word_piece = model == Some("bert");
+        let own = |index: usize| default_ends[index].filter(|_| is_word_piece).map(|id| TokenId(id as u32));
+        let (bos, eos) = (own(0).or(bos), own(1).or(eos));
         let find = |text: &str| vocab.find(text.as_bytes());
         let with_role = |(names, spellings): roles::Role| {
             let declared = names.iter().find_map(|name| named(name, None).unwrap_or(None));
@@ -142,8 +149,12 @@ impl Tokenizer {
         Ok(Self {
             all_specials: Matcher::new(&vocab, &[Kind::Control, Kind::Unknown, Kind::UserDefined])?,
             user_specials: Matcher::new(&vocab, &[Kind::UserDefined])?,
-            add_bos: metadata.flag("tokenizer.ggml.add_bos_token")?.unwrap_or(default_add_bos),
-            add_eos: metadata.flag("tokenizer.ggml.add_eos_token")?.unwrap_or(false),
+            // Some early files of Gemma 4 say that it wants none.
+            add_bos: is_word_piece
+                || model == Some("gemma4")
+                || metadata.flag("tokenizer.ggml.add_bos_token")?.unwrap_or(default_add_bos),
+            add_eos: is_word_piece
+                || metadata.flag("tokenizer.ggml.add_eos_token")?.unwrap_or(model == Some("t5")),
             trims_after_specials: matches!(algorithm, Algorithm::Spm(_))
                 && metadata.text("general.architecture")? == Some("phi3"),
             // Some files give -1 for a token that they do not have.
@@ -260,7 +271,10 @@ impl Tokenizer {
 
     /// What each token adds to [`Self::decode`]. The space that SentencePiece puts before a text is left out.
     pub fn decode_each(&self, tokens: &[TokenId]) -> impl Iterator<Item = &[u8]> {
-        let prefixed = matches!(&self.algorithm, Algorithm::Spm(spm) if spm.space_prefix);
+        let prefixed = match &self.algorithm {
+            Algorithm::Spm(spm) => spm.space_prefix,
+            Algorithm::Bpe(_) => false,
+        };
         let mut after_special = true;
         tokens.iter().map(move |&token| {
             let (special, spelling) = (self.is_special(token), self.spelling(token));

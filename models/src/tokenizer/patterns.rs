@@ -52,10 +52,10 @@ const fn merged(names: &'static [&'static str], patterns: &'static [&'static str
 }
 
 pub(crate) static PRE_TOKENIZERS: [PreTokenizer; 10] = [
-    merged(&["gpt-2", "phi-2"], &[GPT2]),
+    merged(&["gpt-2", "phi-2", "roberta-bpe"], &[GPT2]),
     merged(&["smollm", "starcoder", "refact", "command-r"], &[DIGIT, GPT2]),
     PreTokenizer {
-        names: &["llama-bpe", "llama3", "llama-v3", "falcon3"],
+        names: &["llama-bpe", "llama3", "llama-v3", "falcon3", "lfm2"],
         patterns: &[LLAMA3],
         takes_whole_words: true,
     },

@@ -1,9 +1,9 @@
-//! SentencePiece: characters merge by their tokens' scores, and what has no token falls back to bytes.
+//! SentencePiece's BPE: characters merge by their tokens' scores or by a list of merges, and what has no token falls back to bytes.
 
 use std::collections::BTreeSet;
 
 use super::TokenId;
-use super::merge::{Symbol, merge};
+use super::merge::{MergeRules, Symbol, merge};
 use super::sink::Sink;
 use super::vocab::{Kind, Vocab};
 use crate::error::{Result, invalid};
@@ -14,6 +14,8 @@ const SPACE: char = '▁';
 pub(super) struct Spm {
     /// For each token, how many tokens score higher.
     ranks: Box<[u32]>,
+    /// If it has these, they decide in place of the ranks.
+    rules: Option<MergeRules>,
     bytes: Box<[Option<TokenId>]>,
     /// The characters that some token has before a space, sorted. No merge crosses any other space.
     before_space: Box<[char]>,
@@ -21,7 +23,7 @@ pub(super) struct Spm {
 }
 
 impl Spm {
-    pub fn new(metadata: &Metadata, vocab: &Vocab) -> Result<Self> {
+    pub fn new(metadata: &Metadata, vocab: &Vocab, rules: Option<MergeRules>) -> Result<Self> {
         let scores = metadata.floats("tokenizer.ggml.scores")?.unwrap_or_else(|| vec![0.0; vocab.len()]);
         if scores.len() != vocab.len() {
             return Err(invalid!("there are {} tokens but {} scores", vocab.len(), scores.len()));
@@ -41,7 +43,8 @@ impl Spm {
             before_space: before_space.into_iter().collect(),
             ranks: scores.iter().map(rank).collect(),
             bytes: (0..=u8::MAX).map(byte).collect(),
-            space_prefix: metadata.flag("tokenizer.ggml.add_space_prefix")?.unwrap_or(true),
+            space_prefix: metadata.flag("tokenizer.ggml.add_space_prefix")?.unwrap_or(rules.is_none()),
+            rules,
         })
     }
 
@@ -72,6 +75,9 @@ impl Spm {
         };
         let mut symbols = text.char_indices().map(symbol).collect();
         merge(&mut symbols, |left, right| {
+            if let Some(rules) = &self.rules {
+                return rules.join(left, right);
+            }
             let token = vocab
                 .find(&bytes[left.start..right.end])
                 .filter(|token| vocab.kind(*token) != Kind::Control)?;
@@ -86,7 +92,10 @@ impl Spm {
     }
 
     pub fn heap_bytes(&self) -> usize {
-        size_of_val(&*self.ranks) + size_of_val(&*self.bytes) + size_of_val(&*self.before_space)
+        size_of_val(&*self.ranks)
+            + self.rules.as_ref().map_or(0, MergeRules::heap_bytes)
+            + size_of_val(&*self.bytes)
+            + size_of_val(&*self.before_space)
     }
 }
 

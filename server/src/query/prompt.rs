@@ -35,12 +35,12 @@ pub fn metered(
 }
 
 /// Refuses a text that would be too long even if every token were the longest.
-pub(super) fn check_bytes(bytes: usize, setup: &Setup) -> Result<(), ApiError> {
+pub fn check_bytes(bytes: usize, setup: &Setup) -> Result<(), ApiError> {
     let fewest = bytes / setup.longest_piece;
     if fewest > setup.limit { Err(setup.too_long(fewest, false)) } else { Ok(()) }
 }
 
-pub(super) fn most_counted(setup: &Setup) -> usize {
+pub fn most_counted(setup: &Setup) -> usize {
     setup.limit + COUNTED_BEYOND
 }
 

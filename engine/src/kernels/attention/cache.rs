@@ -4,17 +4,17 @@
 //! kernel loads. One head's blocks are adjacent, so a sequence's history is mostly one stream.
 
 use bytemuck::Pod;
-use plateau_models::{Config, Layer};
+use plateau_models::Config;
 
 use super::rope::Rotations;
 use super::shape::{Head, Shape};
-use crate::batch::Batch;
+use crate::batch::{Batch, KvLayer};
 use crate::capacity::{BLOCK_TOKENS, BlockId};
 use crate::error::Result;
 use crate::footprint::Purpose;
 use crate::kernels::math::{largest_magnitude, step, sum_of_squares};
 use crate::kernels::{Kernels, Rows};
-use crate::kv_type::KvType;
+use crate::kv_type::{KvGroup, KvType};
 use crate::memory::{Buffer, Memory, touch};
 use crate::simd::{Kernel, LANES, Lanes, Simd};
 use crate::threads::Disjoint;
@@ -108,19 +108,21 @@ impl Geometry {
 }
 
 impl KvCache {
-    /// For the layers that have a window, or for those that have none.
     pub fn new(
         memory: &mut Memory,
         config: &Config,
-        is_windowed: bool,
+        KvGroup { attention, layers }: KvGroup,
         blocks: usize,
         kind: KvType,
     ) -> Result<Self> {
-        let shape = Shape::of(config);
+        let shape = Shape::of(config, attention);
         let page_bytes = size_of::<Scales>() + BLOCK_TOKENS * shape.vectors * LANES * kind.element_bytes();
-        let [keys, values] =
-            if is_windowed { ["keys in windows", "values in windows"] } else { ["keys", "values"] };
-        let size = config.layers_by_kind()[usize::from(is_windowed)] * config.kv_heads * blocks * page_bytes;
+        let [keys, values] = if attention.window.is_some() {
+            ["keys in windows", "values in windows"]
+        } else {
+            ["keys", "values"]
+        };
+        let size = layers * shape.kv_heads * blocks * page_bytes;
         Ok(Self {
             keys: memory.untouched(keys, Purpose::KvCache, size)?,
             values: memory.untouched(values, Purpose::KvCache, size)?,
@@ -144,7 +146,7 @@ impl Kernels {
     pub fn store_kv(
         &mut self,
         batch: &Batch,
-        layer: Layer,
+        layer: KvLayer,
         new: [&Rows; 2],
         rotations: Option<&Rotations>,
         cache: &mut KvCache,
@@ -167,7 +169,7 @@ impl Kernels {
 
 struct Store<'a> {
     batch: &'a Batch,
-    layer: Layer,
+    layer: KvLayer,
     heads: std::ops::Range<usize>,
     rows: std::ops::Range<usize>,
     new: [&'a Rows; 2],

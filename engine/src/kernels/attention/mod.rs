@@ -1,4 +1,4 @@
-//! Causal grouped-query attention over the block cache.
+//! Grouped-query attention over the block cache.
 //!
 //! A task is one KV head for a few consecutive rows of a sequence, so keys and values are read once for
 //! all the query heads that share them. When a decode step has too few of those to occupy the threads,
@@ -18,13 +18,13 @@ use std::ops::Range;
 pub(crate) use cache::KvCache;
 use cache::{Cell, step_by_length};
 use pages::{Page, SEGMENT, SEGMENT_BLOCKS, Segment};
-use plateau_models::{Config, Layer};
+use plateau_models::Config;
 pub(crate) use rope::Rotations;
 use segment::{Queries, Query, Workspace, attend};
 use shape::{Head, QUERIES_PER_TASK, Shape};
 
 use super::{Kernels, Rows, TASKS_PER_THREAD, TILE, with_tile_rows};
-use crate::batch::Batch;
+use crate::batch::{Batch, KvLayer};
 use crate::error::Result;
 use crate::kv_type::KvType;
 use crate::memory::{Buffer, Memory};
@@ -49,13 +49,17 @@ impl AttentionScratch {
         [rows, sequences, longest]: [usize; 3],
         [threads, width]: [usize; 2],
     ) -> Result<Self> {
-        let shape = Shape::of(config);
-        let queries = shape.queries_per_task();
-        let split_tasks = (sequences * shape.kv_heads).min(split_below(width));
-        let partials = split_tasks * longest.div_ceil(SEGMENT) * shape.group * shape.record();
+        let shapes = config.attention_layers().map(|attention| Shape::of(config, attention));
+        let most = |size: &dyn Fn(Shape) -> usize| shapes.clone().map(size).max().unwrap_or(0);
+        let pairs = most(&|shape| shape.queries_per_task() / TILE * shape.vectors * LANES / 2);
+        let records = most(&|shape| (shape.queries_per_task() + TILE) * shape.record());
+        let partials = most(&|shape| {
+            let split_tasks = (sequences * shape.kv_heads).min(split_below(width));
+            split_tasks * longest.div_ceil(SEGMENT) * shape.group * shape.record()
+        });
         Ok(Self {
-            pairs: memory.scratch("encoded queries", threads * queries / TILE * shape.vectors * LANES / 2)?,
-            records: memory.scratch("attention sums", threads * (queries + TILE) * shape.record())?,
+            pairs: memory.scratch("encoded queries", threads * pairs)?,
+            records: memory.scratch("attention sums", threads * records)?,
             partials: memory.scratch("attention segments", partials)?,
             runs: Vec::with_capacity(rows),
         })
@@ -68,20 +72,21 @@ fn split_below(threads: usize) -> usize {
 
 /// What a layer's attention reads.
 #[derive(Clone, Copy)]
-pub(crate) struct Attention<'a> {
+pub(crate) struct AttentionInputs<'a> {
     pub batch: &'a Batch,
-    pub layer: Layer,
+    pub layer: KvLayer,
     pub queries: &'a Rows,
     pub rotations: Option<&'a Rotations>,
     pub cache: &'a KvCache,
 }
 
 impl Kernels {
-    /// Rotates each row's queries and attends to its sequence or its window, up to and including itself.
-    pub fn attend(&mut self, inputs: Attention, scratch: &mut AttentionScratch, out: &mut Rows) {
+    /// Rotates each row's queries and attends to its sequence or its window, in a decoder up to and including itself.
+    pub fn attend(&mut self, inputs: AttentionInputs, scratch: &mut AttentionScratch, out: &mut Rows) {
         let (cpu, threads, shape) = (self.cpu, self.pool.threads(), inputs.cache.geometry.shape);
         let AttentionScratch { pairs, records, partials, runs } = scratch;
         let rows = &inputs.batch.rows;
+        out.set_width(shape.kv_heads * shape.group * shape.head_dim);
         runs.clear();
         for run in rows.chunk_by(|a, b| a.table == b.table).flat_map(|own| own.chunks(shape.rows_per_task()))
         {
@@ -89,7 +94,7 @@ impl Kernels {
             runs.push(first..first + run.len());
         }
         let tasks = runs.len() * shape.kv_heads;
-        let segments = rows.iter().map(|row| row.position / SEGMENT + 1).max().unwrap_or(0);
+        let segments = (0..rows.len()).map(|row| inputs.end_seen(row).div_ceil(SEGMENT)).max().unwrap_or(0);
         let has_room = tasks * segments * shape.group * shape.record() <= partials.len();
         let split =
             runs.len() == rows.len() && tasks <= split_below(self.pool.width()) && segments > 1 && has_room;
@@ -129,7 +134,7 @@ impl Kernels {
         if split {
             // SAFETY: the job is over, and nothing else uses the first thread's share.
             let record = unsafe { records.slice(0..shape.record()) };
-            cpu.run(MergeSplit { shape, rows: rows.len(), segments, partials, record, out });
+            cpu.run(MergeSplit { inputs, shape, rows: rows.len(), segments, partials, record, out });
         }
     }
 }
@@ -141,7 +146,7 @@ enum Destination<'a> {
 }
 
 struct Task<'a> {
-    inputs: Attention<'a>,
+    inputs: AttentionInputs<'a>,
     index: usize,
     head: usize,
     rows: Range<usize>,
@@ -166,7 +171,7 @@ impl Kernel for Task<'_> {
 impl Task<'_> {
     #[inline(always)]
     fn attend<S: Simd, C: Cell>(self, s: S) {
-        let Attention { batch, cache, .. } = self.inputs;
+        let AttentionInputs { batch, cache, .. } = self.inputs;
         let shape = cache.geometry.shape;
         let (record, tile_pairs) = (shape.record(), shape.vectors * LANES / 2);
         let mut heads = [Query::default(); QUERIES_PER_TASK];
@@ -187,11 +192,10 @@ impl Task<'_> {
                     rotations.apply(row, values);
                 }
                 let step = encode(s, values, index % TILE, &mut self.pairs[index / TILE * tile_pairs..]);
-                let end = batch.rows[row].position + 1;
                 *query = Query {
-                    scale: shape.score_scale(step, end - 1),
+                    scale: shape.score_scale(step, batch.rows[row].position),
                     start: self.inputs.first_seen(row),
-                    end,
+                    end: self.inputs.end_seen(row),
                 };
                 record::clear(&mut sums[index * record..][..record]);
             }
@@ -230,9 +234,12 @@ impl Task<'_> {
                     (self.rows.start + (first + index) / shape.group, (first + index) % shape.group);
                 match self.destination {
                     Destination::Rows(stride, out) => {
-                        let start = row * stride + (self.head * shape.group + member) * shape.head_dim;
+                        let head = self.head * shape.group + member;
+                        let start = row * stride + head * shape.head_dim;
                         // SAFETY: this task alone has this head of this row.
-                        record::finish(s, sum, unsafe { out.slice(start..start + shape.head_dim) });
+                        record::finish(s, sum, self.inputs.sink(head), unsafe {
+                            out.slice(start..start + shape.head_dim)
+                        });
                     }
                     Destination::Partials(partials) => {
                         let start = (self.index * shape.group + member) * record;
@@ -259,11 +266,23 @@ fn encode<S: Simd>(s: S, query: &[Lanes], index: usize, tile: &mut [[i32; TILE]]
     step
 }
 
-impl Attention<'_> {
+impl AttentionInputs<'_> {
     /// The first position that a row attends to.
     #[inline(always)]
     fn first_seen(&self, row: usize) -> usize {
         (self.batch.rows[row].position + 1).saturating_sub(self.layer.window.unwrap_or(usize::MAX))
+    }
+
+    /// The position after the last that a row attends to.
+    #[inline(always)]
+    fn end_seen(&self, row: usize) -> usize {
+        let row = &self.batch.rows[row];
+        if self.layer.is_causal { row.position + 1 } else { row.chunk_end }
+    }
+
+    #[inline(always)]
+    fn sink(&self, head: usize) -> Option<f32> {
+        None
     }
 
     /// Of one segment of the history of a head of a row.
@@ -286,6 +305,7 @@ impl Attention<'_> {
 /// Folds the segments of split tasks in order. Merging into a cleared record, or merging a cleared one
 /// in, changes no bit, so this equals what an unsplit task computes.
 struct MergeSplit<'a> {
+    inputs: AttentionInputs<'a>,
     shape: Shape,
     rows: usize,
     segments: usize,
@@ -297,7 +317,7 @@ struct MergeSplit<'a> {
 impl Kernel for MergeSplit<'_> {
     #[inline(always)]
     fn run<S: Simd>(self, s: S) {
-        let Self { shape, rows, segments, partials, record, out } = self;
+        let Self { inputs, shape, rows, segments, partials, record, out } = self;
         for task in 0..shape.kv_heads * rows {
             for member in 0..shape.group {
                 record::clear(record);
@@ -309,6 +329,7 @@ impl Kernel for MergeSplit<'_> {
                 record::finish(
                     s,
                     record,
+                    inputs.sink(head),
                     &mut out.row_mut(task % rows)[head * shape.head_dim..][..shape.head_dim],
                 );
             }

@@ -1,6 +1,8 @@
 //! A query's result over some tokens, as a record of vectors: the weighted sum of values, the softmax's
 //! denominator spread over the lanes, and in every lane the score that both are relative to.
 
+use std::f32::consts::LOG2_E;
+
 use crate::kernels::math::exp2;
 use crate::simd::{LANES, Lanes, Simd};
 
@@ -23,11 +25,12 @@ pub(super) fn merge<S: Simd>(s: S, record: &mut [Lanes], other: &[Lanes]) {
     *top = s.store(highest);
 }
 
-/// Divides a record by its denominator, into a head of the output.
+/// Divides a record by its denominator, which includes the score of a `sink`, into a head of the output.
 #[inline(always)]
-pub(super) fn finish<S: Simd>(s: S, record: &[Lanes], out: &mut [f32]) {
-    let [sums @ .., total, _] = record else { unreachable!() };
-    let inverse = s.sum_lanes(s.load(total)).recip();
+pub(super) fn finish<S: Simd>(s: S, record: &[Lanes], sink: Option<f32>, out: &mut [f32]) {
+    let [sums @ .., total, top] = record else { unreachable!() };
+    let of_sink = sink.map_or(0.0, |score| (score * LOG2_E - top[0]).exp2());
+    let inverse = (s.sum_lanes(s.load(total)) + of_sink).recip();
     for (out, sum) in out.iter_mut().zip(sums.as_flattened()) {
         *out = sum * inverse;
     }

@@ -60,7 +60,7 @@ pub(super) fn attend<S: Simd, C: Cell, const N: usize>(
     for block in 0..tokens.div_ceil(BLOCK_TOKENS) {
         if S::WIDE {
             score::<S, C, 4, N>(s, queries, segment, block, 0, work);
-        } else if N <= TILE / 2 {
+        } else if const { N <= TILE / 2 } {
             for first in [0, 2] {
                 score::<S, C, 2, N>(s, queries, segment, block, first, work);
             }
@@ -84,7 +84,7 @@ pub(super) fn attend<S: Simd, C: Cell, const N: usize>(
         let mix = Mix { segment, work, tokens, steps, vectors, first };
         first += match vectors - first {
             4.. if S::WIDE => mix.run::<S, 4>(s, records),
-            2.. if S::WIDE || N <= TILE / 2 => mix.run::<S, 2>(s, records),
+            2.. if const { S::WIDE || N <= TILE / 2 } => mix.run::<S, 2>(s, records),
             _ => mix.run::<S, 1>(s, records),
         };
     }

@@ -2,7 +2,8 @@
 
 use std::f32::consts::LOG2_E;
 
-use plateau_models::{Config, RopeScaling};
+use plateau_models::limits::MAX_HEAD_DIM;
+use plateau_models::{Attention, Config, RopeScaling};
 
 use super::record::RECORD_EXTRA;
 use crate::kernels::TILE;
@@ -10,7 +11,7 @@ use crate::simd::{LANES, Lanes};
 
 /// Queries that share a pass over memory. Their records stay in the first-level cache.
 pub(super) const QUERIES_PER_TASK: usize = 8 * TILE;
-const MAX_HEAD_VECTORS: usize = 256 / LANES;
+const MAX_HEAD_VECTORS: usize = MAX_HEAD_DIM / LANES;
 
 #[derive(Clone, Copy)]
 pub(super) struct Shape {
@@ -20,26 +21,26 @@ pub(super) struct Shape {
     /// Vectors in a head, which is padded with zeros to fill them.
     pub vectors: usize,
     scale: Option<f32>,
-    stretch: Option<RopeScaling>,
+    scaling: Option<RopeScaling>,
 }
 
 impl Shape {
-    pub fn of(config: &Config) -> Self {
-        let Config { kv_heads, head_dim, .. } = *config;
+    pub fn of(config: &Config, attention: Attention) -> Self {
+        let Attention { kv_heads, head_dim, .. } = attention;
         Self {
             kv_heads,
-            group: config.group(),
+            group: attention.group(),
             head_dim,
             vectors: head_dim.div_ceil(LANES),
             scale: config.scales.attention,
-            stretch: config.stretch,
+            scaling: config.rope.scaling,
         }
     }
 
     /// What turns the dot products of a query with this step into scores, in powers of two.
     #[inline(always)]
     pub fn score_scale(&self, step: f32, position: usize) -> f32 {
-        let warmth = match self.stretch {
+        let warmth = match self.scaling {
             Some(RopeScaling { temperature, first_context, .. }) if temperature != 0.0 => {
                 1.0 + temperature * ((position / first_context) as f32).ln_1p()
             }

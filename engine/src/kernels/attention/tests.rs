@@ -1,13 +1,13 @@
 //! Rotation, the cache and attention together, against the textbook formula in `f64`.
 
 use fastrand::Rng;
-use plateau_models::{Config, Rotation, TokenId, Window, synthetic};
+use plateau_models::{Config, LlamaShape, Rope, Rotation, TokenId, synthetic};
 
-use super::{Attention, AttentionScratch, KvCache, Rotations};
-use crate::batch::{Batch, Output};
+use super::{AttentionInputs, AttentionScratch, KvCache, Rotations};
+use crate::batch::{Batch, KvLayer, Output};
 use crate::capacity::{BLOCK_TOKENS, BlockId};
 use crate::kernels::{Kernels, Rows};
-use crate::kv_type::KvType;
+use crate::kv_type::{KvGroup, KvType};
 use crate::memory::Memory;
 use crate::simd::Isa;
 
@@ -15,7 +15,8 @@ use crate::simd::Isa;
 type History = Vec<[Vec<f32>; 3]>;
 
 fn reference(config: &Config, frequencies: &[f64], history: &History, head: usize) -> Vec<f64> {
-    let size = config.head_dim;
+    let attention = config.layers[0].attention().unwrap();
+    let size = attention.head_dim;
     let read = |position: usize, which: usize, head: usize| -> Vec<f64> {
         let mut values: Vec<f64> =
             history[position][which][head * size..][..size].iter().copied().map(f64::from).collect();
@@ -25,10 +26,9 @@ fn reference(config: &Config, frequencies: &[f64], history: &History, head: usiz
         }
         values
     };
-    let (query, shared) = (read(history.len() - 1, 0, head), head / config.group());
+    let (query, shared) = (read(history.len() - 1, 0, head), head / attention.group());
     let (mut sum, mut total) = (vec![0.0; size], 0.0);
-    for position in history.len().saturating_sub(config.layer(1).window.unwrap_or(usize::MAX))..history.len()
-    {
+    for position in history.len().saturating_sub(attention.window.unwrap_or(usize::MAX))..history.len() {
         let weight = (query.iter().zip(read(position, 1, shared)).map(|(q, k)| q * k).sum::<f64>()
             / (size as f64).sqrt())
         .exp();
@@ -46,11 +46,15 @@ fn check(isa: Isa, kind: KvType, config: &Config, mut value: impl FnMut(usize) -
     let mut kernels = Kernels::new(isa, threads).unwrap();
     let mut blocks: Vec<BlockId> = (0..LENGTH.div_ceil(BLOCK_TOKENS) as u32).map(BlockId).collect();
     rng.shuffle(&mut blocks);
-    let mut cache = KvCache::new(memory, config, config.window.is_some(), blocks.len(), kind).unwrap();
+    let attention = config.layers[0].attention().unwrap();
+    let layer = KvLayer { window: attention.window, place: 1, is_causal: true };
+    let mut cache =
+        KvCache::new(memory, config, KvGroup { attention, layers: 2 }, blocks.len(), kind).unwrap();
     let mut scratch = AttentionScratch::new(memory, config, [ROWS, 1, LENGTH], [threads; 2]).unwrap();
-    let mut rotations = Rotations::new(memory, ROWS, config.rope_dims).unwrap();
-    let frequencies: Vec<f64> = (0..config.rope_dims / 2).map(|pair| 0.7f64.powi(pair as i32)).collect();
-    let widths = [config.heads, config.kv_heads, config.kv_heads].map(|heads| heads * config.head_dim);
+    let mut rotations = Rotations::new(memory, ROWS, config.rope.dims).unwrap();
+    let frequencies: Vec<f64> = (0..config.rope.dims / 2).map(|pair| 0.7f64.powi(pair as i32)).collect();
+    let widths =
+        [attention.heads, attention.kv_heads, attention.kv_heads].map(|heads| heads * attention.head_dim);
     let mut new = widths.map(|width| Rows::new(memory, "new", ROWS, width).unwrap());
     let (mut out, mut history) = (Rows::new(memory, "out", ROWS, widths[0]).unwrap(), History::new());
 
@@ -65,7 +69,7 @@ fn check(isa: Isa, kind: KvType, config: &Config, mut value: impl FnMut(usize) -
         batch.push(
             &vec![TokenId(0); rows],
             start,
-            (Output::Logits, 1),
+            (Output::Logits, 0..0),
             [&blocks[..history.len().div_ceil(BLOCK_TOKENS)]; 2],
         );
         kernels.rotations(
@@ -73,11 +77,11 @@ fn check(isa: Isa, kind: KvType, config: &Config, mut value: impl FnMut(usize) -
             &Rotation { frequencies: frequencies.clone().into(), gain: 1.0 },
             &mut rotations,
         );
-        kernels.store_kv(&batch, config.layer(1), [&new[1], &new[2]], Some(&rotations), &mut cache);
+        kernels.store_kv(&batch, layer, [&new[1], &new[2]], Some(&rotations), &mut cache);
         kernels.attend(
-            Attention {
+            AttentionInputs {
                 batch: &batch,
-                layer: config.layer(1),
+                layer,
                 queries: &new[0],
                 rotations: Some(&rotations),
                 cache: &cache,
@@ -86,9 +90,9 @@ fn check(isa: Isa, kind: KvType, config: &Config, mut value: impl FnMut(usize) -
             &mut out,
         );
 
-        let head = rng.usize(..config.heads);
+        let head = rng.usize(..attention.heads);
         let tolerance = if kind == KvType::I16 { 2e-3 } else { 4e-2 };
-        for (found, expected) in out.row(rows - 1)[head * config.head_dim..].iter().zip(reference(
+        for (found, expected) in out.row(rows - 1)[head * attention.head_dim..].iter().zip(reference(
             config,
             &frequencies,
             &history,
@@ -103,7 +107,10 @@ fn check(isa: Isa, kind: KvType, config: &Config, mut value: impl FnMut(usize) -
 }
 
 fn config(heads: usize, kv_heads: usize, head_dim: usize, rope_dims: usize) -> Config {
-    Config { heads, kv_heads, head_dim, rope_dims, ..synthetic::blueprint("tiny").unwrap().config }
+    Config {
+        rope: Rope::plain(1e4, rope_dims),
+        ..LlamaShape { heads, kv_heads, head_dim, ..synthetic::TINY }.config()
+    }
 }
 
 #[test]
@@ -118,10 +125,10 @@ fn attention_matches_a_naive_reference_at_ragged_sizes() {
             config(50, 1, 16, 16),
         ]
         .into_iter()
-        .chain([1, 17, 300].map(|tokens| Config {
-            window: Some(Window { tokens, full_every: 0, rope_base: None }),
-            ..config(4, 2, 32, 32)
-        })) {
+        .chain(
+            [1, 17, 300]
+                .map(|tokens| config(4, 2, 32, 32).with_attention(|_, layer| layer.window = Some(tokens))),
+        ) {
             check(isa, kind, &config, |_| 4.0 * values.f32() - 2.0, &mut rng);
         }
     }
@@ -134,10 +141,10 @@ fn the_largest_sums_do_not_overflow() {
         check(
             isa,
             KvType::I16,
-            &config(2, 1, 256, 2),
+            &config(2, 1, 512, 2),
             |which| [0.0, 1.0, -3.0][which],
             &mut Rng::with_seed(3),
         );
-        check(isa, KvType::I16, &config(2, 1, 256, 2), |_| 1.0, &mut Rng::with_seed(4));
+        check(isa, KvType::I16, &config(2, 1, 512, 2), |_| 1.0, &mut Rng::with_seed(4));
     }
 }

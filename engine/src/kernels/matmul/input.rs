@@ -1,8 +1,11 @@
 //! The right-hand side of a product: normalised and encoded once, however many matrices then read it.
 
+use std::sync::Mutex;
+
 use super::floats::FloatBlock;
 use super::format::{Encoding, Form};
 use super::k_quants::LongBlock;
+use super::matrix::Layout;
 use super::q8::{ByteBlock, GroupedBlock};
 use super::small::SummedBlock;
 use crate::error::Result;
@@ -24,19 +27,17 @@ pub(crate) struct Input {
     forms: [Buffer<u8>; 5],
     /// A row for each thread.
     normalised: Buffer<Lanes>,
+    /// For each thread, room for the largest strip that has to be expanded. There are none if no matrix does.
+    pub(super) expanded_strips: Vec<Mutex<Buffer<u8>>>,
     pub(super) rows: usize,
     pub(super) blocks: usize,
 }
 
 impl Input {
-    pub fn new(
-        memory: &mut Memory,
-        forms: &[Form],
-        rows: usize,
-        width: usize,
-        threads: usize,
-    ) -> Result<Self> {
-        let blocks = width.div_ceil(BLOCK);
+    /// For up to `rows` rows that go through any of these `matrices`.
+    pub fn new(memory: &mut Memory, matrices: &[Layout], rows: usize, threads: usize) -> Result<Self> {
+        let forms = Vec::from_iter(matrices.iter().map(Layout::form));
+        let blocks = matrices.iter().map(|matrix| matrix.cols.div_ceil(BLOCK)).max().unwrap_or(0);
         let mut buffer = |name: &str, form: Form, size: usize| {
             memory.scratch(
                 name,
@@ -55,7 +56,12 @@ impl Input {
             buffer("float inputs", Form::Floats, size_of::<FloatBlock>())?,
         ];
         let normalised = memory.scratch("normalised rows", threads * blocks * BLOCK / LANES)?;
-        Ok(Self { forms, normalised, rows: 0, blocks: 0 })
+        let compact = matrices.iter().filter(|matrix| matrix.dtype.uses_table());
+        let strip_bytes = compact.map(Layout::expanded_strip_bytes).max();
+        let expanded_strips = (strip_bytes.into_iter().flat_map(|bytes| std::iter::repeat_n(bytes, threads)))
+            .map(|bytes| memory.scratch("an expanded strip", bytes).map(Mutex::new))
+            .collect::<Result<_>>()?;
+        Ok(Self { forms, normalised, expanded_strips, rows: 0, blocks: 0 })
     }
 
     #[inline(always)]

@@ -3,6 +3,7 @@
 
 use bytemuck::{Pod, Zeroable};
 use plateau_models::DType;
+use plateau_models::gguf::{CODEBOOK_ZERO, CodebookBlock};
 
 use super::bits::{Line, Planes, QUADS};
 use super::blocks::{k_factor, k_floats, k_quants};
@@ -51,6 +52,31 @@ impl Encoding for LongBlock {
             let [even, odd] = s.unzip(halves, halves);
             let sums = [s.round_i16(s.add(even, odd)), s.round_i16(halves)];
             block[token] = Self { quads: bytemuck::cast(quants), sums: bytemuck::cast(sums), scale };
+        }
+    }
+}
+
+/// What a strip of a type with a codebook is expanded to.
+pub(super) type Expanded = KQuants<7, 2, 8, false, 137>;
+
+impl Expanded {
+    /// Sets one row of a block. It is [`Format::pack`] for this one layout, without the loops over bits.
+    #[inline(always)]
+    pub fn put(block: &CodebookBlock, row: usize, lines: &mut [Line; 137]) {
+        const { assert!(Self::ZERO == CODEBOOK_ZERO as f32) };
+        lines[0][row] = block.scale;
+        let (half, lane) = (row / LANES, row % LANES);
+        let vectors: &mut [[[[u8; 4]; LANES]; 2]] = bytemuck::cast_slice_mut(&mut lines[Self::FLOATS..]);
+        let (factors, quants) = vectors.split_at_mut(Self::FACTORS.quads);
+        // The factors have a plane of low nibbles and one of high nibbles, with two quads in each vector.
+        let crossed: [u8; 16] = std::array::from_fn(|index| block.factors[crossed(index)]);
+        let quads: [u32; 4] = bytemuck::cast(crossed);
+        for (vector, shift) in [(0, 0), (1, 0), (2, 4), (3, 4)] {
+            let nibbles = |quad: usize| quads[vector % 2 * 2 + quad] >> shift & 0x0F0F_0F0F;
+            factors[vector][half][lane] = (nibbles(0) | nibbles(1) << 4).to_le_bytes();
+        }
+        for (vector, quad) in quants.iter_mut().zip(bytemuck::cast_slice(&block.values)) {
+            vector[half][lane] = *quad;
         }
     }
 }

@@ -1,20 +1,22 @@
 //! A weight matrix in strips: which format it takes, its size, and packing it from a file's rows.
 
-use plateau_models::gguf::levels;
+use crate::kernels::{BLOCK, Kernels};
+use crate::simd::{Isa, Lanes};
+use plateau_models::gguf::row_bytes;
 use plateau_models::{DType, TensorSpec};
 
+use super::compact;
 use super::format::{Encoding, Form, Format};
-use crate::kernels::{BLOCK, Kernels};
-use crate::simd::Isa;
 
-/// Evaluates an expression with `$format` standing for the [`Format`] of a [`Layout`].
+/// Evaluates an expression with `$format` standing for the [`Format`] that a [`Layout`] is multiplied in.
 macro_rules! with_format {
     ($layout:expr, $format:ident => $value:expr) => {{
         use plateau_models::DType::*;
-        use $crate::kernels::matmul::{floats::Floats, k_quants::KQuants, q8::*, small::Small};
+        use $crate::kernels::matmul::{floats::Floats, k_quants::*, q8::*, small::Small};
         with_format!(@match ($layout.dtype, $layout.has_narrow_sums), $format, $value,
-            (Q8_0 | Iq4Nl | Iq4Xs, false) => Q8Quads,
-            (Q8_0 | Iq4Nl | Iq4Xs, true) => Q8Narrow,
+            (Q8_0 | Iq4Nl | Iq4Xs | Mxfp4, false) => Q8Quads,
+            (Q8_0 | Iq4Nl | Iq4Xs | Mxfp4, true) => Q8Narrow,
+            (Iq1S | Iq1M | Iq2Xxs | Iq2Xs | Iq2S | Iq3Xxs | Iq3S, _) => Expanded,
             (F32, _) => Floats<f32>,
             (F16, _) => Floats<half::f16>,
             (BF16, _) => Floats<half::bf16>,
@@ -45,8 +47,8 @@ pub(super) use with_format;
 pub(crate) struct Layout {
     pub(super) dtype: DType,
     pub(super) has_narrow_sums: bool,
-    rows: usize,
-    cols: usize,
+    pub(super) rows: usize,
+    pub(super) cols: usize,
     /// How many such matrices follow each other.
     experts: usize,
 }
@@ -77,6 +79,16 @@ impl Layout {
 
     #[inline]
     fn strip_bytes(&self) -> usize {
+        if self.dtype.uses_table() {
+            BLOCK * row_bytes(self.dtype, self.cols)
+        } else {
+            self.expanded_strip_bytes()
+        }
+    }
+
+    /// The size of a strip in the format that it is multiplied in.
+    #[inline]
+    pub(super) fn expanded_strip_bytes(&self) -> usize {
         with_format!(self, F => self.cols.div_ceil(BLOCK * <F as Format>::Input::SPAN) * size_of::<<F as Format>::Weights>())
     }
 }
@@ -85,24 +97,32 @@ impl Layout {
 pub(crate) struct Matrix<'a> {
     pub layout: Layout,
     pub data: &'a [u8],
+    /// For each expert, padded like a row of outputs. It is empty if the matrix has no bias.
+    pub bias: &'a [Lanes],
 }
 
 impl Matrix<'_> {
     #[inline(always)]
-    pub(super) fn strip<F: Format>(&self, strip: usize) -> &[F::Weights] {
+    pub(super) fn strip(&self, strip: usize) -> &[u8] {
         let size = self.layout.strip_bytes();
-        bytemuck::cast_slice(&self.data[strip * size..][..size])
+        &self.data[strip * size..][..size]
     }
 
     #[inline]
     pub(super) fn of_expert(&self, expert: usize) -> Self {
-        Self { data: &self.data[expert * self.layout.strips() * self.layout.strip_bytes()..], ..*self }
+        let first_strip = expert * self.layout.strips();
+        let bias = self.bias.get(2 * first_strip..).unwrap_or_default();
+        Self { data: &self.data[first_strip * self.layout.strip_bytes()..], bias, ..*self }
     }
 
     /// Decodes one row, which is how an embedding is looked up.
     pub fn read_row(&self, row: usize, out: &mut [f32]) {
+        let strip = self.strip(row / BLOCK);
+        if self.layout.dtype.uses_table() {
+            return compact::read_row(self.layout.dtype, strip, row % BLOCK, out);
+        }
         with_format!(self.layout, F => {
-            let (strip, span) = (self.strip::<F>(row / BLOCK), <F as Format>::Input::SPAN);
+            let (strip, span) = (bytemuck::cast_slice(strip), <F as Format>::Input::SPAN);
             for (index, values) in out.chunks_mut(BLOCK).enumerate() {
                 values.copy_from_slice(&F::unpack(&strip[index / span], row % BLOCK, index % span)[..values.len()]);
             }
@@ -123,17 +143,11 @@ impl Kernels {
             let (expert, first) = (index / layout.strips(), index % layout.strips() * BLOCK);
             for row in 0..BLOCK.min(layout.rows - first) {
                 let source = source(expert, first + row);
-                let widened = layout.dtype.has_levels().then(|| as_q8(layout.dtype, source));
-                with_format!(layout, F => F::pack(layout.dtype, widened.as_deref().unwrap_or(source), row, bytemuck::cast_slice_mut(packed)));
+                                match layout.dtype.uses_table() {
+                    true => compact::pack(layout.dtype, source, row, packed),
+                    false => with_format!(layout, F => F::pack(layout.dtype, source, row, bytemuck::cast_slice_mut(packed))),
+                }
             }
         });
     }
-}
-
-/// The IQ4 types are bytes with a scale for each 32, and are held as that.
-fn as_q8(dtype: DType, row: &[u8]) -> Vec<u8> {
-    let block = |(scale, levels): (f32, [i8; BLOCK])| {
-        half::f16::from_f32(scale).to_le_bytes().into_iter().chain(levels.map(i8::cast_unsigned))
-    };
-    levels(dtype, row).flat_map(block).collect()
 }

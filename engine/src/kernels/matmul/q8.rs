@@ -16,15 +16,15 @@ use crate::simd::{BYTE_BIAS, LANES, Lanes, Simd};
 #[repr(C)]
 #[derive(Clone, Copy, Pod, Zeroable)]
 pub(super) struct Q8Weights {
-    scales: [[f16; LANES]; 2],
+    pub scales: [[f16; LANES]; 2],
     /// By four columns, then row, then column.
-    quants: [u8; BLOCK * BLOCK],
+    pub quants: [u8; BLOCK * BLOCK],
 }
 
 /// The bits that are flipped in the file's bytes, for each half of a block's columns.
 type Flips = [u8; 2];
-const BIASED: Flips = [BYTE_BIAS; 2];
-const NEGATED_HALF: Flips = [BYTE_BIAS, !BYTE_BIAS];
+pub(super) const BIASED: Flips = [BYTE_BIAS; 2];
+pub(super) const NEGATED_HALF: Flips = [BYTE_BIAS, !BYTE_BIAS];
 
 impl Q8Weights {
     fn pack(source: &[u8], row: usize, strip: &mut [Self], flips: Flips) {

@@ -1,4 +1,4 @@
-//! Every format on every instruction set, against sums in `f64` of what candle decodes the weights to.
+//! Every format on every instruction set, against sums in `f64` of what the weights decode to.
 
 use fastrand::Rng;
 use plateau_models::gguf::dequantize;
@@ -9,11 +9,6 @@ use super::{Input, Layout, Matrix, Norm};
 use crate::kernels::{Kernels, Rows};
 use crate::memory::{Buffer, Memory};
 use crate::simd::Isa;
-
-const TYPES: [DType; 13] = {
-    use DType::*;
-    [Q8_0, F16, BF16, F32, Q4_0, Q4_1, Q5_0, Q5_1, Q2K, Q3K, Q4K, Q5K, Q6K]
-};
 
 struct Packed {
     layout: Layout,
@@ -29,7 +24,7 @@ impl Packed {
         [rows, cols]: [usize; 2],
         rng: &mut Rng,
     ) -> Self {
-        let spec = TensorSpec { role: Role::Up, layer: None, dtype, rows, cols, experts: None };
+        let spec = TensorSpec::matrix(Role::Up, "", [rows, cols], dtype);
         let source: Vec<Vec<u8>> = (0..rows).map(|_| random_row(&spec, rng)).collect();
         let layout = Layout::new(&spec, isa);
         let mut data = Memory::new(false).scratch("matrix", layout.bytes()).unwrap();
@@ -38,7 +33,7 @@ impl Packed {
     }
 
     fn matrix(&self) -> Matrix<'_> {
-        Matrix { layout: self.layout, data: &self.data }
+        Matrix { layout: self.layout, data: &self.data, bias: &[] }
     }
 
     fn times(&self, input: &[f32]) -> Vec<f64> {
@@ -60,7 +55,7 @@ fn assert_close(found: &[f32], expected: impl IntoIterator<Item = f64>, toleranc
 #[test]
 fn products_match_a_naive_reference_at_ragged_sizes() {
     let mut rng = Rng::with_seed(1);
-    for (isa, dtype) in Isa::available().flat_map(|isa| TYPES.map(|dtype| (isa, dtype))) {
+    for (isa, dtype) in Isa::available().flat_map(|isa| DType::all().map(move |dtype| (isa, dtype))) {
         for tokens in (1..=13).chain([41]) {
             let mut kernels = Kernels::new(isa, rng.usize(1..4)).unwrap();
             let (rows, cols) = (rng.usize(1..100), rng.usize(1..300).next_multiple_of(dtype.block_size()));
@@ -69,14 +64,14 @@ fn products_match_a_naive_reference_at_ragged_sizes() {
             let memory = &mut Memory::new(false);
             let mut source = Rows::new(memory, "source", tokens, cols).unwrap();
             (0..tokens).for_each(|token| source.row_mut(token).fill_with(|| 2.0 * rng.f32() - 1.0));
-            let mut input = Input::new(memory, &[a.layout.form()], tokens, cols, 3).unwrap();
+            let mut input = Input::new(memory, &[a.layout], tokens, 3).unwrap();
             let [mut first, mut second, mut gated] =
                 [(); 3].map(|()| Rows::new(memory, "out", tokens, rows).unwrap());
 
             kernels.prepare(&source, tokens, None, &mut input);
             kernels.project(&input, [(a.matrix(), &mut first), (b.matrix(), &mut second)]);
             kernels.project_add(&input, a.matrix(), &mut second);
-            kernels.project_gated(&input, [a.matrix(), b.matrix()], Activation::Silu, &mut gated);
+            kernels.project_gated(&input, a.matrix(), Activation::Silu, Some(b.matrix()), &mut gated);
 
             // Rounding activations to 8 bits moves an output by about 0.002.
             let tolerance = if dtype.block_size() > 1 { 0.03 } else { 2e-4 };
@@ -96,7 +91,12 @@ fn products_match_a_naive_reference_at_ragged_sizes() {
             assert_close(
                 &read,
                 a.rows[row].iter().copied().map(f64::from),
-                1e-7 * f64::from(u8::from(dtype != DType::Q8_0)),
+                match dtype {
+                    DType::Q8_0 => 0.0,
+                    // Its scales are rounded to f16.
+                    DType::Iq4Xs => 2e-4,
+                    _ => 1e-7,
+                },
                 &case,
             );
         }
@@ -113,7 +113,7 @@ fn the_norm_matches_its_formula_and_survives_a_row_of_zeros() {
             let [mut source, mut weights] = [(); 2].map(|()| Rows::new(memory, "row", 2, cols).unwrap());
             source.row_mut(0).fill_with(|| 50.0 * rng.f32());
             weights.row_mut(0).fill_with(|| rng.f32());
-            let mut input = Input::new(memory, &[packed.layout.form()], 2, cols, 1).unwrap();
+            let mut input = Input::new(memory, &[packed.layout], 2, 1).unwrap();
             let mut out = Rows::new(memory, "out", 2, 20).unwrap();
             kernels.prepare(&source, 2, Some(Norm { weights: weights.padded(0), epsilon: 0.5 }), &mut input);
             kernels.project(&input, [(packed.matrix(), &mut out)]);
@@ -129,24 +129,28 @@ fn the_norm_matches_its_formula_and_survives_a_row_of_zeros() {
 
 #[test]
 fn every_type_is_held_at_its_size_in_the_file() {
-    for dtype in TYPES {
-        let spec = TensorSpec { role: Role::Up, layer: None, dtype, rows: 64, cols: 512, experts: None };
+    for dtype in DType::all() {
+        let spec = TensorSpec::matrix(Role::Up, "", [64, 512], dtype);
         assert_eq!(Layout::new(&spec, Isa::best()).bytes() as u64, spec.bytes().0, "{dtype:?}");
     }
 }
 
 #[test]
 fn the_largest_weights_by_the_largest_activations_overflow_no_sum() {
-    for (isa, dtype) in Isa::available().flat_map(|isa| TYPES[4..].iter().map(move |dtype| (isa, *dtype))) {
-        let spec = TensorSpec { role: Role::Up, layer: None, dtype, rows: 1, cols: 256, experts: None };
+    let types = || {
+        DType::all().filter(|dtype| dtype.block_size() > 1 && *dtype != DType::Q8_0 && !dtype.has_levels())
+    };
+    for (isa, dtype) in Isa::available().flat_map(|isa| types().map(move |dtype| (isa, dtype))) {
+        let spec = TensorSpec::matrix(Role::Up, "", [1, 256], dtype);
         // Every bit of the integers is set.
         let mut row = vec![0xFF; spec.bytes().0 as usize];
         for block in row.chunks_mut(dtype.type_size()) {
             let floats = match dtype {
                 DType::Q2K => 80..84,
                 DType::Q3K | DType::Q6K => block.len() - 2..block.len(),
-                DType::Q4_0 | DType::Q5_0 => 0..2,
-                _ => 0..4,
+                DType::Iq1M => 55..56,
+                DType::Q4_1 | DType::Q5_1 | DType::Q4K | DType::Q5K => 0..4,
+                _ => 0..2,
             };
             block[floats].fill(0x20);
         }
@@ -155,10 +159,10 @@ fn the_largest_weights_by_the_largest_activations_overflow_no_sum() {
         let mut data = memory.scratch("matrix", layout.bytes()).unwrap();
         kernels.pack(layout, |_, _| &row, &mut data);
         let [mut source, mut out] = [256, 1].map(|width| Rows::new(memory, "row", 1, width).unwrap());
-        let mut input = Input::new(memory, &[layout.form()], 1, 256, 1).unwrap();
+        let mut input = Input::new(memory, &[layout], 1, 1).unwrap();
         source.row_mut(0).fill(-1.0);
         kernels.prepare(&source, 1, None, &mut input);
-        kernels.project(&input, [(Matrix { layout, data: &data }, &mut out)]);
+        kernels.project(&input, [(Matrix { layout, data: &data, bias: &[] }, &mut out)]);
         let expected = -dequantize(dtype, &row).into_iter().map(f64::from).sum::<f64>();
         assert_close(out.row(0), [expected], 1e-4 * expected.abs(), &format!("{isa} {dtype:?}"));
     }
@@ -169,13 +173,12 @@ fn the_largest_weights_by_the_largest_activations_overflow_no_sum() {
 fn no_q8_sum_overflows() {
     let mut rng = Rng::with_seed(3);
     for isa in Isa::available() {
-        let spec =
-            TensorSpec { role: Role::Up, layer: None, dtype: DType::Q8_0, rows: 1, cols: 32, experts: None };
+        let spec = TensorSpec::matrix(Role::Up, "", [1, 32], DType::Q8_0);
         let (mut kernels, memory, layout) =
             (Kernels::new(isa, 1).unwrap(), &mut Memory::new(false), Layout::new(&spec, isa));
         let mut data = memory.scratch("matrix", layout.bytes()).unwrap();
         let [mut source, mut out] = [32, 1].map(|width| Rows::new(memory, "row", 1, width).unwrap());
-        let mut input = Input::new(memory, &[layout.form()], 1, 32, 1).unwrap();
+        let mut input = Input::new(memory, &[layout], 1, 1).unwrap();
         for _ in 0..2000 {
             let (negative, spread, against) =
                 (rng.choice([0.0, 0.5, 1.0]).unwrap(), rng.choice([0, 0, 3, 12]).unwrap(), rng.bool());
@@ -188,7 +191,7 @@ fn no_q8_sum_overflows() {
             );
             kernels.pack(layout, |_, _| &row, &mut data);
             kernels.prepare(&source, 1, None, &mut input);
-            kernels.project(&input, [(Matrix { layout, data: &data }, &mut out)]);
+            kernels.project(&input, [(Matrix { layout, data: &data, bias: &[] }, &mut out)]);
             let expected: f64 = weights.zip(source.row(0)).map(|(w, x)| f64::from(w) * f64::from(*x)).sum();
             assert_close(out.row(0), [expected], 0.1 * expected.abs(), &format!("{isa} {:?}", source.row(0)));
         }

@@ -1,6 +1,9 @@
 //! Every activation of a step.
+//!
+//! Each buffer has a row for each token of a batch, and the width of the widest layer that uses it. One that the model does
+//! not use has no width, and takes no memory.
 
-use plateau_models::{Config, Experts, Role};
+use plateau_models::{Attention, Config, Experts, Norms, Role};
 
 use super::weights::Weights;
 use crate::batch::{Batch, Row};
@@ -13,22 +16,20 @@ use crate::kernels::matmul::Input;
 use crate::memory::Memory;
 
 pub(crate) struct Scratch {
-    /// rows × dim
     pub residual: Rows,
-    /// The same, for what a block adds, if that is normalised or scaled first.
-    pub added: Option<Rows>,
-    /// rows × heads × head size
+    /// What a block adds to it, if that is normalised or scaled first.
+    pub added: Rows,
     pub queries: Rows,
-    pub attended: Rows,
-    /// rows × KV heads × head size
     pub keys: Rows,
     pub values: Rows,
-    /// rows × feed-forward width. With experts, these are the sorted rows.
+    /// A mixer's output, before its last projection.
+    pub mixed: Rows,
+    /// Inside the dense feed-forward network.
     pub hidden: Rows,
-    /// output rows × vocabulary
+    /// This has a row only for each output: logits, or a reranker's scores.
     pub logits: Rows,
     pub input: Input,
-    /// One for each of the model's rotations.
+    /// One for each of the model's rotary embeddings.
     pub rotations: Vec<Rotations>,
     pub attention: AttentionScratch,
     pub mixture: Option<Mixture>,
@@ -36,16 +37,22 @@ pub(crate) struct Scratch {
 
 pub(crate) struct Mixture {
     pub router_input: Input,
-    /// rows × experts
     pub scores: Rows,
     pub routing: Routing,
-    /// These two have a row for each expert of each token.
+    /// These three have a row for each expert of each token.
     pub input: Input,
+    pub hidden: Rows,
     pub results: Rows,
+    /// Of each token's results, if a shared expert is added to them.
+    pub sum: Rows,
 }
 
 fn is_of_experts(role: Role) -> bool {
-    matches!(role, Role::Gate | Role::Up | Role::Down)
+    matches!(role, Role::ExpertGate | Role::ExpertUp | Role::ExpertDown)
+}
+
+fn is_of_router(role: Role) -> bool {
+    matches!(role, Role::Router)
 }
 
 impl Mixture {
@@ -58,54 +65,65 @@ impl Mixture {
     ) -> Result<Self> {
         let sorted = Routing::most_rows(experts, rows);
         Ok(Self {
-            router_input: Input::new(
-                memory,
-                &weights.forms(|role| role == Role::Router),
-                rows,
-                config.dim,
-                threads,
-            )?,
+            router_input: Input::new(memory, &weights.layouts(is_of_router), rows, threads)?,
             scores: Rows::new(memory, "experts' scores", rows, experts.count)?,
             routing: Routing::new(experts, rows),
-            input: Input::new(
-                memory,
-                &weights.forms(is_of_experts),
-                sorted,
-                config.dim.max(config.ffn_dim),
-                threads,
-            )?,
+            input: Input::new(memory, &weights.layouts(is_of_experts), sorted, threads)?,
+            hidden: Rows::new(memory, "experts' hidden", sorted, experts.dim)?,
             results: Rows::new(memory, "experts' results", sorted, config.dim)?,
+            sum: Rows::new(
+                memory,
+                "sum of experts",
+                rows,
+                if has_shared_expert(config) { config.dim } else { 0 },
+            )?,
         })
     }
+}
+
+fn has_shared_expert(config: &Config) -> bool {
+    config
+        .layers
+        .iter()
+        .any(|layer| layer.feed_forward.experts.is_some() && layer.feed_forward.dense_dim.is_some())
 }
 
 impl Scratch {
     pub fn new(memory: &mut Memory, config: &Config, weights: &Weights, capacity: &Capacity) -> Result<Self> {
         let Capacity { rows, outputs, sequences, longest, threads, width, .. } = *capacity;
-        let (query_dim, kv_dim) = (config.heads * config.head_dim, config.kv_heads * config.head_dim);
-        let forms =
-            weights.forms(|role| config.experts.is_none() || !is_of_experts(role) && role != Role::Router);
-        let hidden_rows = config.experts.map_or(rows, |experts| Routing::most_rows(experts, rows));
-        let is_added_as_it_is = !config.family.has_post_norms && config.scales.residual == 1.0;
-        let ropes = 1 + usize::from(config.window.is_some_and(|window| window.rope_base.is_some()));
+        let widest = |width: fn(&Attention) -> usize| {
+            config.attention_layers().map(|layer| width(&layer)).max().unwrap_or(0)
+        };
+        let (query_dim, kv_dim) = (widest(Attention::query_dim), widest(Attention::kv_dim));
+        let mixed_dim = query_dim;
+        let output_dim = config.vocab;
+        let is_added_as_it_is = config.family.norms == Norms::Before
+            && config.scales.residual == 1.0
+            && !has_shared_expert(config);
+        let is_multiplied = |role: Role| !role.is_lookup_table() || role == Role::Embedding && config.tied;
+        let matrices =
+            weights.layouts(|role| is_multiplied(role) && !is_of_experts(role) && !is_of_router(role));
         Ok(Self {
             residual: Rows::new(memory, "residual stream", rows, config.dim)?,
-            added: (!is_added_as_it_is)
-                .then(|| Rows::new(memory, "a block's output", rows, config.dim))
-                .transpose()?,
+            added: Rows::new(
+                memory,
+                "a block's output",
+                rows,
+                if is_added_as_it_is { 0 } else { config.dim },
+            )?,
             queries: Rows::new(memory, "queries", rows, query_dim)?,
-            attended: Rows::new(memory, "attention output", rows, query_dim)?,
+            mixed: Rows::new(memory, "attention output", rows, mixed_dim)?,
             keys: Rows::new(memory, "new keys", rows, kv_dim)?,
             values: Rows::new(memory, "new values", rows, kv_dim)?,
-            hidden: Rows::new(memory, "feed-forward hidden", hidden_rows, config.ffn_dim)?,
-            logits: Rows::new(memory, "logits", outputs, config.vocab)?,
-            input: Input::new(memory, &forms, rows, config.dim.max(query_dim).max(config.ffn_dim), threads)?,
-            rotations: (0..ropes)
-                .map(|_| Rotations::new(memory, rows, config.rope_dims))
+            hidden: Rows::new(memory, "feed-forward hidden", rows, weights.most_outputs(Role::Up))?,
+            logits: Rows::new(memory, "logits", outputs, output_dim)?,
+            input: Input::new(memory, &matrices, rows, threads)?,
+            rotations: (config.ropes().filter(|_| config.attention_layers().any(|layer| layer.has_rope)))
+                .map(|rope| Rotations::new(memory, rows, rope.dims))
                 .collect::<Result<_>>()?,
             attention: AttentionScratch::new(memory, config, [rows, sequences, longest], [threads, width])?,
             mixture: config
-                .experts
+                .experts()
                 .map(|experts| Mixture::new(memory, config, experts, weights, capacity))
                 .transpose()?,
         })
@@ -116,7 +134,8 @@ impl Scratch {
         let kept = batch.rows.iter().enumerate().filter(|(_, row)| wanted(row));
         for (to, (from, _)) in kept.enumerate().filter(|(to, (from, _))| to != from) {
             let rotations = self.rotations.iter_mut().map(|rotations| &mut rotations.0);
-            rotations.chain([&mut self.residual, &mut self.queries]).for_each(|rows| rows.copy_row(from, to));
+            let others = [&mut self.residual, &mut self.queries];
+            rotations.chain(others).for_each(|rows| rows.copy_row(from, to));
         }
         batch.rows.retain(wanted);
     }

@@ -1,7 +1,7 @@
 //! The KV cache and the activations on the GPU, which are allocated once and listed with the engine's other buffers.
 
 use half::f16;
-use plateau_models::Config;
+use plateau_models::LlamaShape;
 
 use super::batch;
 use super::driver::{DevicePointer, Stream};
@@ -47,24 +47,24 @@ impl Allocator<'_> {
     }
 
     /// One for each layer.
-    pub fn kv_caches(&mut self, config: &Config, blocks: usize) -> Result<Vec<KvCache>> {
-        let layer_bytes = config.kv_heads * blocks * BLOCK_TOKENS * config.head_dim * HALF;
-        let keys = self.buffer("keys", Purpose::KvCache, config.layers * layer_bytes)?;
-        let values = self.buffer("values", Purpose::KvCache, config.layers * layer_bytes)?;
-        let offsets = (0..config.layers).map(|layer| layer * layer_bytes);
+    pub fn kv_caches(&mut self, shape: &LlamaShape, blocks: usize) -> Result<Vec<KvCache>> {
+        let layer_bytes = shape.kv_heads * blocks * BLOCK_TOKENS * shape.head_dim * HALF;
+        let keys = self.buffer("keys", Purpose::KvCache, shape.layers * layer_bytes)?;
+        let values = self.buffer("values", Purpose::KvCache, shape.layers * layer_bytes)?;
+        let offsets = (0..shape.layers).map(|layer| layer * layer_bytes);
         Ok(offsets
             .map(|offset| KvCache { keys: keys.offset(offset), values: values.offset(offset) })
             .collect())
     }
 
-    pub fn activations(&mut self, config: &Config, capacity: &Capacity) -> Result<Step> {
-        let Config { dim, ffn_dim, heads, kv_heads, head_dim, rope_dims, .. } = *config;
+    pub fn activations(&mut self, shape: &LlamaShape, rope_dims: usize, capacity: &Capacity) -> Result<Step> {
+        let LlamaShape { dim, ffn_dim, heads, kv_heads, head_dim, .. } = *shape;
         let (rows, query_dim, partitions) =
             (capacity.rows, heads * head_dim, layout::partitions(capacity.longest));
         let widest_output = (query_dim + 2 * kv_heads * head_dim).max(2 * ffn_dim);
         let widest_input = dim.max(query_dim).max(ffn_dim);
         Ok(Step {
-            batch: self.scratch("batch", batch::most_words(capacity, config.group()) * size_of::<u32>())?,
+            batch: self.scratch("batch", batch::most_words(capacity, heads / kv_heads) * size_of::<u32>())?,
             residual: self.scratch("residual stream", rows * dim * FLOAT)?,
             projected: self.scratch("a product's output", rows * widest_output * FLOAT)?,
             input: self

@@ -2,7 +2,7 @@
 
 use std::f32::consts::LOG2_E;
 
-use plateau_models::{Config, Role};
+use plateau_models::{LlamaShape, Role};
 
 use super::driver::{Arguments, DevicePointer, Grid, Kernel, Stream};
 use super::layout::{
@@ -49,7 +49,8 @@ pub fn attention_kernel(head_dim: usize) -> Option<Kernel<(Step, Attention)>> {
 
 /// Where everything that a step uses is on the GPU.
 pub struct Forward {
-    pub config: Config,
+    pub shape: LlamaShape,
+    pub norm_eps: f32,
     pub weights: Weights,
     /// One for each layer.
     pub caches: Vec<KvCache>,
@@ -89,7 +90,7 @@ impl Forward {
     ) -> Result<()> {
         let mut pass = Pass { forward: self, stream, rows, launched };
         pass.embed()?;
-        for layer in 0..self.config.layers {
+        for layer in 0..self.shape.layers {
             pass.attend(layer)?;
             pass.feed_forward(layer)?;
         }
@@ -100,17 +101,17 @@ impl Forward {
 
 impl Pass<'_> {
     fn embed(&mut self) -> Result<()> {
-        let Forward { config, weights, step, turns, rope_gain, .. } = self.forward;
+        let Forward { shape, weights, step, turns, rope_gain, .. } = self.forward;
         let embedding = Embedding {
             weights: weights.matrix(None, &[Role::Embedding]).start,
             turns: *turns,
             gain: *rope_gain,
         };
-        self.launch(Op::Embed, &EMBED, self.row_blocks(config.dim), (*step, embedding))
+        self.launch(Op::Embed, &EMBED, self.row_blocks(shape.dim), (*step, embedding))
     }
 
     fn attend(&mut self, layer: usize) -> Result<()> {
-        let Config { heads, kv_heads, head_dim, .. } = self.forward.config;
+        let LlamaShape { heads, kv_heads, head_dim, .. } = self.forward.shape;
         let (step, cache) = (self.forward.step, self.forward.caches[layer]);
         self.normalize(Some(layer), Role::AttentionNorm)?;
         self.multiply(Op::Qkv, Some(layer), &[Role::Query, Role::Key, Role::Value], Target::Projected)?;
@@ -133,20 +134,20 @@ impl Pass<'_> {
         self.launch(
             Op::Encode,
             &ACTIVATE,
-            self.row_blocks(self.forward.config.ffn_dim),
+            self.row_blocks(self.forward.shape.ffn_dim),
             (self.forward.step,),
         )?;
         self.multiply(Op::Down, Some(layer), &[Role::Down], Target::AddedToResidual)
     }
 
     fn normalize(&mut self, layer: Option<usize>, role: Role) -> Result<()> {
-        let Forward { config, weights, step, .. } = self.forward;
+        let Forward { shape, norm_eps, weights, step, .. } = self.forward;
         let norm = Norm {
             weights: weights.vector(layer, role),
-            epsilon: config.norm_eps,
+            epsilon: *norm_eps,
             is_of_outputs: (role == Role::OutputNorm).into(),
         };
-        self.launch(Op::Encode, &NORMALIZE, self.row_blocks(config.dim), (*step, norm))
+        self.launch(Op::Encode, &NORMALIZE, self.row_blocks(shape.dim), (*step, norm))
     }
 
     /// Multiplies the input by the matrices of these roles, whose results follow each other in each row.

@@ -14,26 +14,29 @@ mod weights;
 
 pub(crate) use driver::Gpu;
 pub(crate) use peaks::measure_peaks;
-use plateau_models::{Blueprint, Config, DType, gguf};
+use plateau_models::{Blueprint, DType, LlamaShape, Scales, gguf};
 pub(crate) use runner::CudaRunner;
 
 use crate::error::{Error, Result};
 use crate::kv_type::KvType;
 
 pub(crate) fn check_support(Blueprint { config, tensors, .. }: &Blueprint, kv_type: KvType) -> Result<()> {
-    let has_plain_scales = config.scales == Config::PLAIN.scales
-        && config.stretch.is_none_or(|stretch| stretch.temperature == 0.0);
-    let other_type = tensors.iter().find(|tensor| !tensor.role.is_vector() && tensor.dtype != DType::Q8_0);
-    let obstacle = if config.family != Config::PLAIN.family {
+    let has_plain_scales =
+        config.scales == Scales::NONE && config.rope.scaling.is_none_or(|scaling| scaling.temperature == 0.0);
+    let other_type = tensors.iter().find(|tensor| !tensor.is_vector() && tensor.dtype != DType::Q8_0);
+    let shape = LlamaShape::of(config);
+    let obstacle = if config.family.architecture != "llama" {
         format!("its architecture is {}, and the GPU runs only llama", config.family.architecture)
-    } else if config.experts.is_some() {
+    } else if config.experts().is_some() {
         "it is a mixture of experts".into()
-    } else if config.window.is_some() {
+    } else if config.window().is_some() {
         "it has a sliding window".into()
-    } else if config.has_biases || !has_plain_scales {
-        "it has biases or scale factors that Llama lacks".into()
-    } else if forward::attention_kernel(config.head_dim).is_none() {
-        format!("its head size is {}, and the GPU takes 32, 64 or 128", config.head_dim)
+    } else if shape.is_none() || !has_plain_scales {
+        "it has biases, scale factors or layers that Llama lacks".into()
+    } else if let Some(head_dim) =
+        shape.map(|shape| shape.head_dim).filter(|size| forward::attention_kernel(*size).is_none())
+    {
+        format!("its head size is {head_dim}, and the GPU takes 32, 64 or 128")
     } else if let Some(tensor) = other_type {
         format!("{} is {}, and the GPU takes only Q8_0", tensor.name(), gguf::type_name(tensor.dtype))
     } else if kv_type != KvType::default() {

@@ -2,7 +2,7 @@
 
 use std::f64::consts::TAU;
 
-use plateau_models::{Blueprint, Model, Role};
+use plateau_models::{Blueprint, LlamaShape, Model, Role};
 
 use super::batch::{self, Encoded};
 use super::buffers::Allocator;
@@ -49,6 +49,7 @@ impl CudaRunner {
         mut reached: impl FnMut(Stage),
     ) -> Result<Self> {
         let config = &blueprint.config;
+        let shape = LlamaShape::of(config).expect("the model was checked");
         let mut stream = loading.as_ref().map(|_| Stream::new(Gpu::open(number)?)).transpose()?;
         let mut allocator = Allocator { memory, device: Device::Cuda(number), stream: stream.as_mut() };
         let weights = Weights::new(&mut allocator, blueprint)?;
@@ -56,17 +57,18 @@ impl CudaRunner {
             weights.load(model, stream, &mut kernels.pool)?;
         }
         reached(Stage::Weights);
-        let caches = allocator.kv_caches(config, capacity.blocks)?;
+        let caches = allocator.kv_caches(&shape, capacity.blocks)?;
         reached(Stage::KvCache);
 
         let logits = Rows::new(allocator.memory, "logits, on the host", capacity.outputs, config.vocab)?;
         let forward = Forward {
-            config: config.clone(),
+            shape,
+            norm_eps: config.norm_eps,
             weights,
             caches,
-            step: allocator.activations(config, capacity)?,
-            turns: allocator.scratch("rotary frequencies", config.rope_dims / 2 * size_of::<f64>())?,
-            rope_gain: config.stretch.map_or(1.0, |stretch| stretch.gain),
+            step: allocator.activations(&shape, config.rope.dims, capacity)?,
+            turns: allocator.scratch("rotary frequencies", config.rope.dims / 2 * size_of::<f64>())?,
+            rope_gain: config.rope.scaling.map_or(1.0, |scaling| scaling.gain),
             logits: allocator.scratch("logits", capacity.outputs * logits.stride() * size_of::<f32>())?,
             logit_stride: logits.stride(),
             most_outputs: capacity.outputs,
@@ -77,11 +79,11 @@ impl CudaRunner {
             most_rows: capacity.rows,
             graphs: Vec::new(),
             encoded_batch: memory
-                .scratch("batch, on the host", batch::most_words(capacity, config.group()))?,
+                .scratch("batch, on the host", batch::most_words(capacity, shape.heads / shape.kv_heads))?,
             logits,
             residual: Rows::new(memory, "residual stream, on the host", capacity.rows, config.dim)?,
             output_norm: Rows::new(memory, "output norm, on the host", 1, config.dim)?,
-            profiler: Profiler::new(options.profile, config.layers),
+            profiler: Profiler::new(options.profile, shape.layers),
         };
         loading.map_or(Ok(()), |(model, _)| runner.fill_scratch(model, capacity))?;
         Ok(runner)
@@ -106,7 +108,7 @@ impl CudaRunner {
         let stream = self.stream.as_ref().expect("it is no dry run");
         stream.gpu.enter()?;
         let Encoded { words, outputs } =
-            batch::encode(batch, forward.config.group(), &mut self.encoded_batch);
+            batch::encode(batch, forward.shape.heads / forward.shape.kv_heads, &mut self.encoded_batch);
         // SAFETY: the words are next written in another step, and this one waits for its download.
         unsafe { stream.queue_upload(words, forward.step.batch)? };
 
@@ -123,12 +125,11 @@ impl CudaRunner {
         let wanted = || (0..).zip(&batch.rows).filter(|(_, row)| row.output == Some(Output::HiddenState));
         if let Some((last, _)) = wanted().last() {
             stream.download(forward.step.residual, self.residual.first_mut(last + 1))?;
-            let norm = Norm {
-                weights: bytemuck::cast_slice(self.output_norm.row(0)),
-                epsilon: forward.config.norm_eps,
-            };
+            let norm =
+                Norm { weights: bytemuck::cast_slice(self.output_norm.row(0)), epsilon: forward.norm_eps };
             take_states(
-                &mut wanted().map(|(index, _)| HiddenState { residual: self.residual.row(index), norm }),
+                &mut wanted()
+                    .map(|(index, _)| HiddenState { values: self.residual.row(index), norm: Some(norm) }),
             );
         }
         profiler.finish(Op::Logits);

@@ -34,7 +34,7 @@ pub struct Weights {
 }
 
 fn packed_bytes(spec: &TensorSpec) -> usize {
-    match spec.role.is_vector() {
+    match spec.is_vector() {
         true => spec.cols * size_of::<f32>(),
         false => spec.rows.div_ceil(TILE_ROWS) * (spec.cols / BLOCK_COLUMNS) * TILE_BYTES,
     }
@@ -56,7 +56,7 @@ impl Weights {
         for (part, start) in &self.tensors {
             let mut copied = Ok(());
             model.with_tensor(part, |source| {
-                copied = match part.spec.role.is_vector() {
+                copied = match part.spec.is_vector() {
                     true => stream.upload(&source.vector(), *start),
                     false => upload_matrix(&part.spec, &source, *start, stream, pool, &mut piece),
                 }

@@ -111,6 +111,14 @@ impl BlockPool {
         }
     }
 
+    /// Makes `block` entry `index` of a sequence's table, and releases any that was there.
+    pub fn put(&mut self, table: &mut Vec<BlockId>, index: usize, block: BlockId) {
+        match table.get_mut(index) {
+            Some(own) => self.release(std::mem::replace(own, block)),
+            None => table.push(block),
+        }
+    }
+
     /// Takes a share of what [`Self::find`] gives.
     pub fn share(&mut self, before: Prefix, tokens: &[TokenId]) -> Option<(BlockId, Prefix)> {
         self.find(before, tokens).inspect(|(block, _)| self.hold(*block))
@@ -119,7 +127,7 @@ impl BlockPool {
     /// The block that holds `tokens` after the prefix `before`, if there is one.
     pub fn find(&self, before: Prefix, tokens: &[TokenId]) -> Option<(BlockId, Prefix)> {
         let key = Key::new(before, tokens);
-        let mut index = self.buckets[self.bucket(&key)];
+        let mut index = *self.buckets.get(self.bucket(&key))?;
         while self.entries.get(index as usize)?.key != key {
             index = self.entries[index as usize].chained;
         }
@@ -171,6 +179,6 @@ impl BlockPool {
     }
 
     fn bucket(&self, key: &Key) -> usize {
-        self.hasher.hash_one(key) as usize % self.total
+        self.hasher.hash_one(key) as usize % self.total.max(1)
     }
 }

@@ -1,72 +1,64 @@
-//! A sequence's blocks in the layers that attend to a window. They have a pool of their own, to which they go
-//! back as the window moves on.
-//!
-//! That pool is sized so that it never runs dry. Its blocks are found again by the names that the main pool has
-//! given to the same prefixes, so a prompt can be resumed only where its whole window is still there.
+//! The blocks of the layers that attend to a window. They go back to their pool as the window moves on, so a prompt can be
+//! resumed only where its whole window is still there.
 
-use plateau_models::TokenId;
-
-use super::blocks::{BlockPool, Prefix};
+use super::blocks::BlockPool;
+use super::group::{CacheGroup, Holdings, NamedBlock, Progress};
+use crate::batch::Batch;
 use crate::capacity::{BLOCK_TOKENS, BlockId};
 
-pub(crate) struct WindowPool {
-    pub blocks: BlockPool,
+pub(crate) struct Windows {
+    pub pool: BlockPool,
     pub tokens: usize,
 }
 
-impl WindowPool {
+impl Windows {
     /// The first block that the token at `position` attends to.
-    pub fn first_block(&self, position: usize) -> usize {
+    fn first_block(&self, position: usize) -> usize {
         (position + 1).saturating_sub(self.tokens) / BLOCK_TOKENS
-    }
-}
-
-pub(crate) struct WindowBlocks {
-    /// One for each block of the sequence so far. The first `dropped` are no longer its own, and are masked.
-    pub table: Vec<BlockId>,
-    dropped: usize,
-}
-
-impl WindowBlocks {
-    pub fn with_capacity(blocks: usize) -> Self {
-        Self { table: Vec::with_capacity(blocks), dropped: 0 }
-    }
-
-    /// Takes blocks until so many tokens have a place.
-    pub fn reach(&mut self, tokens: usize, pool: &mut WindowPool) {
-        let missing = self.table.len()..tokens.div_ceil(BLOCK_TOKENS);
-        self.table
-            .extend(missing.map(|_| pool.blocks.allocate().expect("the pool has room for every window")));
     }
 
     /// Gives back what the token at `position`, and any after it, will not attend to.
-    pub fn move_to(&mut self, position: usize, pool: &mut WindowPool) {
-        let first = pool.first_block(position).max(self.dropped);
-        self.table.iter().take(first).skip(self.dropped).for_each(|block| pool.blocks.release(*block));
-        self.table.resize(self.table.len().max(first), BlockId(0));
-        self.dropped = first;
+    fn move_to(&mut self, own: &mut Holdings, position: usize) {
+        let first = self.first_block(position).max(own.left_behind);
+        own.window.iter().take(first).skip(own.left_behind).for_each(|block| self.pool.release(*block));
+        own.window.resize(own.window.len().max(first), BlockId(0));
+        own.left_behind = first;
+    }
+}
+
+impl CacheGroup for Windows {
+    fn first_needed(&self, blocks: usize) -> usize {
+        self.first_block(blocks * BLOCK_TOKENS)
     }
 
-    /// Makes block `index` the cached one of the prefix `name`, if it is in the window.
-    pub fn share(&mut self, index: usize, name: Prefix, tokens: &[TokenId], pool: &mut WindowPool) {
-        if index >= self.dropped {
-            let (block, _) = pool.blocks.share(name, tokens).expect("it was found");
-            match self.table.get_mut(index) {
-                Some(own) => pool.blocks.release(std::mem::replace(own, block)),
-                None => self.table.push(block),
-            }
+    fn contains(&self, block: NamedBlock) -> bool {
+        self.pool.find(block.name, block.tokens).is_some()
+    }
+
+    fn share(&mut self, own: &mut Holdings, block: NamedBlock, blocks: usize) {
+        self.move_to(own, blocks * BLOCK_TOKENS);
+        if block.index >= own.left_behind {
+            let (shared, _) = self.pool.share(block.name, block.tokens).expect("it was found");
+            self.pool.put(&mut own.window, block.index, shared);
         }
     }
 
-    pub fn publish(&mut self, index: usize, name: Prefix, tokens: &[TokenId], pool: &mut WindowPool) {
-        self.table[index] = pool.blocks.publish(self.table[index], name, tokens).0;
+    fn reserve(&mut self, own: &mut Holdings, progress: Progress, _: &mut Batch) {
+        let missing = own.window.len()..(progress.computed + progress.scheduled).div_ceil(BLOCK_TOKENS);
+        own.window.extend(missing.map(|_| self.pool.allocate().expect("the pool has room for every window")));
     }
 
-    pub fn release(&mut self, pool: &mut WindowPool) {
-        self.table
-            .drain(..)
-            .skip(std::mem::take(&mut self.dropped))
-            .rev()
-            .for_each(|block| pool.blocks.release(block));
+    fn publish(&mut self, own: &mut Holdings, block: NamedBlock, _: Progress) {
+        own.window[block.index] = self.pool.publish(own.window[block.index], block.name, block.tokens).0;
+    }
+
+    /// The keys and values of refused draft tokens are simply overwritten later.
+    fn commit(&mut self, own: &mut Holdings, progress: Progress) {
+        self.move_to(own, progress.computed);
+    }
+
+    fn release(&mut self, own: &mut Holdings) {
+        let held = own.window.drain(..).skip(std::mem::take(&mut own.left_behind));
+        held.rev().for_each(|block| self.pool.release(block));
     }
 }

@@ -23,7 +23,7 @@ pub(crate) struct Drafter {
 impl Drafter {
     pub fn new(config: &Config, rows: usize, model: Option<DraftModel>) -> Self {
         // A further row costs a dense model little, but has experts of its own to be read.
-        Self { rows, shortest: if config.experts.is_some() { 6 } else { 3 }, model }
+        Self { rows, shortest: if config.experts().is_some() { 6 } else { 3 }, model }
     }
 
     /// Adds guesses to the scheduled sequences, and returns how many.

@@ -41,11 +41,8 @@ impl DraftModel {
             profile: false,
             ..options.clone()
         };
-        let capacity = Capacity {
-            window_blocks: capacity.blocks,
-            window: blueprint.config.window.map(|window| window.tokens),
-            ..capacity
-        };
+        let capacity =
+            Capacity { window_blocks: capacity.blocks, window: blueprint.config.window(), ..capacity };
         let batch = Batch::with_capacity(loading.as_ref().map(|_| &capacity));
         let mut runner = new_runner(memory, blueprint, &options, &capacity, loading, |_| {})?;
         runner.prepare(&mut |_| {})?;

@@ -2,11 +2,17 @@
 //! answers in silence.
 
 use crate::error::{Result, unsupported};
+use crate::family::Family;
 use crate::gguf::{Metadata, Value};
 
-/// The keys, after the architecture's name, that [`crate::keys`] reads.
-const READ: [&str; 40] = [
+/// The keys, after the architecture's name, that are read.
+const READ: &[&str] = &[
     "attention.rope_pattern",
+    "attention.key_length_swa",
+    "attention.value_length_swa",
+    "expert_shared_feed_forward_length",
+    "nextn_predict_layers",
+    "rope.dimension_count_swa",
     "attention.head_count",
     "attention.head_count_kv",
     "attention.key_length",
@@ -63,9 +69,9 @@ const NEUTRAL_AT_ONE: [&str; 7] = [
     "rope.scaling.yarn_ext_factor",
 ];
 
-pub(crate) fn refuse(metadata: &Metadata, architecture: &str) -> Result<()> {
+pub(crate) fn refuse(metadata: &Metadata, family: &Family) -> Result<()> {
     let may_matter = |key: &str, value: &Value| match key.split_once('.') {
-        Some((start, name)) if start == architecture => {
+        Some((start, name)) if start == family.architecture => {
             let is_known = READ.contains(&name) || UNRELATED.iter().any(|start| name.starts_with(start));
             !is_known && !is_neutral(name, value)
         }

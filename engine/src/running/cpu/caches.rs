@@ -1,0 +1,67 @@
+//! What the layers keep of earlier tokens, and each layer's place in it.
+
+use plateau_models::{Attention, Config, Mixer};
+
+use crate::batch::KvLayer;
+use crate::capacity::Capacity;
+use crate::error::Result;
+use crate::kernels::Kernels;
+use crate::kernels::attention::KvCache;
+use crate::kv_type::{KvGroup, KvType};
+use crate::memory::Memory;
+
+pub(crate) struct Caches {
+    full: Option<KvCache>,
+    windowed: Option<KvCache>,
+    /// For each layer, its number within its cache. One that stores nothing has that of the last of its kind that does.
+    places: Vec<usize>,
+    pub last_storing_layer: usize,
+    is_causal: bool,
+}
+
+impl Caches {
+    pub fn new(memory: &mut Memory, config: &Config, capacity: &Capacity, kv_type: KvType) -> Result<Self> {
+        let (mut places, mut last_storing_layer) = (Vec::new(), 0);
+        let (mut full_layers, mut windowed_layers) = (0, 0);
+        for (index, layer) in config.layers.iter().enumerate() {
+            let (count, stores) = match layer.mixer {
+                Mixer::Attention(attention) if attention.window.is_some() => {
+                    (&mut windowed_layers, attention.stores_kv())
+                }
+                Mixer::Attention(attention) => (&mut full_layers, attention.stores_kv()),
+            };
+            if stores {
+                (*count, last_storing_layer) = (*count + 1, index);
+            }
+            places.push(*count - 1);
+        }
+        let mut kv = |group: Option<KvGroup>, blocks| {
+            group.map(|group| KvCache::new(memory, config, group, blocks, kv_type)).transpose()
+        };
+        Ok(Self {
+            full: kv(KvGroup::full(config), capacity.blocks)?,
+            windowed: kv(KvGroup::windowed(config), capacity.window_blocks)?,
+            places,
+            last_storing_layer,
+            is_causal: true,
+        })
+    }
+
+    pub fn make_resident(&mut self, kernels: &mut Kernels) {
+        self.full.iter_mut().chain(&mut self.windowed).for_each(|cache| kernels.make_resident(cache));
+    }
+
+    /// The layers of an encoder all have the first place, since nothing reads one's keys after it has run.
+    pub fn place(&self, layer: usize) -> usize {
+        if self.is_causal { self.places[layer] } else { 0 }
+    }
+
+    pub fn kv_layer(&self, layer: usize, attention: Attention) -> KvLayer {
+        KvLayer { window: attention.window, place: self.place(layer), is_causal: self.is_causal }
+    }
+
+    pub fn kv(&mut self, attention: Attention) -> &mut KvCache {
+        let cache = if attention.window.is_some() { &mut self.windowed } else { &mut self.full };
+        cache.as_mut().expect("each kind of layer has a cache")
+    }
+}

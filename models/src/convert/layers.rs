@@ -1,0 +1,145 @@
+//! The layers that a config.json describes, if the engine computes them as transformers would.
+
+use serde_json::Value as Json;
+
+use super::config::CheckpointConfig;
+use crate::error::{Error, Result, unsupported};
+use crate::family::ends_period;
+use crate::{
+    Activation, Attention, Config, Experts, Family, FeedForward, Fused, Layer, LlamaShape, Mixer, Scales,
+};
+
+/// Keys that turn on something which the engine lacks.
+const REFUSED: [&str; 7] = [
+    "attn_logit_softcapping",
+    "mlp_only_layers",
+    "mlp_bias",
+    "conv_bias",
+    "mamba_proj_bias",
+    "moe_every_n_layers",
+    "prenorm",
+];
+
+impl CheckpointConfig {
+    pub fn runnable(&self) -> Result<Config> {
+        Family::of_checkpoint(&self.model_type)
+            .and_then(|family| self.of_family(family))
+            .map_err(Error::in_file(&self.path))
+    }
+
+    fn of_family(&self, family: &'static Family) -> Result<Config> {
+        self.check_support(family)?;
+        let (shape, plain) = self.as_llama()?;
+        let layer = |index| {
+            let mixer = self.mixer(family, &shape, index)?;
+            Ok(Layer { mixer, feed_forward: self.feed_forward(family, &shape, index)? })
+        };
+        let layers: Vec<Layer> = (0..shape.layers).map(layer).collect::<Result<_>>()?;
+        let full = layers.iter().filter_map(Layer::attention).find(|attention| attention.window.is_none());
+        let rope = self.main_rope(family, full.map_or(shape.head_dim, |attention| attention.head_dim))?;
+        // A factor that is added to a config by hand is meant to lengthen the context.
+        let yarn = rope.scaling.filter(|scaling| scaling.yarn.is_some());
+        let scaled_context = yarn.map_or(0, |scaling| (scaling.first_context as f32 * rope.factor) as usize);
+        let is_fused = family.architecture == "phi3";
+        let mut config = Config {
+            family,
+            layers,
+            rope,
+            window_rope: self.window_rope(family, shape.head_dim),
+            context: scaled_context.max(shape.context),
+            fused: Fused { qkv: is_fused, gate_up: is_fused, ..Fused::default() },
+            scales: self.scales(family, shape.dim),
+            ..plain
+        };
+        config.checked()
+    }
+
+    fn check_support(&self, family: &Family) -> Result<()> {
+        let activation = self.rest["hidden_activation"].as_str().or(self.rest["hidden_act"].as_str());
+        let expected = match family.activation {
+            Activation::Gelu => "gelu_pytorch_tanh",
+            _ => "silu",
+        };
+        if let Some(other) = activation.filter(|activation| *activation != expected) {
+            return Err(unsupported!("the activation {other:?} is not supported; {expected:?} is"));
+        }
+        let differs =
+            |key: &'static str, usual: Json| (self.is_set(key) && self.rest[key] != usual).then_some(key);
+        let is_quantised = self.is_set("quantization_config");
+        let refused = (REFUSED.into_iter().find(|key| self.is_set(key)))
+            .or(is_quantised.then_some("quantization_config"))
+            .or(differs("use_bidirectional_attention", "vision".into()));
+        if let Some(key) = refused {
+            return Err(unsupported!("a model with {key} is not supported"));
+        }
+        if family.architecture == "qwen3moe"
+            && (!self.is_set("norm_topk_prob") || self.count("decoder_sparse_step") > Some(1))
+        {
+            return Err(unsupported!("experts are supported only in every layer, and with norm_topk_prob"));
+        }
+        Ok(())
+    }
+
+    fn mixer(&self, family: &Family, shape: &LlamaShape, index: usize) -> Result<Mixer> {
+        let kind = self.rest["layer_types"][index].as_str();
+        let has_window = match kind {
+            Some("sliding_attention") => true,
+            Some("full_attention" | "attention") => false,
+            Some(other) => return Err(unsupported!("a layer of the type {other:?} is not supported")),
+            None => {
+                let period = self.count("sliding_window_pattern").or(family.full_attention_every);
+                !ends_period(index, period) && index >= self.count("max_window_layers").unwrap_or(0)
+            }
+        };
+        let is_usually_rotated = !ends_period(index, family.no_rope_every);
+        if self.rest["no_rope_layers"][index]
+            .as_u64()
+            .is_some_and(|rotates| (rotates == 1) != is_usually_rotated)
+        {
+            return Err(unsupported!(
+                "the rotation of layer {index} follows a pattern that is not supported"
+            ));
+        }
+        let is_rope_off =
+            self.model_type == "granitemoehybrid" && self.rest["position_embedding_type"] != "rope";
+        let attention = Attention {
+            window: self
+                .count("sliding_window")
+                .filter(|_| has_window && self.rest["use_sliding_window"] != false),
+            has_rope: is_usually_rotated && !is_rope_off,
+            has_biases: family.architecture == "qwen2"
+                || family.has_output_biases
+                || self.is_set("attention_bias"),
+            ..Attention::plain(shape.heads, shape.kv_heads, shape.head_dim)
+        };
+        Ok(Mixer::Attention(attention))
+    }
+
+    fn feed_forward(&self, family: &Family, shape: &LlamaShape, index: usize) -> Result<FeedForward> {
+        let experts =
+            self.expert_count().filter(|_| self.rest["enable_moe_block"] != false).map(|count| Experts {
+                count,
+                used: self.count("num_experts_per_tok").unwrap_or(0),
+                dim: self
+                    .count("moe_intermediate_size")
+                    .or(self.count("expert_intermediate_size"))
+                    .unwrap_or(shape.ffn_dim),
+            });
+        let dense_dim = match family.architecture {
+            _ => experts.is_none().then_some(shape.ffn_dim),
+        };
+        Ok(FeedForward { dense_dim, experts })
+    }
+
+    fn scales(&self, family: &Family, dim: usize) -> Scales {
+        let usual_embedding = if family.scales_embedding { (dim as f32).sqrt() } else { 1.0 };
+        Scales {
+            embedding: self.float("embedding_multiplier").unwrap_or(usual_embedding),
+            residual: self.float("residual_multiplier").unwrap_or(1.0),
+            attention: (self.float("attention_multiplier"))
+                .or(self.float("query_pre_attn_scalar").map(|width| width.sqrt().recip())),
+            logits: self.float("logits_scaling").unwrap_or(1.0),
+            logit_cap: self.float("final_logit_softcapping"),
+        }
+    }
+}

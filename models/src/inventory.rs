@@ -1,0 +1,161 @@
+//! The tensors that a model has, with their names and shapes in a GGUF file.
+
+use crate::config::Config;
+use crate::family::Norms;
+use crate::gguf::DType;
+use crate::layer::{Attention, Experts, FeedForward, Mixer};
+use crate::tensor::Role::{self, *};
+use crate::tensor::TensorSpec;
+
+/// In the order of a file: the embeddings, each layer's tensors in turn, then the output's. All are F32.
+pub(crate) fn tensors(config: &Config) -> Vec<TensorSpec> {
+    let mut list = Inventory { config, layer: None, tensors: Vec::new() };
+    list.embeddings();
+    for (index, layer) in config.layers.iter().enumerate() {
+        list.layer = Some(index);
+        list.norm_before(AttentionNorm, "attn_norm.weight");
+        match layer.mixer {
+            Mixer::Attention(attention) => list.attention(attention),
+        }
+        list.norm_after(PostAttentionNorm, "post_attention_norm.weight", "attn_output_norm.weight");
+        list.norm_before(FfnNorm, config.family.ffn_norm_name);
+        list.feed_forward(layer.feed_forward);
+        list.norm_after(PostFfnNorm, "post_ffw_norm.weight", "layer_output_norm.weight");
+    }
+    list.layer = None;
+    list.norm_before(OutputNorm, config.family.output_norm_name);
+    list.head();
+    list.tensors
+}
+
+struct Inventory<'a> {
+    config: &'a Config,
+    layer: Option<usize>,
+    tensors: Vec<TensorSpec>,
+}
+
+impl Inventory<'_> {
+    fn matrix(&mut self, role: Role, name: &'static str, rows: usize, cols: usize) -> TensorSpec {
+        let spec =
+            TensorSpec { layer: self.layer, ..TensorSpec::matrix(role, name, [rows, cols], DType::F32) };
+        self.tensors.push(spec);
+        spec
+    }
+
+    fn vector(&mut self, role: Role, name: &'static str, length: usize) -> TensorSpec {
+        self.matrix(role, name, 1, length)
+    }
+
+    fn bias(&mut self, weights: TensorSpec) {
+        let length = if weights.role.is_norm() { weights.cols } else { weights.rows };
+        let rows = weights.experts.unwrap_or(1);
+        self.tensors.push(TensorSpec { is_bias: true, rows, cols: length, experts: None, ..weights });
+    }
+
+    /// A matrix that has a bias in the families whose outputs do.
+    fn projection(
+        &mut self,
+        role: Role,
+        name: &'static str,
+        [rows, cols]: [usize; 2],
+        experts: Option<usize>,
+    ) {
+        let spec = TensorSpec {
+            layer: self.layer,
+            experts,
+            ..TensorSpec::matrix(role, name, [rows, cols], DType::F32)
+        };
+        self.tensors.push(spec);
+        if self.config.family.has_output_biases {
+            self.bias(spec);
+        }
+    }
+
+    fn norm_before(&mut self, role: Role, name: &'static str) {
+        if matches!(self.config.family.norms, Norms::Before | Norms::BeforeAndAfter) {
+            self.vector(role, name, self.config.dim);
+        }
+    }
+
+    fn norm_after(&mut self, role: Role, name: &'static str, name_in_encoders: &'static str) {
+        match self.config.family.norms {
+            Norms::Before => {}
+            Norms::BeforeAndAfter => _ = self.vector(role, name, self.config.dim),
+        }
+    }
+
+    fn embeddings(&mut self) {
+        let config @ &Config { dim, vocab, .. } = self.config;
+        self.matrix(Embedding, "token_embd.weight", vocab, dim);
+    }
+
+    fn attention(&mut self, attention: Attention) {
+        let Config { family, dim, fused, .. } = *self.config;
+        let (queries, keys) = (attention.query_dim(), attention.kv_dim());
+        let query_rows = queries;
+        let separate = [
+            (Query, "attn_q.weight", query_rows),
+            (Key, "attn_k.weight", keys),
+            (Value, "attn_v.weight", keys),
+        ];
+        let count = 3;
+        if fused.qkv && count == separate.len() {
+            self.matrix(Qkv, "attn_qkv.weight", query_rows + 2 * keys, dim);
+        } else {
+            separate[..count].iter().for_each(|&(role, name, rows)| _ = self.matrix(role, name, rows, dim));
+        }
+        if attention.has_biases {
+            let biases = [(Query, "attn_q.weight", queries), separate[1], separate[2]];
+            for &(role, name, rows) in &biases[..count] {
+                self.bias(TensorSpec {
+                    layer: self.layer,
+                    ..TensorSpec::matrix(role, name, [rows, dim], DType::F32)
+                });
+            }
+        }
+        if family.has_head_norms {
+            self.vector(QueryNorm, "attn_q_norm.weight", attention.head_dim);
+        }
+        if family.has_head_norms && attention.stores_kv() {
+            self.vector(KeyNorm, "attn_k_norm.weight", attention.head_dim);
+        }
+        self.projection(AttentionOutput, "attn_output.weight", [dim, queries], None);
+    }
+
+    fn feed_forward(&mut self, FeedForward { dense_dim, experts }: FeedForward) {
+        let Config { family, dim, fused, .. } = *self.config;
+        experts.inspect(|experts| self.experts(*experts));
+        let Some(width) = dense_dim else { return };
+        let is_named_shared = experts.is_some();
+        let [gate, up, down] = match is_named_shared {
+            true => ["ffn_gate_shexp.weight", "ffn_up_shexp.weight", "ffn_down_shexp.weight"],
+            false => ["ffn_gate.weight", "ffn_up.weight", "ffn_down.weight"],
+        };
+        if fused.gate_up && experts.is_none() {
+            self.matrix(GateUp, up, 2 * width, dim);
+        } else {
+            self.projection(Gate, gate, [width, dim], None);
+            self.projection(Up, up, [width, dim], None);
+        }
+        self.projection(Down, down, [dim, width], None);
+    }
+
+    fn experts(&mut self, Experts { count, dim: width, .. }: Experts) {
+        let Config { family, dim, fused, .. } = *self.config;
+        self.projection(Router, "ffn_gate_inp.weight", [count, dim], None);
+        if fused.gate_up && !family.has_output_biases {
+            self.projection(ExpertGateUp, "ffn_gate_up_exps.weight", [2 * width, dim], Some(count));
+        } else {
+            self.projection(ExpertGate, "ffn_gate_exps.weight", [width, dim], Some(count));
+            self.projection(ExpertUp, "ffn_up_exps.weight", [width, dim], Some(count));
+        }
+        self.projection(ExpertDown, "ffn_down_exps.weight", [dim, width], Some(count));
+    }
+
+    fn head(&mut self) {
+        let config @ &Config { dim, vocab, .. } = self.config;
+        if !config.tied {
+            self.matrix(Output, "output.weight", vocab, dim);
+        }
+    }
+}

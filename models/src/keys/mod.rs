@@ -1,0 +1,5 @@
+//! A model's hyperparameters as the keys of a GGUF file.
+
+mod read;
+mod unknown;
+mod write;

@@ -1,0 +1,47 @@
+//! A small model of each family, with what sets that family apart.
+
+use crate::{Config, Experts, Family, FeedForward, Fused, LlamaShape, Rope, RopeScaling, Scales, Yarn};
+
+/// It is no multiple of a block of the KV cache, and far shorter than a usual prompt.
+const WINDOW: usize = 90;
+const EXPERTS: Experts = Experts { count: 7, used: 3, dim: 64 };
+const ONLY_EXPERTS: FeedForward = FeedForward { dense_dim: None, experts: Some(EXPERTS) };
+const GRANITE: Scales =
+    Scales { embedding: 3.0, residual: 0.4, attention: Some(0.1), logits: 2.0, logit_cap: None };
+
+/// Each has a name, and about the sizes of `shape`, whose heads must be of 32.
+pub fn tiny_families(shape: LlamaShape) -> Vec<(&'static str, Config)> {
+    let deep = |architecture, layers| Config {
+        family: Family::named(architecture).expect("a known family"),
+        ..LlamaShape { layers, ..shape }.config()
+    };
+    let plain = |architecture| deep(architecture, shape.layers);
+    let windowed = |config: Config, tokens| config.with_attention(|_, layer| layer.window = Some(tokens));
+    let alternating = |config: Config| {
+        config.with_attention(|index, layer| layer.window = (index % 2 == 0).then_some(WINDOW))
+    };
+    let yarn = |is_rounded, temperature| {
+        let yarn = Some(Yarn { turns: [32.0, 1.0], is_rounded });
+        let scaling = Some(RopeScaling { first_context: 128, gain: 1.2, yarn, temperature });
+        Rope { factor: 4.0, scaling, ..shape.config().rope }
+    };
+    let gemma = |architecture, layers| Config {
+        window_rope: Some(Rope::plain(500.0, shape.head_dim)),
+        tied: true,
+        ..alternating(deep(architecture, layers))
+    };
+    let fused = Fused { qkv: true, gate_up: true, ..Fused::default() };
+    vec![
+        ("mistral", windowed(plain("llama"), WINDOW)),
+        ("mixtral", plain("llama").with_feed_forward(ONLY_EXPERTS)),
+        ("mistral3", Config { rope: yarn(true, 0.1), ..plain("mistral3") }),
+        ("qwen2", plain("qwen2").with_attention(|_, layer| layer.has_biases = true)),
+        ("qwen3", plain("qwen3")),
+        ("qwen3moe", plain("qwen3moe").with_feed_forward(ONLY_EXPERTS)),
+        ("gemma3", gemma("gemma3", 3)),
+        ("phi3", Config { fused, rope: Rope::plain(10_000.0, 24), ..windowed(plain("phi3"), 20) }),
+        ("smollm3", deep("smollm3", 4).with_attention(|index, layer| layer.has_rope = index != 3)),
+        ("granite", Config { scales: GRANITE, ..plain("granite") }),
+        ("granitemoe", Config { scales: GRANITE, ..plain("granitemoe").with_feed_forward(ONLY_EXPERTS) }),
+    ]
+}

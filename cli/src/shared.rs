@@ -67,6 +67,9 @@ pub struct TuningArgs {
     /// The most tokens to guess ahead in a step; 0 turns speculation off [default: 11 to answer, 0 to measure]
     #[arg(long, value_name = "N")]
     pub draft_max: Option<usize>,
+    /// For a model with recurrent layers, the states that the prefix cache keeps [default: 7 for each of --parallel]
+    #[arg(long, value_name = "N")]
+    pub state_checkpoints: Option<usize>,
     /// avx512-vnni, avx-vnni, avx2, neon-dot, neon or portable [default: the fastest that the CPU has]
     #[arg(long, value_name = "NAME", env = "PLATEAU_KERNELS")]
     pub kernels: Option<Isa>,
@@ -80,6 +83,7 @@ impl TuningArgs {
             isa: self.kernels.unwrap_or(defaults.isa),
             kv_type: self.kv_type,
             batch_tokens: self.batch_size,
+            state_checkpoints: self.state_checkpoints,
             draft_max: self.draft_max.unwrap_or(defaults.draft_max),
             ..defaults
         }

@@ -35,8 +35,53 @@ pub(crate) struct KvLayer {
     pub is_causal: bool,
 }
 
+/// A sequence's rows, and the slot that has its recurrent state.
+#[derive(Debug, Clone)]
+pub(crate) struct StateRun {
+    pub slot: usize,
+    pub rows: Range<usize>,
+    /// Whether they begin the sequence, so that the state starts from zero.
+    pub is_start: bool,
+    /// How many of the last are draft tokens, which must not change the state, and the first's number among the batch's.
+    pub drafts: usize,
+    pub first_draft: usize,
+}
+
+impl StateRun {
+    pub fn certain_rows(&self) -> Range<usize> {
+        self.rows.start..self.rows.end - self.drafts
+    }
+
+    pub fn draft_rows(&self) -> Range<usize> {
+        self.rows.end - self.drafts..self.rows.end
+    }
+}
+
+#[derive(Debug, Clone)]
+pub(crate) enum StateUpdate {
+    Copy {
+        from: usize,
+        to: usize,
+    },
+    /// These draft tokens of the last batch were right, and now go through the slot's state.
+    Accept {
+        slot: usize,
+        drafts: Range<usize>,
+    },
+}
+
+impl StateUpdate {
+    /// Between two batches, each draft token may be accepted by itself, and each sequence may save a state and restore one.
+    pub fn most_pending(capacity: &Capacity) -> usize {
+        capacity.checkpoints.map_or(0, |_| capacity.drafts + 2 * capacity.sequences)
+    }
+}
+
 pub(crate) struct Batch {
     pub rows: Vec<Row>,
+    /// For a model with recurrent layers: a run for each sequence, and what is to be done to the states first, in order.
+    pub state_runs: Vec<StateRun>,
+    pub state_updates: Vec<StateUpdate>,
     tables: Vec<BlockId>,
 }
 
@@ -47,11 +92,20 @@ impl Batch {
             capacity.map_or((0, 0), |&Capacity { rows, sequences, longest, window, .. }| {
                 (rows, (1 + usize::from(window.is_some())) * sequences * longest.div_ceil(BLOCK_TOKENS))
             });
-        Self { rows: Vec::with_capacity(rows), tables: Vec::with_capacity(blocks) }
+        Self {
+            rows: Vec::with_capacity(rows),
+            state_runs: Vec::with_capacity(
+                capacity.map_or(0, |capacity| capacity.checkpoints.map_or(0, |_| capacity.sequences)),
+            ),
+            state_updates: Vec::with_capacity(capacity.map_or(0, StateUpdate::most_pending)),
+            tables: Vec::with_capacity(blocks),
+        }
     }
 
     pub fn clear(&mut self) {
         self.rows.clear();
+        self.state_runs.clear();
+        self.state_updates.clear();
         self.tables.clear();
     }
 

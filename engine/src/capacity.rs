@@ -20,6 +20,10 @@ pub(crate) struct Capacity {
     /// The size of the model's window, if it has one, and the blocks of the layers that have it.
     pub window: Option<usize>,
     pub window_blocks: usize,
+    /// How many recurrent states the prefix cache can keep, if the model has any.
+    pub checkpoints: Option<usize>,
+    /// Draft tokens in a batch.
+    pub drafts: usize,
     /// Rows of a batch, and how many of them can have logits.
     pub rows: usize,
     pub outputs: usize,
@@ -29,4 +33,11 @@ pub(crate) struct Capacity {
     pub threads: usize,
     /// The most threads that work is cut for.
     pub width: usize,
+}
+
+impl Capacity {
+    /// The running sequences have the first slots, and the checkpoints the rest.
+    pub fn state_slots(&self) -> usize {
+        self.checkpoints.map_or(0, |checkpoints| self.sequences + checkpoints)
+    }
 }

@@ -35,6 +35,9 @@ pub struct Options {
     /// The most tokens that are guessed ahead in a step, or 0 for no speculation. Guesses only fill a step up to one row
     /// more than this. They change no answer, but a request can get several tokens in a step.
     pub draft_max: usize,
+    /// For a model with recurrent layers, how many states the prefix cache keeps. A prompt can resume only from one of them.
+    /// The default is seven for each sequence, which is what a turn of a conversation uses, and never more than the pool has blocks.
+    pub state_checkpoints: Option<usize>,
     /// Holds decoding back while any running request has prompt left, as batch benchmarks do.
     pub prefill_first: bool,
     /// Times each operation; see [`Step::spans`](crate::Step::spans).
@@ -52,6 +55,7 @@ impl Default for Options {
             isa: Isa::preferred(),
             kv_type: KvType::default(),
             draft_max: MIN_OUTPUTS - 1,
+            state_checkpoints: None,
             prefill_first: false,
             profile: false,
         }
@@ -91,6 +95,12 @@ impl Options {
         Ok(Bytes(KvGroup::all(config).map(bytes).sum()))
     }
 
+    /// The recurrent states of the running sequences and of the prefix cache.
+    pub fn state_bytes(&self, config: &Config) -> Result<Bytes> {
+        let floats: usize = config.recurrent_layers().map(|mixer| mixer.state_len()).sum();
+        Ok(Bytes((self.capacity(config)?.state_slots() * floats * size_of::<f32>()) as u64))
+    }
+
     /// Checks the options, and gives the sizes that follow from them for this model.
     pub(crate) fn capacity(&self, config: &Config) -> Result<Capacity> {
         for (what, value, limit) in [
@@ -112,6 +122,7 @@ impl Options {
         }
         let (rows, window) = (self.batch_tokens.max(self.sequences), config.window());
         let longest = config.context.min(blocks * BLOCK_TOKENS);
+        let checkpoints = self.state_checkpoints.unwrap_or(7 * self.sequences).min(blocks);
         // Each sequence has its window and its rows of the batch, with part of a block at either end.
         let in_windows =
             |window: usize| self.sequences * (window.div_ceil(BLOCK_TOKENS) + 2) + rows / BLOCK_TOKENS;
@@ -120,6 +131,8 @@ impl Options {
             blocks,
             window,
             window_blocks: window.map_or(0, in_windows).min(blocks),
+            checkpoints: config.recurrent_layers().next().map(|_| checkpoints),
+            drafts: self.draft_max,
             rows,
             outputs: self.sequences.max(MIN_OUTPUTS).max(self.draft_max + 1),
             longest,

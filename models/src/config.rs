@@ -1,6 +1,7 @@
 //! A model's hyperparameters: a list of layers, and what they have in common.
 
 use crate::family::{Family, LLAMA};
+use crate::layer::Recurrent;
 use crate::layer::{Attention, Experts, FeedForward, Layer, Mixer};
 
 #[derive(Debug, Clone, PartialEq)]
@@ -59,6 +60,7 @@ pub struct Fused {
     pub qkv: bool,
     /// Those of the experts, in a layer that has any.
     pub gate_up: bool,
+    pub delta_rule: bool,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq)]
@@ -129,6 +131,11 @@ impl LlamaShape {
 impl Config {
     pub fn attention_layers(&self) -> impl Iterator<Item = Attention> + Clone {
         self.layers.iter().filter_map(Layer::attention)
+    }
+
+    /// A model's recurrent layers are all alike.
+    pub fn recurrent_layers(&self) -> impl Iterator<Item = Recurrent> {
+        self.layers.iter().filter_map(Layer::recurrent)
     }
 
     /// The size of the window, which is the same in all layers that have one.

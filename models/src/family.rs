@@ -1,5 +1,7 @@
 //! The architectures that the engine runs, each by how it differs from Llama.
 
+use crate::layer::RecurrentKind;
+
 /// Which two elements of a head a file's rotary embedding turns together.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum RopeLayout {
@@ -23,6 +25,7 @@ pub enum Activation {
     Silu,
     /// In its form with tanh.
     Gelu,
+    Sigmoid,
 }
 
 /// Where a layer normalises. A block is its mixer, or its feed-forward network.
@@ -58,6 +61,10 @@ pub struct Family {
     /// The names in a file of the norm before the feed-forward network, and of the last norm.
     pub(crate) ffn_norm_name: &'static str,
     pub(crate) output_norm_name: &'static str,
+    /// The mixer of the layers that have no attention.
+    pub(crate) recurrent: Option<RecurrentKind>,
+    /// Whether sigmoid gates scale the output of attention, and that of a shared expert.
+    pub(crate) has_output_gates: bool,
     /// Whether attention's output and the feed-forward network, its router too, have biases.
     pub(crate) has_output_biases: bool,
 }
@@ -76,6 +83,8 @@ pub(crate) const LLAMA: Family = Family {
     no_rope_every: None,
     ffn_norm_name: "ffn_norm.weight",
     output_norm_name: "output_norm.weight",
+    recurrent: None,
+    has_output_gates: false,
     has_output_biases: false,
 };
 
@@ -83,6 +92,15 @@ const QWEN2: Family =
     Family { architecture: "qwen2", model_types: &["qwen2"], rope_layout: RopeLayout::Halves, ..LLAMA };
 const QWEN3: Family =
     Family { architecture: "qwen3", model_types: &["qwen3"], has_head_norms: true, ..QWEN2 };
+const QWEN35: Family = Family {
+    architecture: "qwen35",
+    model_types: &["qwen3_5_text", "qwen3_5"],
+    has_zero_centred_norms: true,
+    ffn_norm_name: "post_attention_norm.weight",
+    recurrent: Some(RecurrentKind::DeltaRule),
+    has_output_gates: true,
+    ..QWEN3
+};
 const GEMMA3: Family = Family {
     architecture: "gemma3",
     model_types: &["gemma3_text", "gemma3"],
@@ -101,10 +119,25 @@ static FAMILIES: &[Family] = &[
     Family { architecture: "smollm3", model_types: &["smollm3"], no_rope_every: Some(4), ..LLAMA },
     Family { architecture: "granite", model_types: &["granite"], ..LLAMA },
     Family { architecture: "granitemoe", model_types: &["granitemoe"], ..LLAMA },
+    Family {
+        architecture: "granitehybrid",
+        model_types: &["granitemoehybrid"],
+        recurrent: Some(RecurrentKind::Mamba2),
+        ..LLAMA
+    },
     Family { architecture: "phi3", model_types: &["phi3"], ..QWEN2 },
     QWEN2,
     QWEN3,
     Family { architecture: "qwen3moe", model_types: &["qwen3_moe"], ..QWEN3 },
+    QWEN35,
+    Family { architecture: "qwen35moe", model_types: &["qwen3_5_moe_text", "qwen3_5_moe"], ..QWEN35 },
+    Family {
+        architecture: "lfm2",
+        model_types: &["lfm2"],
+        output_norm_name: "token_embd_norm.weight",
+        recurrent: Some(RecurrentKind::Convolution),
+        ..QWEN3
+    },
     GEMMA3,
 ];
 

@@ -4,6 +4,7 @@ use crate::config::Config;
 use crate::family::Norms;
 use crate::gguf::DType;
 use crate::layer::{Attention, Experts, FeedForward, Mixer};
+use crate::layer::{Recurrent, RecurrentKind};
 use crate::tensor::Role::{self, *};
 use crate::tensor::TensorSpec;
 
@@ -16,6 +17,7 @@ pub(crate) fn tensors(config: &Config) -> Vec<TensorSpec> {
         list.norm_before(AttentionNorm, "attn_norm.weight");
         match layer.mixer {
             Mixer::Attention(attention) => list.attention(attention),
+            Mixer::Recurrent(recurrent) => list.recurrent(recurrent),
         }
         list.norm_after(PostAttentionNorm, "post_attention_norm.weight", "attn_output_norm.weight");
         list.norm_before(FfnNorm, config.family.ffn_norm_name);
@@ -92,7 +94,7 @@ impl Inventory<'_> {
     fn attention(&mut self, attention: Attention) {
         let Config { family, dim, fused, .. } = *self.config;
         let (queries, keys) = (attention.query_dim(), attention.kv_dim());
-        let query_rows = queries;
+        let query_rows = if family.has_output_gates { 2 * queries } else { queries };
         let separate = [
             (Query, "attn_q.weight", query_rows),
             (Key, "attn_k.weight", keys),
@@ -122,6 +124,49 @@ impl Inventory<'_> {
         self.projection(AttentionOutput, "attn_output.weight", [dim, queries], None);
     }
 
+    fn recurrent(&mut self, mixer: Recurrent) {
+        let (dim, channels, Recurrent { inner_dim, heads, conv_kernel, .. }) =
+            (self.config.dim, mixer.conv_dim(), mixer);
+        match mixer.kind {
+            RecurrentKind::DeltaRule => {
+                if self.config.fused.delta_rule {
+                    self.matrix(RecurrentInputs, "attn_qkv_gate.weight", channels + inner_dim, dim);
+                    self.matrix(HeadGates, "ssm_beta_alpha.weight", 2 * heads, dim);
+                } else {
+                    self.matrix(ConvInput, "attn_qkv.weight", channels, dim);
+                    self.matrix(OutputGate, "attn_gate.weight", inner_dim, dim);
+                    self.matrix(WriteStrength, "ssm_beta.weight", heads, dim);
+                    self.matrix(TimeStep, "ssm_alpha.weight", heads, dim);
+                }
+                self.time_step_bias(heads);
+                self.matrix(Convolution, "ssm_conv1d.weight", channels, conv_kernel);
+                self.vector(DecayRate, "ssm_a", heads);
+                self.vector(RecurrentNorm, "ssm_norm.weight", mixer.value_dim());
+                self.matrix(AttentionOutput, "ssm_out.weight", dim, inner_dim);
+            }
+            RecurrentKind::Mamba2 => {
+                self.matrix(RecurrentInputs, "ssm_in.weight", inner_dim + channels + heads, dim);
+                self.time_step_bias(heads);
+                let convolution = self.matrix(Convolution, "ssm_conv1d.weight", channels, conv_kernel);
+                self.bias(convolution);
+                self.matrix(DecayRate, "ssm_a", heads, 1);
+                self.matrix(Skip, "ssm_d", heads, 1);
+                self.matrix(RecurrentNorm, "ssm_norm.weight", mixer.key_heads, inner_dim / mixer.key_heads);
+                self.matrix(AttentionOutput, "ssm_out.weight", dim, inner_dim);
+            }
+            RecurrentKind::Convolution => {
+                self.matrix(RecurrentInputs, "shortconv.in_proj.weight", 3 * inner_dim, dim);
+                self.matrix(Convolution, "shortconv.conv.weight", channels, conv_kernel);
+                self.matrix(AttentionOutput, "shortconv.out_proj.weight", dim, inner_dim);
+            }
+        }
+    }
+
+    fn time_step_bias(&mut self, heads: usize) {
+        let weights = TensorSpec::matrix(TimeStep, "ssm_dt.weight", [heads, self.config.dim], DType::F32);
+        self.bias(TensorSpec { layer: self.layer, ..weights });
+    }
+
     fn feed_forward(&mut self, FeedForward { dense_dim, experts }: FeedForward) {
         let Config { family, dim, fused, .. } = *self.config;
         experts.inspect(|experts| self.experts(*experts));
@@ -138,6 +183,9 @@ impl Inventory<'_> {
             self.projection(Up, up, [width, dim], None);
         }
         self.projection(Down, down, [dim, width], None);
+        if experts.is_some() && family.has_output_gates {
+            self.matrix(SharedExpertGate, "ffn_gate_inp_shexp.weight", 1, dim);
+        }
     }
 
     fn experts(&mut self, Experts { count, dim: width, .. }: Experts) {

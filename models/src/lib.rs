@@ -42,6 +42,7 @@ pub use family::{Activation, Family, Norms, RopeLayout};
 pub use files::{OutputFile, cache_folder, read_text, sha256};
 pub use gguf::DType;
 pub use layer::{Attention, Experts, FeedForward, Layer, Mixer};
+pub use layer::{Recurrent, RecurrentKind};
 pub use model::{Model, SamplingAdvice, TensorRows};
 pub use outline::Outline;
 pub use rope::Rotation;

@@ -4,8 +4,11 @@
 use crate::config::{Config, Rope};
 use crate::error::{Result, invalid, unsupported};
 use crate::layer::{Attention, FeedForward, Mixer};
+use crate::layer::{Recurrent, RecurrentKind};
 
 pub const MAX_HEAD_DIM: usize = 512;
+pub const MAX_CONV_KERNEL: usize = 8;
+pub const MAX_STATE_KEY_DIM: usize = 256;
 
 fn within(what: &str, value: usize, limit: usize) -> Result<()> {
     match (1..=limit).contains(&value) {
@@ -35,6 +38,7 @@ impl Config {
             check_feed_forward(layer.feed_forward)?;
             match layer.mixer {
                 Mixer::Attention(attention) => check_attention(attention, self.rope_of(&attention))?,
+                Mixer::Recurrent(recurrent) => check_recurrent(recurrent)?,
             }
         }
         self.ropes().try_for_each(check_rope)?;
@@ -89,6 +93,27 @@ fn check_attention(Attention { heads, kv_heads, head_dim, .. }: Attention, rope:
     }
     if !head_dim.is_multiple_of(2) || !rope.dims.is_multiple_of(2) {
         return Err(invalid!("the head size and the number of rotary dimensions must be even"));
+    }
+    Ok(())
+}
+
+fn check_recurrent(layer: Recurrent) -> Result<()> {
+    within("convolution's length", layer.conv_kernel, MAX_CONV_KERNEL)?;
+    within("recurrent layers' width", layer.inner_dim, 1 << 17)?;
+    if layer.kind != RecurrentKind::Convolution {
+        within("number of recurrent heads", layer.heads, 1 << 10)?;
+        within("number of recurrent key heads", layer.key_heads, layer.heads)?;
+        within("recurrent state size", layer.key_dim, MAX_STATE_KEY_DIM)?;
+        if !layer.heads.is_multiple_of(layer.key_heads) {
+            return Err(invalid!(
+                "{} recurrent heads cannot share {} keys evenly",
+                layer.heads,
+                layer.key_heads
+            ));
+        }
+    }
+    if !layer.inner_dim.is_multiple_of(16 * layer.heads.max(1)) || !layer.key_dim.is_multiple_of(16) {
+        return Err(unsupported!("the sizes of recurrent heads must be multiples of 16"));
     }
     Ok(())
 }

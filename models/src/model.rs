@@ -1,6 +1,7 @@
 use std::path::Path;
 use std::sync::Arc;
 
+use crate::Role;
 use crate::error::{Error, Result, invalid};
 use crate::gguf::{self, Gguf, Metadata, Tensors};
 use crate::rope::Divisors;
@@ -137,6 +138,13 @@ impl<'a> TensorRows<'a> {
     /// The [vectors](crate::TensorSpec::vectors) of a norm, a bias or the like, end to end.
     pub fn vector(&self) -> Vec<f32> {
         let values = gguf::dequantize(self.part.whole.dtype, self.data);
+        // A file has the taps of each channel together.
+        if self.part.spec.role == Role::Convolution {
+            let (taps, channels) = self.part.spec.vectors();
+            return (0..values.len())
+                .map(|index| values[index % channels * taps + index / channels])
+                .collect();
+        }
         (0..values.len()).map(|output| values[self.place(output)]).collect()
     }
 }

@@ -2,6 +2,7 @@
 
 use crate::family::RopeLayout;
 use crate::gguf::{self, TensorEntry};
+use crate::layer::RecurrentKind;
 use crate::{Bytes, Config, DType};
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
@@ -14,8 +15,26 @@ pub enum Role {
     Query,
     Key,
     Value,
+    /// What the output of attention, or of a recurrent mixer, is multiplied by.
+    OutputGate,
     QueryNorm,
     KeyNorm,
+    /// Several of a recurrent mixer's projections in one.
+    RecurrentInputs,
+    ConvInput,
+    /// What the convolution's input is multiplied by.
+    InputGate,
+    /// The next two in one.
+    HeadGates,
+    /// For each head, how strongly a token is written to the state, and how much time passes with it.
+    WriteStrength,
+    TimeStep,
+    Convolution,
+    /// The logarithm of what is left of each head's state after a unit of time.
+    DecayRate,
+    /// How much of each head's input goes straight to its output.
+    Skip,
+    RecurrentNorm,
     /// The projection that ends the mixer, of any kind.
     AttentionOutput,
     PostAttentionNorm,
@@ -25,6 +44,7 @@ pub enum Role {
     Gate,
     Up,
     Down,
+    SharedExpertGate,
     Router,
     /// The next two in one.
     ExpertGateUp,
@@ -44,7 +64,14 @@ impl Role {
     pub fn is_norm(self) -> bool {
         matches!(
             self,
-            AttentionNorm | QueryNorm | KeyNorm | PostAttentionNorm | FfnNorm | PostFfnNorm | OutputNorm
+            AttentionNorm
+                | QueryNorm
+                | KeyNorm
+                | PostAttentionNorm
+                | FfnNorm
+                | PostFfnNorm
+                | OutputNorm
+                | RecurrentNorm
         )
     }
 
@@ -55,7 +82,7 @@ impl Role {
 
     /// Whether it is a small matrix that files do not quantise.
     fn stays_f32(self) -> bool {
-        matches!(self, Router)
+        matches!(self, Router | SharedExpertGate)
     }
 
     /// The part of the model that it belongs to, as reports group weights.
@@ -113,12 +140,13 @@ impl TensorSpec {
 
     /// Whether it is applied element by element, and so is held as plain floats.
     pub fn is_vector(&self) -> bool {
-        self.is_bias || self.role.is_norm()
+        self.is_bias || self.role.is_norm() || matches!(self.role, Convolution | DecayRate | Skip)
     }
 
     /// How many vectors it is held as, and their length. There is one for each expert, or for each tap of a convolution.
     pub fn vectors(&self) -> (usize, usize) {
         match self.role {
+            Convolution if !self.is_bias => (self.cols, self.rows),
             ExpertGate | ExpertUp | ExpertDown => (self.rows, self.cols),
             _ => (1, self.rows * self.cols),
         }
@@ -168,6 +196,18 @@ impl TensorSpec {
             let part =
                 Part { spec: Self { role, rows, ..self }, whole: self, first_row, alternates_every: None };
             first_row += rows;
+            // Each head's gate follows its query.
+            if role == Query && config.family.has_output_gates {
+                let attention = self.layer.and_then(|layer| config.layers[layer].attention());
+                let head_dim = attention.expect("only attention has queries").head_dim;
+                parts.extend([(Query, 0), (OutputGate, head_dim)].map(|(role, offset)| Part {
+                    spec: Self { role, rows: rows / 2, ..self },
+                    first_row: part.first_row + offset,
+                    alternates_every: Some(head_dim),
+                    ..part
+                }));
+                continue;
+            }
             parts.push(part);
         }
         parts
@@ -182,6 +222,16 @@ impl TensorSpec {
             Qkv => {
                 let keys = layer.and_then(|layer| layer.attention()).expect("it is of attention").kv_dim();
                 vec![(Query, self.rows - 2 * keys), (Key, keys), (Value, keys)]
+            }
+            HeadGates => vec![(WriteStrength, half), (TimeStep, half)],
+            RecurrentInputs => {
+                let mixer = layer.and_then(|layer| layer.recurrent()).expect("it is of a recurrent layer");
+                let (input, gate) = ((ConvInput, mixer.conv_dim()), (OutputGate, mixer.inner_dim));
+                match mixer.kind {
+                    RecurrentKind::DeltaRule => vec![input, gate],
+                    RecurrentKind::Mamba2 => vec![gate, input, (TimeStep, mixer.heads)],
+                    RecurrentKind::Convolution => vec![(InputGate, mixer.inner_dim), gate, input],
+                }
             }
             role => vec![(role, self.rows)],
         }

@@ -1,11 +1,13 @@
 //! A small model of each family, with what sets that family apart.
 
 use crate::{Config, Experts, Family, FeedForward, Fused, LlamaShape, Rope, RopeScaling, Scales, Yarn};
+use crate::{Mixer, Recurrent, RecurrentKind};
 
 /// It is no multiple of a block of the KV cache, and far shorter than a usual prompt.
 const WINDOW: usize = 90;
 const EXPERTS: Experts = Experts { count: 7, used: 3, dim: 64 };
 const ONLY_EXPERTS: FeedForward = FeedForward { dense_dim: None, experts: Some(EXPERTS) };
+const WITH_SHARED_EXPERT: FeedForward = FeedForward { dense_dim: Some(96), experts: Some(EXPERTS) };
 const GRANITE: Scales =
     Scales { embedding: 3.0, residual: 0.4, attention: Some(0.1), logits: 2.0, logit_cap: None };
 
@@ -43,5 +45,44 @@ pub fn tiny_families(shape: LlamaShape) -> Vec<(&'static str, Config)> {
         ("smollm3", deep("smollm3", 4).with_attention(|index, layer| layer.has_rope = index != 3)),
         ("granite", Config { scales: GRANITE, ..plain("granite") }),
         ("granitemoe", Config { scales: GRANITE, ..plain("granitemoe").with_feed_forward(ONLY_EXPERTS) }),
+        ("qwen35", qwen35(deep("qwen35", 3), true)),
+        ("qwen35moe", qwen35(plain("qwen35moe").with_feed_forward(WITH_SHARED_EXPERT), false)),
+        ("lfm2", hybrid(deep("lfm2", 3), Recurrent::convolution(3, shape.dim))),
+        ("granitehybrid", granite_hybrid(deep("granitehybrid", 3))),
     ]
+}
+
+/// Only its second layer keeps its attention.
+fn hybrid(mut config: Config, mixer: Recurrent) -> Config {
+    for (_, layer) in config.layers.iter_mut().enumerate().filter(|(index, _)| *index != 1) {
+        layer.mixer = Mixer::Recurrent(mixer);
+    }
+    config
+}
+
+fn qwen35(config: Config, is_fused: bool) -> Config {
+    let mixer = Recurrent {
+        kind: RecurrentKind::DeltaRule,
+        conv_kernel: 4,
+        inner_dim: 128,
+        heads: 4,
+        key_heads: 2,
+        key_dim: 32,
+    };
+    let fused = Fused { delta_rule: is_fused, ..Fused::default() };
+    Config { fused, rope: Rope::plain(10_000.0, 8), ..hybrid(config, mixer) }
+}
+
+fn granite_hybrid(config: Config) -> Config {
+    let inner_dim = 2 * config.dim;
+    let mixer = Recurrent {
+        kind: RecurrentKind::Mamba2,
+        conv_kernel: 4,
+        inner_dim,
+        heads: 4,
+        key_heads: 1,
+        key_dim: 16,
+    };
+    let config = hybrid(config, mixer).with_feed_forward(WITH_SHARED_EXPERT);
+    Config { scales: GRANITE, ..config.with_attention(|_, layer| layer.has_rope = false) }
 }

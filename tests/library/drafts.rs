@@ -88,6 +88,10 @@ fn answers_are_the_same_with_any_drafts_over_cancels_stop_strings_and_a_full_poo
 
         let other = &models[rng.usize(..models.len())];
         for (kind, draft) in [None, Some(model), Some(other)].into_iter().enumerate() {
+            // A model with recurrent layers cannot be the draft.
+            let draft = draft.map(|draft| {
+                if draft.config().recurrent_layers().next().is_some() { &models[0] } else { draft }
+            });
             let options = Options {
                 draft_max: rng.usize(1..30),
                 sequences: rng.usize(1..6),

@@ -4,6 +4,7 @@ mod answers;
 mod drafts;
 mod engine;
 mod hunts;
+mod hybrids;
 mod imports;
 mod models;
 mod requests;

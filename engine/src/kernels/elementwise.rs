@@ -40,6 +40,13 @@ impl Kernels {
         });
     }
 
+    /// Multiplies each value by the one that is `offset` columns further on in the same row of `factors`.
+    pub fn multiply_rows(&mut self, rows: &mut Rows, count: usize, factors: &Rows, offset: usize) {
+        self.each_row(rows, count, |index, row| {
+            row.iter_mut().zip(&factors.row(index)[offset..]).for_each(|(value, factor)| *value *= factor);
+        });
+    }
+
     /// `out += scale * norm(source)`, for the first `count` rows.
     pub fn add_rows(&mut self, source: &Rows, count: usize, norm: Option<Norm>, scale: f32, out: &mut Rows) {
         self.each_row(out, count, |index, row| {

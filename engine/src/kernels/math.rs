@@ -54,11 +54,19 @@ pub(super) fn gelu<S: Simd>(s: S, x: S::F) -> S::F {
     s.div(x, s.add(s.splat(1.0), exp2(s, exponent)))
 }
 
+/// 1 / (1 + e⁻ˣ).
+#[inline(always)]
+fn sigmoid<S: Simd>(s: S, x: S::F) -> S::F {
+    let exponent = s.mul(s.max(x, s.splat(-80.0)), s.splat(-LOG2_E));
+    s.div(s.splat(1.0), s.add(s.splat(1.0), exp2(s, exponent)))
+}
+
 #[inline(always)]
 pub(super) fn activate<S: Simd>(s: S, activation: Activation, x: S::F) -> S::F {
     match activation {
         Activation::Silu => silu(s, x),
         Activation::Gelu => gelu(s, x),
+        Activation::Sigmoid => sigmoid(s, x),
     }
 }
 

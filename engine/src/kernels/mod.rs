@@ -9,6 +9,7 @@ mod elementwise;
 pub(crate) mod experts;
 mod math;
 pub(crate) mod matmul;
+pub(crate) mod recurrent;
 
 use crate::error::{Error, Result};
 use crate::memory::{Buffer, Memory};

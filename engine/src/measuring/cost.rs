@@ -141,6 +141,11 @@ impl CostModel {
                     let history = (shape.history as f64).min(sequences * window + rows);
                     (2.0 * attention.query_dim() as f64 * attended, history * self.kv_bytes(attention))
                 }
+                // A token goes over the state four times, in floats, which take twice as long as attention's integers.
+                Mixer::Recurrent(mixer) => {
+                    let floats = mixer.state_len() as f64;
+                    (8.0 * rows * floats, 2.0 * sequences * floats * FLOAT)
+                }
             };
             total += Cost { calls: 1.0, macs, bytes };
         }

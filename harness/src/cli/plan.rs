@@ -133,6 +133,10 @@ impl PlanArgs {
             true => ours.into(),
             false => format!("{ours} --batch-size {}", engine.batch_size),
         };
+        let ours = ours
+            + &engine
+                .state_checkpoints
+                .map_or(String::new(), |count| format!(" --state-checkpoints {count}"));
         let ours = if is_gpu { format!("{ours} --device {target}") } else { ours };
         let sizes = format!("--parallel {parallel} --ctx-size {pool}{threads}");
         let budget = match self.request_memory {

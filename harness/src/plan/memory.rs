@@ -29,6 +29,8 @@ pub(crate) struct MemoryPlan {
     pub kv_bytes_per_token: u64,
     /// Their scales, and any padding.
     pub kv_scales_bytes: u64,
+    /// Of recurrent layers: one state for each sequence, and the prefix cache's checkpoints.
+    pub state_bytes: u64,
     pub scratch_bytes: u64,
     pub runtime_bytes: u64,
     pub peak_bytes: u64,
@@ -100,6 +102,7 @@ impl Sizer<'_> {
             .as_ref()
             .map_or(0, |draft| options.kv_type.for_draft(&draft.config).token_bytes(&draft.config).0);
         let kv_bytes = options.kv_bytes(config)?.0 + of_draft * pool_tokens;
+        let state_bytes = options.state_bytes(config)?.0;
         let device = self.question.device;
         let runtime_bytes = if device.is_gpu() {
             GPU_ENGINE_BYTES + if device.measured { 0 } else { GPU_CONTEXT_BYTES }
@@ -126,7 +129,8 @@ impl Sizer<'_> {
             kv_type: options.kv_name(),
             kv_bytes,
             kv_bytes_per_token: kv_bytes / pool_tokens,
-            kv_scales_bytes: footprint.kv_cache.0 - kv_bytes,
+            kv_scales_bytes: footprint.kv_cache.0 - kv_bytes - state_bytes,
+            state_bytes,
             scratch_bytes: footprint.scratch.0,
             runtime_bytes,
             peak_bytes,
@@ -167,8 +171,9 @@ impl Sizer<'_> {
             .saturating_sub(plan.reserve_bytes);
         let is_gpu = self.question.device.is_gpu();
         (is_gpu || plan.left_bytes < 0).then(|| Spread {
-            devices: (room_each > 0)
-                .then(|| (plan.weights_bytes + kv_bytes).div_ceil(room_each).next_power_of_two()),
+            devices: (room_each > 0).then(|| {
+                (plan.weights_bytes + kv_bytes + plan.state_bytes).div_ceil(room_each).next_power_of_two()
+            }),
             host_prefix_tokens: self
                 .question
                 .host_bytes

@@ -9,6 +9,8 @@ use crate::printable::printable;
 use crate::report::text::Table;
 use crate::units::{count, number, size};
 
+const STATES: &str = "recurrent states";
+
 fn mebibytes(bytes: i128) -> String {
     let tenths = (bytes.abs() * 10 + (1 << 19)) >> 20;
     format!("{}{}.{}", if bytes < 0 { "-" } else { "" }, number((tenths / 10) as u64), tenths % 10)
@@ -96,6 +98,7 @@ impl Plan {
             ("weights".into(), m.weights_bytes.into()),
             (kv, m.kv_bytes.into()),
             ("KV scales".into(), m.kv_scales_bytes.into()),
+            (STATES.into(), m.state_bytes.into()),
             ("scratch".into(), m.scratch_bytes.into()),
             ("runtime".into(), m.runtime_bytes.into()),
             ("peak".into(), m.peak_bytes.into()),
@@ -107,7 +110,12 @@ impl Plan {
         let row = |(name, bytes): (String, i128)| {
             [name, mebibytes(bytes), format!("{:.2}", bytes as f64 / f64::from(1 << 30))]
         };
-        Table::new("", ["Memory", "MiB", "GiB"], rows.into_iter().map(row)).to_text()
+        Table::new(
+            "",
+            ["Memory", "MiB", "GiB"],
+            rows.into_iter().filter(|(name, bytes)| name != STATES || *bytes > 0).map(row),
+        )
+        .to_text()
     }
 
     fn devices(&self) -> String {

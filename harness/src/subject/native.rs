@@ -37,7 +37,7 @@ impl Native {
                 Stage::GraphReplay => "graph replay",
             });
         })?;
-        let cache_bytes = options.kv_bytes(model.config())?.0;
+        let cache_bytes = options.kv_bytes(model.config())?.0 + options.state_bytes(model.config())?.0;
         let token_bytes = cache_bytes / options.pool_tokens.next_multiple_of(BLOCK_TOKENS) as u64;
         Ok(Self {
             engine,

@@ -8,6 +8,7 @@ use crate::family::ends_period;
 use crate::{
     Activation, Attention, Config, Experts, Family, FeedForward, Fused, Layer, LlamaShape, Mixer, Scales,
 };
+use crate::{Recurrent, RecurrentKind};
 
 /// Keys that turn on something which the engine lacks.
 const REFUSED: [&str; 7] = [
@@ -51,6 +52,10 @@ impl CheckpointConfig {
             scales: self.scales(family, shape.dim),
             ..plain
         };
+        // Granite 4's checkpoints without recurrent layers are stored as the older Granite.
+        if family.recurrent == Some(RecurrentKind::Mamba2) && config.recurrent_layers().next().is_none() {
+            config.family = Family::named(if config.experts().is_some() { "granitemoe" } else { "granite" })?;
+        }
         config.checked()
     }
 
@@ -82,6 +87,14 @@ impl CheckpointConfig {
 
     fn mixer(&self, family: &Family, shape: &LlamaShape, index: usize) -> Result<Mixer> {
         let kind = self.rest["layer_types"][index].as_str();
+        let is_recurrent = match (kind, self.rest["full_attn_idxs"].as_array()) {
+            (Some(kind), _) => ["linear_attention", "mamba", "conv"].contains(&kind),
+            (None, Some(full)) => !full.contains(&index.into()),
+            (None, None) => !ends_period(index, self.count("full_attention_interval").or(Some(4))),
+        };
+        if let Some(kind) = family.recurrent.filter(|_| is_recurrent) {
+            return self.recurrent(kind, shape.dim).map(Mixer::Recurrent);
+        }
         let has_window = match kind {
             Some("sliding_attention") => true,
             Some("full_attention" | "attention") => false,
@@ -115,6 +128,43 @@ impl CheckpointConfig {
         Ok(Mixer::Attention(attention))
     }
 
+    fn recurrent(&self, kind: RecurrentKind, dim: usize) -> Result<Recurrent> {
+        let mixer = match kind {
+            RecurrentKind::Convolution => Recurrent::convolution(self.required("conv_L_cache")?, dim),
+            RecurrentKind::DeltaRule => {
+                let heads = self.required("linear_num_value_heads")?;
+                Recurrent {
+                    kind,
+                    conv_kernel: self.required("linear_conv_kernel_dim")?,
+                    inner_dim: heads.saturating_mul(self.required("linear_value_head_dim")?),
+                    heads,
+                    key_heads: self.required("linear_num_key_heads")?,
+                    key_dim: self.required("linear_key_head_dim")?,
+                }
+            }
+            RecurrentKind::Mamba2 => Recurrent {
+                kind,
+                conv_kernel: self.required("mamba_d_conv")?,
+                inner_dim: dim.saturating_mul(self.required("mamba_expand")?),
+                heads: self.required("mamba_n_heads")?,
+                key_heads: self.required("mamba_n_groups")?,
+                key_dim: self.required("mamba_d_state")?,
+            },
+        };
+        Ok(mixer)
+    }
+
+    /// LFM2's config gives the width of a network that has no gate, and how to get the real one from that.
+    fn lfm2_width(&self, listed: usize) -> usize {
+        let width = self.count("block_ff_dim").unwrap_or(listed).min(1 << 30);
+        if self.rest["block_auto_adjust_ff_dim"] == false {
+            return width;
+        }
+        let scaled = (2 * width / 3) as f32 * self.float("block_ffn_dim_multiplier").unwrap_or(1.0);
+        let multiple = self.count("block_multiple_of").unwrap_or(256);
+        (scaled as usize).checked_next_multiple_of(multiple).unwrap_or(0)
+    }
+
     fn feed_forward(&self, family: &Family, shape: &LlamaShape, index: usize) -> Result<FeedForward> {
         let experts =
             self.expert_count().filter(|_| self.rest["enable_moe_block"] != false).map(|count| Experts {
@@ -126,6 +176,9 @@ impl CheckpointConfig {
                     .unwrap_or(shape.ffn_dim),
             });
         let dense_dim = match family.architecture {
+            "qwen35moe" => Some(self.required("shared_expert_intermediate_size")?),
+            "granitehybrid" => Some(self.required("shared_intermediate_size")?),
+            "lfm2" => Some(self.lfm2_width(shape.ffn_dim)),
             _ => experts.is_none().then_some(shape.ffn_dim),
         };
         Ok(FeedForward { dense_dim, experts })

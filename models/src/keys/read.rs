@@ -6,6 +6,7 @@ use crate::error::{Result, invalid, unsupported};
 use crate::family::{Family, ends_period};
 use crate::gguf::{Gguf, Metadata, Tensors};
 use crate::layer::{Attention, Experts, FeedForward, Layer, Mixer};
+use crate::layer::{Recurrent, RecurrentKind};
 use crate::limits::layer_count;
 use crate::rope::yarn_gain;
 
@@ -123,6 +124,34 @@ impl Keys<'_> {
         }
     }
 
+    /// `None` if the layer has attention.
+    fn recurrent(&self, family: &Family, index: usize) -> Result<Option<Recurrent>> {
+        let Some(kind) = family.recurrent else { return Ok(None) };
+        let is_recurrent = match kind {
+            RecurrentKind::DeltaRule => {
+                let period = self.count("full_attention_interval")?.unwrap_or(4);
+                self.flag_of_layer("attention.recurrent_layers", index)?
+                    .unwrap_or(!ends_period(index, Some(period)))
+            }
+            _ => self.of_layer("attention.head_count_kv", index)? == Some(0),
+        };
+        Ok(match kind {
+            _ if !is_recurrent => None,
+            RecurrentKind::Convolution => Some(Recurrent::convolution(
+                self.required("shortconv.l_cache")?,
+                self.required("embedding_length")?,
+            )),
+            _ => Some(Recurrent {
+                kind,
+                conv_kernel: self.required("ssm.conv_kernel")?,
+                inner_dim: self.required("ssm.inner_size")?,
+                heads: self.required("ssm.time_step_rank")?,
+                key_heads: self.required("ssm.group_count")?,
+                key_dim: self.required("ssm.state_size")?,
+            }),
+        })
+    }
+
     fn feed_forward(&self, family: &Family, index: usize) -> Result<FeedForward> {
         const WIDTH: &str = "feed_forward_length";
         let width = || self.of_layer(WIDTH, index)?.ok_or_else(|| self.missing(WIDTH));
@@ -160,6 +189,9 @@ impl Keys<'_> {
     }
 
     fn mixer(&self, family: &Family, tensors: &Tensors, plain: &LlamaShape, index: usize) -> Result<Mixer> {
+        if let Some(recurrent) = self.recurrent(family, index)? {
+            return Ok(Mixer::Recurrent(recurrent));
+        }
         self.attention(family, tensors, plain, index).map(Mixer::Attention)
     }
 
@@ -225,6 +257,7 @@ fn fused(layers: &[Layer], tensors: &Tensors) -> Fused {
     Fused {
         qkv: first_attention.and_then(|index| rows(index, "attn_qkv.weight")).is_some(),
         gate_up: rows(0, "ffn_gate_up_exps.weight").is_some() || is_up_doubled,
+        delta_rule: (0..layers.len()).any(|index| rows(index, "attn_qkv_gate.weight").is_some()),
     }
 }
 

@@ -13,6 +13,14 @@ const READ: &[&str] = &[
     "expert_shared_feed_forward_length",
     "nextn_predict_layers",
     "rope.dimension_count_swa",
+    "attention.recurrent_layers",
+    "full_attention_interval",
+    "shortconv.l_cache",
+    "ssm.conv_kernel",
+    "ssm.group_count",
+    "ssm.inner_size",
+    "ssm.state_size",
+    "ssm.time_step_rank",
     "attention.head_count",
     "attention.head_count_kv",
     "attention.key_length",
@@ -72,6 +80,10 @@ const NEUTRAL_AT_ONE: [&str; 7] = [
 pub(crate) fn refuse(metadata: &Metadata, family: &Family) -> Result<()> {
     let may_matter = |key: &str, value: &Value| match key.split_once('.') {
         Some((start, name)) if start == family.architecture => {
+            // In text, the position is the same in each of these sections of a head.
+            if name == "rope.dimension_sections" && family.recurrent.is_some() {
+                return false;
+            }
             let is_known = READ.contains(&name) || UNRELATED.iter().any(|start| name.starts_with(start));
             !is_known && !is_neutral(name, value)
         }

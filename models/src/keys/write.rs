@@ -4,6 +4,7 @@ use crate::config::{Config, Rope};
 use crate::family::ends_period;
 use crate::gguf::{Metadata, Value};
 use crate::layer::Layer;
+use crate::layer::RecurrentKind;
 use crate::rope::yarn_gain;
 
 /// The keys that begin with an architecture's name.
@@ -23,6 +24,7 @@ impl Config {
         writer.sizes();
         writer.feed_forward();
         writer.attention();
+        writer.recurrent();
         writer.rope();
         writer.scales();
         writer.metadata
@@ -92,7 +94,8 @@ impl Writer<'_> {
         self.count("attention.key_length", main.head_dim);
         self.count("attention.value_length", main.head_dim);
         // Most hybrids mark a recurrent layer by giving it no KV heads.
-        let without_attention = 0;
+        let without_attention =
+            if config.family.recurrent == Some(RecurrentKind::DeltaRule) { main.kv_heads } else { 0 };
         self.per_layer("attention.head_count_kv", |layer| {
             layer.attention().map_or(without_attention, |attention| attention.kv_heads)
         });
@@ -109,6 +112,28 @@ impl Writer<'_> {
             .all(|(index, layer)| has_window(layer) != ends_period(index, period));
         if !is_usual {
             self.flags("attention.sliding_window_pattern", has_window);
+        }
+    }
+
+    fn recurrent(&mut self) {
+        let Some(mixer) = self.config.recurrent_layers().next() else { return };
+        if mixer.kind == RecurrentKind::Convolution {
+            return self.count("shortconv.l_cache", mixer.conv_kernel);
+        }
+        self.count("ssm.conv_kernel", mixer.conv_kernel);
+        self.count("ssm.inner_size", mixer.inner_dim);
+        self.count("ssm.time_step_rank", mixer.heads);
+        self.count("ssm.group_count", mixer.key_heads);
+        self.count("ssm.state_size", mixer.key_dim);
+        if mixer.kind == RecurrentKind::DeltaRule {
+            self.flags("attention.recurrent_layers", |layer| layer.recurrent().is_some());
+            let first = self.config.layers.iter().position(|layer| layer.attention().is_some());
+            self.count("full_attention_interval", first.map(|index| index + 1));
+            // llama.cpp needs these. They share the pairs out among time, height and width, which are all the same in text.
+            let pairs = self.config.rope.dims / 2;
+            let sections =
+                [pairs.div_ceil(3), (pairs + 1) / 3, pairs / 3, 0].map(|pairs| Value::I32(pairs as i32));
+            self.set("rope.dimension_sections", Some(Value::Array(sections.into())));
         }
     }
 

@@ -1,5 +1,6 @@
 //! The block of a layer whose mixer is attention.
 
+use plateau_models::Activation;
 use plateau_models::{Attention, Role};
 
 use super::pass::Pass;
@@ -41,6 +42,9 @@ impl Pass<'_> {
         };
         self.kernels.attend(inputs, &mut s.attention, &mut s.mixed);
         self.profiler.finish(Op::Attention);
+        if weights.has(Role::OutputGate) {
+            self.kernels.multiply_rows(&mut s.mixed, rows, &s.gate, 0);
+        }
         self.kernels.prepare(&s.mixed, rows, None, &mut s.input);
         self.profiler.finish(Op::Encode);
         self.add_to_residual(weights, Role::AttentionOutput, Role::PostAttentionNorm);
@@ -53,6 +57,9 @@ impl Pass<'_> {
             (self.config, self.batch.rows.len(), &mut *self.scratch, &mut *self.kernels);
         let qkv = [(Role::Query, &mut s.queries), (Role::Key, &mut s.keys), (Role::Value, &mut s.values)];
         kernels.project_present(&s.input, qkv.map(|(role, out)| (weights.optional_matrix(role), out)));
+        if let Some(gate) = weights.optional_matrix(Role::OutputGate) {
+            kernels.project_gated(&s.input, gate, Activation::Sigmoid, None, &mut s.gate);
+        }
         let head_dim = attention.head_dim;
         for (role, heads) in [(Role::QueryNorm, &mut s.queries), (Role::KeyNorm, &mut s.keys)] {
             if weights.has(role) {

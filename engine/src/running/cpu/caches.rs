@@ -7,12 +7,14 @@ use crate::capacity::Capacity;
 use crate::error::Result;
 use crate::kernels::Kernels;
 use crate::kernels::attention::KvCache;
+use crate::kernels::recurrent::States;
 use crate::kv_type::{KvGroup, KvType};
 use crate::memory::Memory;
 
 pub(crate) struct Caches {
     full: Option<KvCache>,
     windowed: Option<KvCache>,
+    pub states: Option<States>,
     /// For each layer, its number within its cache. One that stores nothing has that of the last of its kind that does.
     places: Vec<usize>,
     pub last_storing_layer: usize,
@@ -23,12 +25,14 @@ impl Caches {
     pub fn new(memory: &mut Memory, config: &Config, capacity: &Capacity, kv_type: KvType) -> Result<Self> {
         let (mut places, mut last_storing_layer) = (Vec::new(), 0);
         let (mut full_layers, mut windowed_layers) = (0, 0);
+        let mut recurrent_layers = 0;
         for (index, layer) in config.layers.iter().enumerate() {
             let (count, stores) = match layer.mixer {
                 Mixer::Attention(attention) if attention.window.is_some() => {
                     (&mut windowed_layers, attention.stores_kv())
                 }
                 Mixer::Attention(attention) => (&mut full_layers, attention.stores_kv()),
+                Mixer::Recurrent(_) => (&mut recurrent_layers, true),
             };
             if stores {
                 (*count, last_storing_layer) = (*count + 1, index);
@@ -41,6 +45,9 @@ impl Caches {
         Ok(Self {
             full: kv(KvGroup::full(config), capacity.blocks)?,
             windowed: kv(KvGroup::windowed(config), capacity.window_blocks)?,
+            states: (config.recurrent_layers().next())
+                .map(|mixer| States::new(memory, mixer, recurrent_layers, capacity.state_slots()))
+                .transpose()?,
             places,
             last_storing_layer,
             is_causal: true,
@@ -49,6 +56,7 @@ impl Caches {
 
     pub fn make_resident(&mut self, kernels: &mut Kernels) {
         self.full.iter_mut().chain(&mut self.windowed).for_each(|cache| kernels.make_resident(cache));
+        self.states.iter_mut().for_each(|states| kernels.make_states_resident(states));
     }
 
     /// The layers of an encoder all have the first place, since nothing reads one's keys after it has run.

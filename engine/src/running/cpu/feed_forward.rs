@@ -22,6 +22,7 @@ impl Pass<'_> {
             self.kernels.mix(routing, results, rows, self.config.scales.residual, &mut s.residual);
         } else {
             self.run_experts(weights);
+            self.add_experts_and_shared_expert(weights);
         }
         self.profiler.finish(Op::Down);
     }
@@ -58,5 +59,32 @@ impl Pass<'_> {
         kernels.gather(hidden, tokens.len(), |row| tokens[row].map(|_| row), None, input);
         self.profiler.finish(Op::Encode);
         kernels.project_groups(input, groups, weights.matrix(Role::ExpertDown), None, results);
+    }
+
+    fn add_experts_and_shared_expert(&mut self, weights: LayerWeights) {
+        self.profiler.finish(Op::Down);
+        self.run_dense_to_hidden(weights);
+        let (config, rows, s, kernels) =
+            (self.config, self.batch.rows.len(), &mut *self.scratch, &mut *self.kernels);
+        let Mixture { router_input, scores, routing, results, sum, .. } =
+            s.mixture.as_mut().expect(HAS_EXPERTS);
+        kernels.project(&s.input, [(weights.matrix(Role::Down), &mut s.added)]);
+        if let Some(gate) = weights.optional_matrix(Role::SharedExpertGate) {
+            kernels.project_gated(router_input, gate, plateau_models::Activation::Sigmoid, None, scores);
+            kernels.each_row(&mut s.added, rows, |index, row| {
+                let share = scores.row(index)[0];
+                row.iter_mut().for_each(|value| *value *= share);
+            });
+        }
+        kernels.each_row(sum, rows, |_, row| row.fill(0.0));
+        kernels.mix(routing, results, rows, 1.0, sum);
+        kernels.add_rows(sum, rows, None, 1.0, &mut s.added);
+        kernels.add_rows(
+            &s.added,
+            rows,
+            weights.norm(Role::PostFfnNorm),
+            config.scales.residual,
+            &mut s.residual,
+        );
     }
 }

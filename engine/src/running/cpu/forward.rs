@@ -11,10 +11,12 @@ use crate::running::runner::TakeStates;
 impl Pass<'_> {
     /// Adds the batch to the caches, and computes its outputs.
     pub fn run(mut self, take_states: TakeStates) {
+        self.update_states();
         self.embed();
         for (index, layer) in self.config.layers.iter().enumerate() {
             match layer.mixer {
                 Mixer::Attention(attention) => self.attend(index, attention),
+                Mixer::Recurrent(mixer) => self.recur(index, mixer),
             }
             if self.batch.rows.is_empty() {
                 return;

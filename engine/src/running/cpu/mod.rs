@@ -5,6 +5,7 @@ mod caches;
 mod feed_forward;
 mod forward;
 mod pass;
+mod recurrent;
 mod scratch;
 mod weights;
 

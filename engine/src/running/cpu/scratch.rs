@@ -3,6 +3,7 @@
 //! Each buffer has a row for each token of a batch, and the width of the widest layer that uses it. One that the model does
 //! not use has no width, and takes no memory.
 
+use plateau_models::Recurrent;
 use plateau_models::{Attention, Config, Experts, Norms, Role};
 
 use super::weights::Weights;
@@ -13,6 +14,7 @@ use crate::kernels::Rows;
 use crate::kernels::attention::{AttentionScratch, Rotations};
 use crate::kernels::experts::Routing;
 use crate::kernels::matmul::Input;
+use crate::kernels::recurrent::RecurrentInputs;
 use crate::memory::Memory;
 
 pub(crate) struct Scratch {
@@ -24,6 +26,8 @@ pub(crate) struct Scratch {
     pub values: Rows,
     /// A mixer's output, before its last projection.
     pub mixed: Rows,
+    /// What that is multiplied by.
+    pub gate: Rows,
     /// Inside the dense feed-forward network.
     pub hidden: Rows,
     /// This has a row only for each output: logits, or a reranker's scores.
@@ -32,7 +36,15 @@ pub(crate) struct Scratch {
     /// One for each of the model's rotary embeddings.
     pub rotations: Vec<Rotations>,
     pub attention: AttentionScratch,
+    pub recurrent: Option<RecurrentScratch>,
     pub mixture: Option<Mixture>,
+}
+
+pub(crate) struct RecurrentScratch {
+    pub inputs: RecurrentInputs,
+    /// The inputs of the last batch's draft tokens, with `most_drafts` rows for each recurrent layer.
+    pub drafts: RecurrentInputs,
+    pub most_drafts: usize,
 }
 
 pub(crate) struct Mixture {
@@ -52,7 +64,7 @@ fn is_of_experts(role: Role) -> bool {
 }
 
 fn is_of_router(role: Role) -> bool {
-    matches!(role, Role::Router)
+    matches!(role, Role::Router | Role::SharedExpertGate)
 }
 
 impl Mixture {
@@ -88,6 +100,17 @@ fn has_shared_expert(config: &Config) -> bool {
         .any(|layer| layer.feed_forward.experts.is_some() && layer.feed_forward.dense_dim.is_some())
 }
 
+impl RecurrentScratch {
+    fn new(memory: &mut Memory, config: &Config, mixer: Recurrent, capacity: &Capacity) -> Result<Self> {
+        let draft_rows = capacity.drafts * config.recurrent_layers().count();
+        Ok(Self {
+            inputs: RecurrentInputs::new(memory, "recurrent inputs", mixer, capacity.rows)?,
+            drafts: RecurrentInputs::new(memory, "recurrent inputs of draft tokens", mixer, draft_rows)?,
+            most_drafts: capacity.drafts,
+        })
+    }
+}
+
 impl Scratch {
     pub fn new(memory: &mut Memory, config: &Config, weights: &Weights, capacity: &Capacity) -> Result<Self> {
         let Capacity { rows, outputs, sequences, longest, threads, width, .. } = *capacity;
@@ -95,7 +118,9 @@ impl Scratch {
             config.attention_layers().map(|layer| width(&layer)).max().unwrap_or(0)
         };
         let (query_dim, kv_dim) = (widest(Attention::query_dim), widest(Attention::kv_dim));
-        let mixed_dim = query_dim;
+        let mixer = config.recurrent_layers().next();
+        let mixed_dim = query_dim.max(mixer.map_or(0, |mixer| mixer.inner_dim));
+        let gate_dim = weights.most_outputs(Role::OutputGate);
         let output_dim = config.vocab;
         let is_added_as_it_is = config.family.norms == Norms::Before
             && config.scales.residual == 1.0
@@ -115,6 +140,7 @@ impl Scratch {
             mixed: Rows::new(memory, "attention output", rows, mixed_dim)?,
             keys: Rows::new(memory, "new keys", rows, kv_dim)?,
             values: Rows::new(memory, "new values", rows, kv_dim)?,
+            gate: Rows::new(memory, "gates", rows, gate_dim)?,
             hidden: Rows::new(memory, "feed-forward hidden", rows, weights.most_outputs(Role::Up))?,
             logits: Rows::new(memory, "logits", outputs, output_dim)?,
             input: Input::new(memory, &matrices, rows, threads)?,
@@ -122,6 +148,9 @@ impl Scratch {
                 .map(|rope| Rotations::new(memory, rows, rope.dims))
                 .collect::<Result<_>>()?,
             attention: AttentionScratch::new(memory, config, [rows, sequences, longest], [threads, width])?,
+            recurrent: mixer
+                .map(|mixer| RecurrentScratch::new(memory, config, mixer, capacity))
+                .transpose()?,
             mixture: config
                 .experts()
                 .map(|experts| Mixture::new(memory, config, experts, weights, capacity))
@@ -134,7 +163,7 @@ impl Scratch {
         let kept = batch.rows.iter().enumerate().filter(|(_, row)| wanted(row));
         for (to, (from, _)) in kept.enumerate().filter(|(to, (from, _))| to != from) {
             let rotations = self.rotations.iter_mut().map(|rotations| &mut rotations.0);
-            let others = [&mut self.residual, &mut self.queries];
+            let others = [&mut self.residual, &mut self.queries, &mut self.gate];
             rotations.chain(others).for_each(|rows| rows.copy_row(from, to));
         }
         batch.rows.retain(wanted);

@@ -119,6 +119,16 @@ impl BlockPool {
         }
     }
 
+    /// Makes a cached block the next to be handed out, if it still has this name and nobody holds it.
+    pub fn discard(&mut self, block: BlockId, name: Prefix) {
+        let Entry { prefix, holders, .. } = self.entries[block.index()];
+        if prefix == name && holders == 0 {
+            self.hold(block);
+            self.forget(block);
+            self.release(block);
+        }
+    }
+
     /// Takes a share of what [`Self::find`] gives.
     pub fn share(&mut self, before: Prefix, tokens: &[TokenId]) -> Option<(BlockId, Prefix)> {
         self.find(before, tokens).inspect(|(block, _)| self.hold(*block))

@@ -67,6 +67,20 @@ pub(crate) struct Holdings {
     /// One for each block so far. The first `left_behind` are no longer its own, and are masked.
     pub window: Vec<BlockId>,
     pub left_behind: usize,
+    pub state: StateHoldings,
+}
+
+#[derive(Default)]
+pub(crate) struct StateHoldings {
+    /// It gets one with its first rows.
+    pub slot: Option<usize>,
+    /// A checkpoint that it holds until its next rows start from that.
+    pub restores: Option<BlockId>,
+    /// The position that the state is at, and the numbers in the last batch of the draft tokens that follow.
+    pub position: usize,
+    pub drafts: std::ops::Range<usize>,
+    /// Its last two checkpoints from decoding, the older first.
+    pub recent: [Option<(BlockId, Prefix)>; 2],
 }
 
 impl Holdings {
@@ -79,6 +93,7 @@ impl Holdings {
             branch_point: None,
             window: Vec::with_capacity(if has_windows { blocks } else { 0 }),
             left_behind: 0,
+            state: StateHoldings::default(),
         }
     }
 }

@@ -6,6 +6,7 @@
 
 mod blocks;
 mod group;
+mod recurrent;
 mod window;
 
 pub(crate) use blocks::Prefix;
@@ -18,6 +19,7 @@ use crate::error::Result;
 use crate::memory::Memory;
 use blocks::BlockPool;
 use group::{CacheGroup, NamedBlock};
+use recurrent::RecurrentStates;
 use window::Windows;
 
 const MOST_GROUPS: usize = 2;
@@ -36,6 +38,9 @@ impl Cache {
             cache
                 .groups
                 .push(Box::new(Windows { pool: BlockPool::new(memory, capacity.window_blocks)?, tokens }));
+        }
+        if let Some(checkpoints) = capacity.checkpoints {
+            cache.groups.push(Box::new(RecurrentStates::new(memory, capacity, checkpoints)?));
         }
         Ok(cache)
     }

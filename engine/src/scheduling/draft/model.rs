@@ -36,6 +36,9 @@ impl DraftModel {
         capacity: Capacity,
         loading: Option<Loading>,
     ) -> Result<Self> {
+        if blueprint.config.recurrent_layers().next().is_some() {
+            return Err(Error::UnfitDraft("it has recurrent layers"));
+        }
         let options = Options {
             kv_type: options.kv_type.for_draft(&blueprint.config),
             profile: false,

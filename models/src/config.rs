@@ -21,6 +21,8 @@ pub struct Config {
     pub tied: bool,
     pub fused: Fused,
     pub scales: Scales,
+    /// The width of the embedding that each token has for each layer, as in the small Gemma 4 models.
+    pub per_layer_dim: Option<usize>,
 }
 
 /// A rotary position embedding.
@@ -114,6 +116,7 @@ impl LlamaShape {
             tied: false,
             fused: Fused::default(),
             scales: Scales::NONE,
+            per_layer_dim: None,
         }
     }
 

@@ -65,6 +65,11 @@ pub struct Family {
     pub(crate) recurrent: Option<RecurrentKind>,
     /// Whether sigmoid gates scale the output of attention, and that of a shared expert.
     pub(crate) has_output_gates: bool,
+    /// Whether each head of the values is normalised, with no weights.
+    pub has_value_norms: bool,
+    /// Whether learned factors scale each layer's output, each expert's, and the router's input. The experts and the
+    /// dense network beside them then have norms of their own.
+    pub(crate) has_learned_scales: bool,
     /// Whether attention's output and the feed-forward network, its router too, have biases.
     pub(crate) has_output_biases: bool,
 }
@@ -85,6 +90,8 @@ pub(crate) const LLAMA: Family = Family {
     output_norm_name: "output_norm.weight",
     recurrent: None,
     has_output_gates: false,
+    has_value_norms: false,
+    has_learned_scales: false,
     has_output_biases: false,
 };
 
@@ -139,6 +146,14 @@ static FAMILIES: &[Family] = &[
         ..QWEN3
     },
     GEMMA3,
+    Family {
+        architecture: "gemma4",
+        model_types: &["gemma4_text", "gemma4"],
+        has_zero_centred_norms: false,
+        has_value_norms: true,
+        has_learned_scales: true,
+        ..GEMMA3
+    },
 ];
 
 /// Whether the layer with this index is the last of a period.

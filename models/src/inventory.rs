@@ -3,6 +3,7 @@
 use crate::config::Config;
 use crate::family::Norms;
 use crate::gguf::DType;
+use crate::layer::KvSource;
 use crate::layer::{Attention, Experts, FeedForward, Mixer};
 use crate::layer::{Recurrent, RecurrentKind};
 use crate::tensor::Role::{self, *};
@@ -23,6 +24,7 @@ pub(crate) fn tensors(config: &Config) -> Vec<TensorSpec> {
         list.norm_before(FfnNorm, config.family.ffn_norm_name);
         list.feed_forward(layer.feed_forward);
         list.norm_after(PostFfnNorm, "post_ffw_norm.weight", "layer_output_norm.weight");
+        list.end_of_layer();
     }
     list.layer = None;
     list.norm_before(OutputNorm, config.family.output_norm_name);
@@ -89,6 +91,12 @@ impl Inventory<'_> {
     fn embeddings(&mut self) {
         let config @ &Config { dim, vocab, .. } = self.config;
         self.matrix(Embedding, "token_embd.weight", vocab, dim);
+        if let Some(per_layer_dim) = config.per_layer_dim {
+            let width = config.layers.len() * per_layer_dim;
+            self.matrix(PerLayerEmbedding, "per_layer_token_embd.weight", vocab, width);
+            self.matrix(PerLayerProjection, "per_layer_model_proj.weight", width, dim);
+            self.vector(PerLayerProjectionNorm, "per_layer_proj_norm.weight", per_layer_dim);
+        }
     }
 
     fn attention(&mut self, attention: Attention) {
@@ -100,7 +108,11 @@ impl Inventory<'_> {
             (Key, "attn_k.weight", keys),
             (Value, "attn_v.weight", keys),
         ];
-        let count = 3;
+        let count = match attention.kv_source {
+            KvSource::Own => 3,
+            KvSource::KeysAsValues => 2,
+            KvSource::EarlierLayer => 1,
+        };
         if fused.qkv && count == separate.len() {
             self.matrix(Qkv, "attn_qkv.weight", query_rows + 2 * keys, dim);
         } else {
@@ -171,7 +183,7 @@ impl Inventory<'_> {
         let Config { family, dim, fused, .. } = *self.config;
         experts.inspect(|experts| self.experts(*experts));
         let Some(width) = dense_dim else { return };
-        let is_named_shared = experts.is_some();
+        let is_named_shared = experts.is_some() && !family.has_learned_scales;
         let [gate, up, down] = match is_named_shared {
             true => ["ffn_gate_shexp.weight", "ffn_up_shexp.weight", "ffn_down_shexp.weight"],
             false => ["ffn_gate.weight", "ffn_up.weight", "ffn_down.weight"],
@@ -186,6 +198,9 @@ impl Inventory<'_> {
         if experts.is_some() && family.has_output_gates {
             self.matrix(SharedExpertGate, "ffn_gate_inp_shexp.weight", 1, dim);
         }
+        if experts.is_some() && family.has_learned_scales {
+            self.vector(SharedExpertOutputNorm, "post_ffw_norm_1.weight", dim);
+        }
     }
 
     fn experts(&mut self, Experts { count, dim: width, .. }: Experts) {
@@ -198,6 +213,24 @@ impl Inventory<'_> {
             self.projection(ExpertUp, "ffn_up_exps.weight", [width, dim], Some(count));
         }
         self.projection(ExpertDown, "ffn_down_exps.weight", [dim, width], Some(count));
+        if family.has_learned_scales {
+            self.vector(RouterNorm, "ffn_gate_inp.scale", dim);
+            self.vector(ExpertInputNorm, "pre_ffw_norm_2.weight", dim);
+            self.vector(ExpertScales, "ffn_down_exps.scale", count);
+            self.vector(ExpertOutputNorm, "post_ffw_norm_2.weight", dim);
+        }
+    }
+
+    fn end_of_layer(&mut self) {
+        let Config { family, dim, per_layer_dim, .. } = *self.config;
+        if let Some(width) = per_layer_dim {
+            self.matrix(PerLayerGate, "inp_gate.weight", width, dim);
+            self.matrix(PerLayerOutput, "proj.weight", dim, width);
+            self.vector(PerLayerOutputNorm, "post_norm.weight", dim);
+        }
+        if family.has_learned_scales {
+            self.vector(LayerScale, "layer_output_scale.weight", 1);
+        }
     }
 
     fn head(&mut self) {

@@ -23,6 +23,18 @@ pub struct Attention {
     pub has_rope: bool,
     /// Whether queries, keys and values have biases.
     pub has_biases: bool,
+    pub kv_source: KvSource,
+}
+
+/// Where an attention layer gets its keys and values.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum KvSource {
+    /// From a projection for each.
+    Own,
+    /// From one projection, whose result is both the keys and the values.
+    KeysAsValues,
+    /// From the cache of the last earlier layer of its kind, windowed or not, that stores any.
+    EarlierLayer,
 }
 
 /// A mixer that keeps a state of fixed size in place of a history. Each kind starts with a short causal convolution.
@@ -85,7 +97,15 @@ impl Layer {
 impl Attention {
     /// As in Llama: over all tokens, with a rotary embedding and no biases.
     pub const fn plain(heads: usize, kv_heads: usize, head_dim: usize) -> Self {
-        Self { heads, kv_heads, head_dim, window: None, has_rope: true, has_biases: false }
+        Self {
+            heads,
+            kv_heads,
+            head_dim,
+            window: None,
+            has_rope: true,
+            has_biases: false,
+            kv_source: KvSource::Own,
+        }
     }
 
     /// Query heads for each KV head.
@@ -103,7 +123,7 @@ impl Attention {
 
     /// Whether it writes keys and values of its own to the cache.
     pub fn stores_kv(&self) -> bool {
-        true
+        self.kv_source != KvSource::EarlierLayer
     }
 }
 

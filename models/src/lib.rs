@@ -41,6 +41,7 @@ pub use error::{Error, Result};
 pub use family::{Activation, Family, Norms, RopeLayout};
 pub use files::{OutputFile, cache_folder, read_text, sha256};
 pub use gguf::DType;
+pub use layer::KvSource;
 pub use layer::{Attention, Experts, FeedForward, Layer, Mixer};
 pub use layer::{Recurrent, RecurrentKind};
 pub use model::{Model, SamplingAdvice, TensorRows};

@@ -34,6 +34,7 @@ impl Config {
         within("embedding length", self.dim, 1 << 16)?;
         within("vocabulary size", self.vocab, 1 << 21)?;
         within("context length", self.context, 1 << 24)?;
+        within("embedding length for each layer", self.per_layer_dim.unwrap_or(1), 1 << 12)?;
         for layer in &self.layers {
             check_feed_forward(layer.feed_forward)?;
             match layer.mixer {
@@ -68,6 +69,11 @@ impl Config {
             if layers.any(|layer| sizes(layer) != sizes(first)) {
                 return Err(unsupported!(
                     "layers with the same window and different heads are not supported"
+                ));
+            }
+            if !first.stores_kv() {
+                return Err(invalid!(
+                    "a layer shares the keys and values of an earlier one, and there is none"
                 ));
             }
         }

@@ -127,6 +127,7 @@ pub fn random_row(spec: &TensorSpec, rng: &mut Rng) -> Vec<u8> {
     let (centre, bound) = match spec.role {
         _ if spec.is_bias => (0.0, 0.5),
         role if role.is_norm() => (1.0, 0.2),
+        Role::ExpertScales | Role::LayerScale => (1.0, 0.2),
         // Some heads remember for hundreds of tokens.
         Role::DecayRate => (-0.05, 0.049),
         _ if spec.is_vector() => (0.0, 0.5),

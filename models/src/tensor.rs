@@ -8,6 +8,10 @@ use crate::{Bytes, Config, DType};
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Role {
     Embedding,
+    /// Each layer gets an input of its own: a row of this table, plus a projection of the token's embedding.
+    PerLayerEmbedding,
+    PerLayerProjection,
+    PerLayerProjectionNorm,
     /// The norm before the mixer, of any kind.
     AttentionNorm,
     /// The next three in one.
@@ -45,13 +49,22 @@ pub enum Role {
     Up,
     Down,
     SharedExpertGate,
+    SharedExpertOutputNorm,
+    RouterNorm,
     Router,
+    ExpertInputNorm,
     /// The next two in one.
     ExpertGateUp,
     ExpertGate,
     ExpertUp,
     ExpertDown,
+    ExpertScales,
+    ExpertOutputNorm,
     PostFfnNorm,
+    PerLayerGate,
+    PerLayerOutput,
+    PerLayerOutputNorm,
+    LayerScale,
     OutputNorm,
     Output,
 }
@@ -72,12 +85,18 @@ impl Role {
                 | PostFfnNorm
                 | OutputNorm
                 | RecurrentNorm
+                | PerLayerProjectionNorm
+                | PerLayerOutputNorm
+                | RouterNorm
+                | ExpertInputNorm
+                | ExpertOutputNorm
+                | SharedExpertOutputNorm
         )
     }
 
     /// Whether its rows are looked up, and not multiplied.
     pub fn is_lookup_table(self) -> bool {
-        matches!(self, Embedding)
+        matches!(self, Embedding | PerLayerEmbedding)
     }
 
     /// Whether it is a small matrix that files do not quantise.
@@ -140,7 +159,10 @@ impl TensorSpec {
 
     /// Whether it is applied element by element, and so is held as plain floats.
     pub fn is_vector(&self) -> bool {
-        self.is_bias || self.role.is_norm() || matches!(self.role, Convolution | DecayRate | Skip)
+        self.is_bias
+            || self.role.is_norm()
+            || matches!(self.role, Convolution | DecayRate | Skip)
+            || matches!(self.role, ExpertScales | LayerScale)
     }
 
     /// How many vectors it is held as, and their length. There is one for each expert, or for each tap of a convolution.

@@ -1,5 +1,6 @@
 //! A small model of each family, with what sets that family apart.
 
+use crate::KvSource;
 use crate::{Config, Experts, Family, FeedForward, Fused, LlamaShape, Rope, RopeScaling, Scales, Yarn};
 use crate::{Mixer, Recurrent, RecurrentKind};
 
@@ -49,6 +50,11 @@ pub fn tiny_families(shape: LlamaShape) -> Vec<(&'static str, Config)> {
         ("qwen35moe", qwen35(plain("qwen35moe").with_feed_forward(WITH_SHARED_EXPERT), false)),
         ("lfm2", hybrid(deep("lfm2", 3), Recurrent::convolution(3, shape.dim))),
         ("granitehybrid", granite_hybrid(deep("granitehybrid", 3))),
+        ("gemma4", Config { per_layer_dim: Some(32), ..gemma_4(gemma("gemma4", 4), 2, KvSource::Own) }),
+        (
+            "gemma4moe",
+            gemma_4(gemma("gemma4", 2).with_feed_forward(WITH_SHARED_EXPERT), 2, KvSource::KeysAsValues),
+        ),
     ]
 }
 
@@ -85,4 +91,18 @@ fn granite_hybrid(config: Config) -> Config {
     };
     let config = hybrid(config, mixer).with_feed_forward(WITH_SHARED_EXPERT);
     Config { scales: GRANITE, ..config.with_attention(|_, layer| layer.has_rope = false) }
+}
+
+/// The first `storing` layers have keys and values of their own. Those without a window get them from `source`.
+fn gemma_4(config: Config, storing: usize, source: KvSource) -> Config {
+    let config = config.with_attention(|index, layer| {
+        if layer.window.is_none() {
+            (layer.kv_heads, layer.head_dim, layer.kv_source) = (1, 64, source);
+        }
+        if index >= storing {
+            layer.kv_source = KvSource::EarlierLayer;
+        }
+    });
+    let scales = Scales { attention: Some(0.2), logit_cap: Some(30.0), ..config.scales };
+    Config { rope: Rope::plain(1e6, 64), scales, ..config }
 }

@@ -76,6 +76,13 @@ impl Routing {
             sorted[choice.place] = Some(index / *used);
         }
     }
+
+    /// Multiplies the weight of each choice by its expert's factor.
+    pub fn scale(&mut self, tokens: usize, factors: &[f32]) {
+        self.choices[..tokens * self.used]
+            .iter_mut()
+            .for_each(|choice| choice.weight *= factors[choice.expert]);
+    }
 }
 
 impl Kernels {

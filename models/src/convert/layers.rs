@@ -3,6 +3,7 @@
 use serde_json::Value as Json;
 
 use super::config::CheckpointConfig;
+use crate::KvSource;
 use crate::error::{Error, Result, unsupported};
 use crate::family::ends_period;
 use crate::{
@@ -55,6 +56,9 @@ impl CheckpointConfig {
         // Granite 4's checkpoints without recurrent layers are stored as the older Granite.
         if family.recurrent == Some(RecurrentKind::Mamba2) && config.recurrent_layers().next().is_none() {
             config.family = Family::named(if config.experts().is_some() { "granitemoe" } else { "granite" })?;
+        }
+        if family.has_learned_scales {
+            config.per_layer_dim = self.count("hidden_size_per_layer_input").filter(|dim| *dim > 0);
         }
         config.checked()
     }
@@ -125,7 +129,35 @@ impl CheckpointConfig {
                 || self.is_set("attention_bias"),
             ..Attention::plain(shape.heads, shape.kv_heads, shape.head_dim)
         };
+        if family.has_value_norms {
+            return Ok(Mixer::Attention(self.as_in_gemma_4(attention, shape, index)));
+        }
         Ok(Mixer::Attention(attention))
+    }
+
+    fn shares_kv(&self, shape: &LlamaShape, index: usize) -> bool {
+        index >= shape.layers.saturating_sub(self.count("num_kv_shared_layers").unwrap_or(0))
+    }
+
+    /// Its layers without a window have larger heads, and its last layers may have no keys and values of their own.
+    fn as_in_gemma_4(&self, mut attention: Attention, shape: &LlamaShape, index: usize) -> Attention {
+        if attention.window.is_none() {
+            let mut listed = self.rest["per_layer_config"].as_object().into_iter().flatten();
+            let own = listed.find(|(number, _)| number.parse() == Ok(index)).map(|(_, own)| own);
+            let of_layer = |key: &str| Some(own?[key].as_u64()? as usize);
+            let usual_head_dim = if self.rest["per_layer_config"].is_null() { 512 } else { shape.head_dim };
+            let has_one_projection = self.is_set("attention_k_eq_v");
+            let global_kv_heads = self.count("num_global_key_value_heads").filter(|_| has_one_projection);
+            attention.head_dim =
+                of_layer("head_dim").or(self.count("global_head_dim")).unwrap_or(usual_head_dim);
+            attention.kv_heads =
+                of_layer("num_key_value_heads").or(global_kv_heads).unwrap_or(shape.kv_heads);
+            attention.kv_source = if has_one_projection { KvSource::KeysAsValues } else { KvSource::Own };
+        }
+        if self.shares_kv(shape, index) {
+            attention.kv_source = KvSource::EarlierLayer;
+        }
+        attention
     }
 
     fn recurrent(&self, kind: RecurrentKind, dim: usize) -> Result<Recurrent> {
@@ -179,6 +211,10 @@ impl CheckpointConfig {
             "qwen35moe" => Some(self.required("shared_expert_intermediate_size")?),
             "granitehybrid" => Some(self.required("shared_intermediate_size")?),
             "lfm2" => Some(self.lfm2_width(shape.ffn_dim)),
+            "gemma4" if self.is_set("use_double_wide_mlp") && self.shares_kv(shape, index) => {
+                Some(shape.ffn_dim.saturating_mul(2))
+            }
+            "gemma4" => Some(shape.ffn_dim),
             _ => experts.is_none().then_some(shape.ffn_dim),
         };
         Ok(FeedForward { dense_dim, experts })
@@ -190,6 +226,7 @@ impl CheckpointConfig {
             embedding: self.float("embedding_multiplier").unwrap_or(usual_embedding),
             residual: self.float("residual_multiplier").unwrap_or(1.0),
             attention: (self.float("attention_multiplier"))
+                .or(family.has_value_norms.then_some(1.0))
                 .or(self.float("query_pre_attn_scalar").map(|width| width.sqrt().recip())),
             logits: self.float("logits_scaling").unwrap_or(1.0),
             logit_cap: self.float("final_logit_softcapping"),

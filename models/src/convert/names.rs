@@ -30,6 +30,9 @@ fn whole_tensors(role: Role, config: &Config) -> &'static [&'static str] {
     use Role::*;
     match role {
         Embedding => &["embed_tokens", "embeddings.word_embeddings"],
+        PerLayerEmbedding => &["embed_tokens_per_layer"],
+        PerLayerProjection => &["per_layer_model_projection"],
+        PerLayerProjectionNorm => &["per_layer_projection_norm"],
         AttentionNorm => &["input_layernorm", "operator_norm"],
         Qkv => &["self_attn.qkv_proj", "attn.Wqkv"],
         Query => &["self_attn.q_proj", "attention.self.query"],
@@ -90,6 +93,15 @@ fn whole_tensors(role: Role, config: &Config) -> &'static [&'static str] {
             "experts.down_proj",
         ],
         PostFfnNorm => &["post_feedforward_layernorm", "output.LayerNorm", "norm2"],
+        SharedExpertOutputNorm => &["post_feedforward_layernorm_1"],
+        RouterNorm => &["router.scale"],
+        ExpertInputNorm => &["pre_feedforward_layernorm_2"],
+        ExpertScales => &["router.per_expert_scale"],
+        ExpertOutputNorm => &["post_feedforward_layernorm_2"],
+        PerLayerGate => &["per_layer_input_gate"],
+        PerLayerOutput => &["per_layer_projection"],
+        PerLayerOutputNorm => &["post_per_layer_input_norm"],
+        LayerScale => &["layer_scalar"],
         OutputNorm => &["norm", "embedding_norm"],
         Output => &["lm_head", "language_model.lm_head"],
     }

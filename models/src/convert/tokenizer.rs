@@ -94,7 +94,7 @@ pub(super) fn add(
     let (settings, generation) = (read("tokenizer_config.json")?, read("generation_config.json")?);
     let mut tokens = file.tokens(model.vocab).map_err(Error::in_file(&path))?;
     let algorithm = match (&file.model.vocab, file.model.kind.as_deref()) {
-        _ => file.add_bpe(metadata, &tokens),
+        _ => file.add_bpe(metadata, &tokens, model.family.architecture == "gemma4"),
     };
     algorithm.map_err(Error::in_file(&path))?;
 
@@ -210,7 +210,7 @@ impl TokenizerFile {
         Ok(tokens)
     }
 
-    fn add_bpe(&self, metadata: &mut Metadata, tokens: &[(String, Kind)]) -> Result<()> {
+    fn add_bpe(&self, metadata: &mut Metadata, tokens: &[(String, Kind)], is_gemma_4: bool) -> Result<()> {
         let merges = self.model.merges.iter().map(Merge::line);
         let normalizers = steps(&self.normalizer, "normalizers");
         let marks_spaces =
@@ -222,6 +222,12 @@ impl TokenizerFile {
         if !self.model.byte_fallback {
             metadata.set_text("tokenizer.ggml.model", "gpt2");
             metadata.set_text("tokenizer.ggml.pre", self.splitter()?);
+            metadata.set_list("tokenizer.ggml.merges", merges.map(Value::String));
+            return Ok(());
+        }
+        if is_gemma_4 {
+            metadata.set_text("tokenizer.ggml.model", "gemma4");
+            metadata.set("tokenizer.ggml.add_space_prefix", Value::Bool(false));
             metadata.set_list("tokenizer.ggml.merges", merges.map(Value::String));
             return Ok(());
         }

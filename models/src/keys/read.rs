@@ -5,6 +5,7 @@ use crate::config::{Config, Fused, LlamaShape, Rope, RopeScaling, Scales, Yarn};
 use crate::error::{Result, invalid, unsupported};
 use crate::family::{Family, ends_period};
 use crate::gguf::{Gguf, Metadata, Tensors};
+use crate::layer::KvSource;
 use crate::layer::{Attention, Experts, FeedForward, Layer, Mixer};
 use crate::layer::{Recurrent, RecurrentKind};
 use crate::limits::layer_count;
@@ -160,6 +161,9 @@ impl Keys<'_> {
         };
         let dim = self.count("expert_feed_forward_length")?.filter(|dim| *dim > 0).map_or_else(width, Ok)?;
         let experts = Some(Experts { count, used: self.required("expert_used_count")?, dim });
+        if family.has_learned_scales {
+            return Ok(FeedForward { dense_dim: Some(width()?), experts });
+        }
         Ok(FeedForward {
             dense_dim: self.count("expert_shared_feed_forward_length")?.filter(|dim| *dim > 0),
             experts,
@@ -178,6 +182,13 @@ impl Keys<'_> {
         // Granite's files use this key as a switch.
         let is_rope_off =
             family.architecture.starts_with("granite") && self.flag("rope.scaling.finetuned")? == Some(false);
+        let kv_source = match self.count("attention.shared_kv_layers")?.unwrap_or(0) {
+            shared if index >= plain.layers.saturating_sub(shared) => KvSource::EarlierLayer,
+            _ if family.has_value_norms && has("attn_k.weight") && !has("attn_v.weight") => {
+                KvSource::KeysAsValues
+            }
+            _ => KvSource::Own,
+        };
         Ok(Attention {
             heads: plain.heads,
             kv_heads: self.of_layer("attention.head_count_kv", index)?.unwrap_or(plain.heads),
@@ -185,6 +196,7 @@ impl Keys<'_> {
             window,
             has_rope: !is_rope_off && !ends_period(index, family.no_rope_every),
             has_biases: has("attn_q.bias"),
+            kv_source,
         })
     }
 
@@ -199,6 +211,7 @@ impl Keys<'_> {
         // No key says these. The largest Gemma 3 divides its scores by the width that each head has of the stream.
         let usual_attention = match (family.architecture, plain.layers) {
             ("gemma3", 62) => Some(((plain.dim / plain.heads.max(1)) as f32).sqrt().recip()),
+            ("gemma4", _) => Some(1.0),
             _ => None,
         };
         let usual_embedding = if family.scales_embedding { (plain.dim as f32).sqrt() } else { 1.0 };
@@ -285,6 +298,7 @@ impl Config {
             window_rope: keys.window_rope(family, plain.rope)?,
             fused: fused(&layers, tensors),
             scales: keys.scales(family, &shape)?,
+            per_layer_dim: keys.count("embedding_length_per_layer_input")?.filter(|dim| *dim > 0),
             layers,
             ..plain
         }

@@ -21,6 +21,8 @@ const READ: &[&str] = &[
     "ssm.inner_size",
     "ssm.state_size",
     "ssm.time_step_rank",
+    "attention.shared_kv_layers",
+    "embedding_length_per_layer_input",
     "attention.head_count",
     "attention.head_count_kv",
     "attention.key_length",

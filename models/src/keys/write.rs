@@ -70,6 +70,8 @@ impl Writer<'_> {
         self.count("embedding_length", config.dim);
         self.count("vocab_size", config.vocab);
         self.count("context_length", config.context);
+        let is_required = config.family.has_learned_scales;
+        self.count("embedding_length_per_layer_input", config.per_layer_dim.or(is_required.then_some(0)));
         self.float("attention.layer_norm_rms_epsilon", config.norm_eps);
     }
 
@@ -81,6 +83,9 @@ impl Writer<'_> {
         self.count("expert_count", experts.count);
         self.count("expert_used_count", experts.used);
         self.count("expert_feed_forward_length", experts.dim);
+        if self.config.family.has_learned_scales {
+            return self.per_layer("feed_forward_length", |layer| layer.feed_forward.dense_dim.unwrap_or(0));
+        }
         self.count("feed_forward_length", experts.dim);
         self.count("expert_shared_feed_forward_length", shared_dim);
     }
@@ -110,8 +115,17 @@ impl Writer<'_> {
             .iter()
             .enumerate()
             .all(|(index, layer)| has_window(layer) != ends_period(index, period));
-        if !is_usual {
+        if !is_usual || config.family.has_learned_scales {
             self.flags("attention.sliding_window_pattern", has_window);
+        }
+        if config.family.has_learned_scales {
+            self.count("attention.key_length_swa", windowed.head_dim);
+            self.count("attention.value_length_swa", windowed.head_dim);
+            self.count("rope.dimension_count_swa", config.rope_of(&windowed).dims);
+            self.count(
+                "attention.shared_kv_layers",
+                config.attention_layers().filter(|layer| !layer.stores_kv()).count(),
+            );
         }
     }
 

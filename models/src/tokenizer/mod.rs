@@ -100,6 +100,10 @@ impl Tokenizer {
             Some("llama") => {
                 (Algorithm::Spm(spm::Spm::new(metadata, &vocab, None)?), [Some(1), Some(2)], true)
             }
+            Some("gemma4") => {
+                let rules = merge::MergeRules::new(metadata, &vocab)?;
+                (Algorithm::Spm(spm::Spm::new(metadata, &vocab, Some(rules))?), [None, None], true)
+            }
             Some("gpt2") => {
                 let bpe = bpe::Bpe::new(metadata, &vocab)?;
                 let add_bos = bpe.wants_bos();

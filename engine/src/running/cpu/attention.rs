@@ -1,6 +1,7 @@
 //! The block of a layer whose mixer is attention.
 
 use plateau_models::Activation;
+use plateau_models::KvSource;
 use plateau_models::{Attention, Role};
 
 use super::pass::Pass;
@@ -61,6 +62,21 @@ impl Pass<'_> {
             kernels.project_gated(&s.input, gate, Activation::Sigmoid, None, &mut s.gate);
         }
         let head_dim = attention.head_dim;
+        if attention.kv_source == KvSource::KeysAsValues {
+            // The keys' elements were reordered for their rotation, and the values must have the file's order.
+            let (keys, rope_dims) = (&s.keys, config.rope_of(&attention).dims);
+            s.values.set_width(attention.kv_dim());
+            kernels.each_row(&mut s.values, rows, |index, values| {
+                for (values, keys) in values.chunks_mut(head_dim).zip(keys.row(index).chunks(head_dim)) {
+                    for (element, key) in keys.iter().enumerate() {
+                        values[config.family.rope_layout.place(element, rope_dims)] = *key;
+                    }
+                }
+            });
+        }
+        if config.family.has_value_norms && attention.stores_kv() {
+            kernels.normalize_heads(&mut s.values, rows, head_dim, None, config.norm_eps);
+        }
         for (role, heads) in [(Role::QueryNorm, &mut s.queries), (Role::KeyNorm, &mut s.keys)] {
             if weights.has(role) {
                 kernels.normalize_heads(heads, rows, head_dim, Some(weights.vector(role)), config.norm_eps);

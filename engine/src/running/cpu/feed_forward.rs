@@ -46,9 +46,18 @@ impl Pass<'_> {
         let Mixture { router_input, scores, routing, input, hidden, results, .. } =
             s.mixture.as_mut().expect(HAS_EXPERTS);
         let (router_norm, expert_norm) = (weights.norm(Role::FfnNorm), weights.norm(Role::FfnNorm));
+        let router_norm = weights.norm(Role::RouterNorm).or(router_norm);
+        let expert_norm = weights.norm(Role::ExpertInputNorm).or(expert_norm);
         kernels.prepare(&s.residual, rows, router_norm, router_input);
         kernels.project(router_input, [(weights.matrix(Role::Router), scores)]);
+        if weights.has(Role::RouterNorm) {
+            let scale = (config.dim as f32).sqrt().recip();
+            kernels.each_row(scores, rows, |_, row| row.iter_mut().for_each(|score| *score *= scale));
+        }
         routing.choose(scores, rows);
+        if weights.has(Role::ExpertScales) {
+            routing.scale(rows, weights.vector(Role::ExpertScales));
+        }
 
         let (groups, tokens) = (&routing.groups, &routing.tokens);
         kernels.gather(&s.residual, tokens.len(), |row| tokens[row], expert_norm, input);
@@ -76,9 +85,13 @@ impl Pass<'_> {
                 row.iter_mut().for_each(|value| *value *= share);
             });
         }
+        if weights.has(Role::SharedExpertOutputNorm) {
+            let norm = weights.vector(Role::SharedExpertOutputNorm);
+            kernels.normalize_heads(&mut s.added, rows, config.dim, Some(norm), config.norm_eps);
+        }
         kernels.each_row(sum, rows, |_, row| row.fill(0.0));
         kernels.mix(routing, results, rows, 1.0, sum);
-        kernels.add_rows(sum, rows, None, 1.0, &mut s.added);
+        kernels.add_rows(sum, rows, weights.norm(Role::ExpertOutputNorm), 1.0, &mut s.added);
         kernels.add_rows(
             &s.added,
             rows,

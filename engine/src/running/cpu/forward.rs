@@ -1,5 +1,6 @@
 //! The forward pass on the CPU, from a batch of tokens to the logits or hidden states of its output rows.
 
+use plateau_models::Activation;
 use plateau_models::{Mixer, Role, Scales};
 
 use super::pass::Pass;
@@ -22,6 +23,8 @@ impl Pass<'_> {
                 return;
             }
             self.feed_forward(index, layer.feed_forward);
+            self.add_layer_input(index);
+            self.scale_residual(index);
         }
         self.give_hidden_states(take_states);
         self.compute_logits();
@@ -38,7 +41,59 @@ impl Pass<'_> {
         for (rope, rotations) in self.ropes.iter().zip(&mut s.rotations) {
             self.kernels.rotations(self.batch, rope, rotations);
         }
+        self.embed_layer_inputs();
         self.profiler.finish(Op::Embed);
+    }
+
+    /// Each layer's own input is a projection of the embedding plus a row of a second table, scaled to the size of either.
+    fn embed_layer_inputs(&mut self) {
+        let Some(width) = self.config.per_layer_dim else { return };
+        let (config, weights, rows, s) =
+            (self.config, self.weights.outside_layers(), &self.batch.rows, &mut *self.scratch);
+        let table = weights.matrix(Role::PerLayerEmbedding);
+        self.kernels.prepare(&s.residual, rows.len(), None, &mut s.input);
+        self.kernels.project(&s.input, [(weights.matrix(Role::PerLayerProjection), &mut s.layer_inputs)]);
+        // The projection is divided by the root of its input's width before the norm, which only changes the epsilon.
+        let (norm, epsilon) =
+            (weights.vector(Role::PerLayerProjectionNorm), config.norm_eps * config.dim as f32);
+        self.kernels.normalize_heads(&mut s.layer_inputs, rows.len(), width, Some(norm), epsilon);
+        self.kernels.each_row(&mut s.layer_embeddings, rows.len(), |index, row| {
+            table.read_row(rows[index].token.index(), row)
+        });
+        let (looked_up, scale) = (&s.layer_embeddings, (width as f32).sqrt());
+        self.kernels.each_row(&mut s.layer_inputs, rows.len(), |index, row| {
+            for (value, own) in row.iter_mut().zip(looked_up.row(index)) {
+                *value = (*value + scale * own) * std::f32::consts::FRAC_1_SQRT_2;
+            }
+        });
+    }
+
+    /// A third block, in which the residual stream gates the layer's own input.
+    fn add_layer_input(&mut self, layer: usize) {
+        let Some(width) = self.config.per_layer_dim else { return };
+        let (weights, rows, s) = (self.weights.of_layer(layer), self.rows(), &mut *self.scratch);
+        self.kernels.prepare(&s.residual, rows, None, &mut s.input);
+        self.kernels.project_gated(
+            &s.input,
+            weights.matrix(Role::PerLayerGate),
+            Activation::Gelu,
+            None,
+            &mut s.gate,
+        );
+        self.kernels.multiply_rows(&mut s.gate, rows, &s.layer_inputs, layer * width);
+        self.profiler.finish(Op::GateUp);
+        self.kernels.prepare(&s.gate, rows, None, &mut s.input);
+        self.add_to_residual(weights, Role::PerLayerOutput, Role::PerLayerOutputNorm);
+        self.profiler.finish(Op::Down);
+    }
+
+    fn scale_residual(&mut self, layer: usize) {
+        if let Some(&scale) = self.weights.of_layer(layer).vector(Role::LayerScale).first() {
+            let rows = self.rows();
+            self.kernels.each_row(&mut self.scratch.residual, rows, |_, row| {
+                row.iter_mut().for_each(|value| *value *= scale)
+            });
+        }
     }
 
     fn give_hidden_states(&self, take_states: TakeStates) {

@@ -30,6 +30,9 @@ pub(crate) struct Scratch {
     pub gate: Rows,
     /// Inside the dense feed-forward network.
     pub hidden: Rows,
+    /// The inputs of all layers side by side, and the part of them that is looked up.
+    pub layer_inputs: Rows,
+    pub layer_embeddings: Rows,
     /// This has a row only for each output: logits, or a reranker's scores.
     pub logits: Rows,
     pub input: Input,
@@ -120,7 +123,8 @@ impl Scratch {
         let (query_dim, kv_dim) = (widest(Attention::query_dim), widest(Attention::kv_dim));
         let mixer = config.recurrent_layers().next();
         let mixed_dim = query_dim.max(mixer.map_or(0, |mixer| mixer.inner_dim));
-        let gate_dim = weights.most_outputs(Role::OutputGate);
+        let gate_dim = weights.most_outputs(Role::OutputGate).max(weights.most_outputs(Role::PerLayerGate));
+        let per_layer_dim = weights.most_outputs(Role::PerLayerProjection);
         let output_dim = config.vocab;
         let is_added_as_it_is = config.family.norms == Norms::Before
             && config.scales.residual == 1.0
@@ -142,6 +146,8 @@ impl Scratch {
             values: Rows::new(memory, "new values", rows, kv_dim)?,
             gate: Rows::new(memory, "gates", rows, gate_dim)?,
             hidden: Rows::new(memory, "feed-forward hidden", rows, weights.most_outputs(Role::Up))?,
+            layer_inputs: Rows::new(memory, "each layer's input", rows, per_layer_dim)?,
+            layer_embeddings: Rows::new(memory, "each layer's embedding", rows, per_layer_dim)?,
             logits: Rows::new(memory, "logits", outputs, output_dim)?,
             input: Input::new(memory, &matrices, rows, threads)?,
             rotations: (config.ropes().filter(|_| config.attention_layers().any(|layer| layer.has_rope)))
@@ -163,7 +169,7 @@ impl Scratch {
         let kept = batch.rows.iter().enumerate().filter(|(_, row)| wanted(row));
         for (to, (from, _)) in kept.enumerate().filter(|(to, (from, _))| to != from) {
             let rotations = self.rotations.iter_mut().map(|rotations| &mut rotations.0);
-            let others = [&mut self.residual, &mut self.queries, &mut self.gate];
+            let others = [&mut self.residual, &mut self.queries, &mut self.gate, &mut self.layer_inputs];
             rotations.chain(others).for_each(|rows| rows.copy_row(from, to));
         }
         batch.rows.retain(wanted);

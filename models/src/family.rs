@@ -26,6 +26,8 @@ pub enum Activation {
     /// In its form with tanh.
     Gelu,
     Sigmoid,
+    /// gpt-oss's: a steeper SiLU of a gate that is capped at 7, times 1 more than a value that is kept within ±7.
+    ClampedSilu,
 }
 
 /// Where a layer normalises. A block is its mixer, or its feed-forward network.
@@ -70,6 +72,8 @@ pub struct Family {
     /// Whether learned factors scale each layer's output, each expert's, and the router's input. The experts and the
     /// dense network beside them then have norms of their own.
     pub(crate) has_learned_scales: bool,
+    /// A learned score in each head's softmax, which belongs to no token.
+    pub(crate) has_sinks: bool,
     /// Whether attention's output and the feed-forward network, its router too, have biases.
     pub(crate) has_output_biases: bool,
 }
@@ -92,6 +96,7 @@ pub(crate) const LLAMA: Family = Family {
     has_output_gates: false,
     has_value_norms: false,
     has_learned_scales: false,
+    has_sinks: false,
     has_output_biases: false,
 };
 
@@ -153,6 +158,16 @@ static FAMILIES: &[Family] = &[
         has_value_norms: true,
         has_learned_scales: true,
         ..GEMMA3
+    },
+    Family {
+        architecture: "gpt-oss",
+        model_types: &["gpt_oss"],
+        activation: Activation::ClampedSilu,
+        full_attention_every: Some(2),
+        ffn_norm_name: "post_attention_norm.weight",
+        has_sinks: true,
+        has_output_biases: true,
+        ..QWEN2
     },
 ];
 

@@ -133,6 +133,9 @@ impl Inventory<'_> {
         if family.has_head_norms && attention.stores_kv() {
             self.vector(KeyNorm, "attn_k_norm.weight", attention.head_dim);
         }
+        if family.has_sinks {
+            self.vector(Sinks, "attn_sinks.weight", attention.heads);
+        }
         self.projection(AttentionOutput, "attn_output.weight", [dim, queries], None);
     }
 

@@ -23,6 +23,7 @@ pub enum Role {
     OutputGate,
     QueryNorm,
     KeyNorm,
+    Sinks,
     /// Several of a recurrent mixer's projections in one.
     RecurrentInputs,
     ConvInput,
@@ -163,6 +164,7 @@ impl TensorSpec {
             || self.role.is_norm()
             || matches!(self.role, Convolution | DecayRate | Skip)
             || matches!(self.role, ExpertScales | LayerScale)
+            || self.role == Sinks
     }
 
     /// How many vectors it is held as, and their length. There is one for each expert, or for each tap of a convolution.

@@ -55,6 +55,15 @@ pub fn tiny_families(shape: LlamaShape) -> Vec<(&'static str, Config)> {
             "gemma4moe",
             gemma_4(gemma("gemma4", 2).with_feed_forward(WITH_SHARED_EXPERT), 2, KvSource::KeysAsValues),
         ),
+        (
+            "gpt-oss",
+            Config {
+                rope: yarn(false, 0.0),
+                ..alternating(plain("gpt-oss"))
+                    .with_feed_forward(ONLY_EXPERTS)
+                    .with_attention(|_, layer| layer.has_biases = true)
+            },
+        ),
     ]
 }
 

@@ -61,12 +61,27 @@ fn sigmoid<S: Simd>(s: S, x: S::F) -> S::F {
     s.div(s.splat(1.0), s.add(s.splat(1.0), exp2(s, exponent)))
 }
 
+/// The bound on both inputs of gpt-oss's activation.
+pub(super) const CLAMP: f32 = 7.0;
+
+#[inline(always)]
+pub(super) fn min<S: Simd>(s: S, x: S::F, limit: f32) -> S::F {
+    s.mul(s.max(s.mul(x, s.splat(-1.0)), s.splat(-limit)), s.splat(-1.0))
+}
+
+#[inline(always)]
+fn clamped_silu<S: Simd>(s: S, x: S::F) -> S::F {
+    let x = min(s, x, CLAMP);
+    s.mul(x, sigmoid(s, s.mul(x, s.splat(1.702))))
+}
+
 #[inline(always)]
 pub(super) fn activate<S: Simd>(s: S, activation: Activation, x: S::F) -> S::F {
     match activation {
         Activation::Silu => silu(s, x),
         Activation::Gelu => gelu(s, x),
         Activation::Sigmoid => sigmoid(s, x),
+        Activation::ClampedSilu => clamped_silu(s, x),
     }
 }
 

@@ -74,10 +74,11 @@ impl CheckpointConfig {
         }
         let differs =
             |key: &'static str, usual: Json| (self.is_set(key) && self.rest[key] != usual).then_some(key);
-        let is_quantised = self.is_set("quantization_config");
+        let is_quantised = self.is_set("quantization_config") && !self.has_mxfp4_experts();
         let refused = (REFUSED.into_iter().find(|key| self.is_set(key)))
             .or(is_quantised.then_some("quantization_config"))
-            .or(differs("use_bidirectional_attention", "vision".into()));
+            .or(differs("use_bidirectional_attention", "vision".into()))
+            .or(differs("swiglu_limit", 7.0.into()).filter(|key| self.rest[key] != 7));
         if let Some(key) = refused {
             return Err(unsupported!("a model with {key} is not supported"));
         }
@@ -87,6 +88,10 @@ impl CheckpointConfig {
             return Err(unsupported!("experts are supported only in every layer, and with norm_topk_prob"));
         }
         Ok(())
+    }
+
+    pub fn has_mxfp4_experts(&self) -> bool {
+        self.model_type == "gpt_oss" && self.rest["quantization_config"]["quant_method"] == "mxfp4"
     }
 
     fn mixer(&self, family: &Family, shape: &LlamaShape, index: usize) -> Result<Mixer> {

@@ -37,6 +37,10 @@ fn blueprint_of(checkpoint: &CheckpointConfig, name: &str) -> Result<Blueprint> 
     let mut config = checkpoint.runnable()?;
     let dtype = usual_type(&config);
     let mut blueprint = Blueprint::uniform(name, config, dtype);
+    if checkpoint.has_mxfp4_experts() {
+        let experts = blueprint.tensors.iter_mut().filter(|spec| spec.experts.is_some());
+        experts.for_each(|spec| *spec = spec.stored_as(DType::Mxfp4));
+    }
     Ok(blueprint)
 }
 
@@ -145,6 +149,15 @@ impl Checkpoint {
         let used =
             BTreeMap::from_iter(self.sources.iter().flatten().map(|source| (&source.name, source.dtype)));
         for (name, dtype) in used {
+            if dtype == DType::Mxfp4 {
+                let exponents = name.replace("_blocks", "_scales");
+                if self.stored.get(&exponents).map(|stored| 16 * stored.bytes.len())
+                    != Some(self.bytes(name).len())
+                {
+                    return Err(invalid!("{exponents:?} must have a byte for each block of {name:?}"));
+                }
+                continue;
+            }
             gguf::check_finite(name, dtype, self.bytes(name))?;
         }
         Ok(())
@@ -153,6 +166,15 @@ impl Checkpoint {
     /// Encoded for the file.
     fn row(&self, spec: &TensorSpec, source: &Source, row: usize) -> Vec<u8> {
         let bytes = self.bytes(&source.name);
+        if source.dtype == DType::Mxfp4 {
+            return rows::read_mxfp4(
+                spec,
+                source,
+                bytes,
+                self.bytes(&source.name.replace("_blocks", "_scales")),
+                row,
+            );
+        }
         gguf::quantize(spec.dtype, &rows::read(spec, &self.blueprint.config, source, bytes, row))
     }
 

@@ -8,12 +8,16 @@ pub(super) enum Outputs {
     All,
     FirstHalf,
     SecondHalf,
+    Even,
+    Odd,
 }
 
 /// The names that a tensor's module may have, after the prefix of its layer. `#` stands for an expert's number.
 pub(super) fn candidates(spec: &TensorSpec, config: &Config) -> Vec<(&'static str, Outputs)> {
     let whole = whole_tensors(spec.role, config).iter().map(|name| (*name, Outputs::All));
     let (fused, half): (&[&str], _) = match spec.role {
+        Role::ExpertGate if config.family.has_output_biases => (&["mlp.experts.gate_up_proj"], Outputs::Even),
+        Role::ExpertUp if config.family.has_output_biases => (&["mlp.experts.gate_up_proj"], Outputs::Odd),
         Role::ExpertGate => (&FUSED_EXPERTS, Outputs::FirstHalf),
         Role::ExpertUp => (&FUSED_EXPERTS, Outputs::SecondHalf),
         Role::Gate => (&["shared_mlp.input_linear"], Outputs::FirstHalf),
@@ -40,6 +44,7 @@ fn whole_tensors(role: Role, config: &Config) -> &'static [&'static str] {
         Value => &["self_attn.v_proj", "attention.self.value"],
         QueryNorm => &["self_attn.q_norm", "self_attn.q_layernorm"],
         KeyNorm => &["self_attn.k_norm", "self_attn.k_layernorm"],
+        Sinks => &["self_attn.sinks"],
         RecurrentInputs => &["mamba.in_proj", "conv.in_proj"],
         ConvInput => &["linear_attn.in_proj_qkv"],
         OutputGate => &["linear_attn.in_proj_z"],

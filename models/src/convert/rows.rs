@@ -70,3 +70,20 @@ fn stored_value(spec: &TensorSpec, config: &Config, index: usize) -> usize {
     let stored_head = head % mixer.key_heads * (mixer.heads / mixer.key_heads) + head / mixer.key_heads;
     stored_head * mixer.value_dim() + element
 }
+
+/// A row of MXFP4 blocks, from a checkpoint's tensors of 4-bit values and of exponents. Nothing is rounded.
+pub(super) fn read_mxfp4(
+    spec: &TensorSpec,
+    source: &Source,
+    nibbles: &[u8],
+    exponents: &[u8],
+    row: usize,
+) -> Vec<u8> {
+    let first = (source.first + row * source.row_step) / 32;
+    let block = |index: usize| {
+        // A checkpoint has neighbours in one byte. A file has value n of a block with value n + 16.
+        let nibble = move |n: usize| nibbles[16 * index + n / 2] >> (n % 2 * 4) & 15;
+        [exponents[index]].into_iter().chain((0..16).map(move |n| nibble(n) | nibble(n + 16) << 4))
+    };
+    (first..first + spec.cols / 32).flat_map(block).collect()
+}

@@ -75,7 +75,7 @@ pub(super) fn find(
     };
     let sources: Vec<Vec<Source>> = tensors.iter().map(of_tensor).collect::<Result<_>>()?;
     let used = BTreeSet::from_iter(sources.iter().flatten().map(|source| source.name.as_str()));
-    let is_used = |name: &str| used.contains(name);
+    let is_used = |name: &str| used.contains(name) || used.contains(&*name.replace("_scales", "_blocks"));
     match stored.keys().filter(|name| !is_used(name) && !finder.can_skip(name)).min() {
         Some(extra) => Err(unsupported!(
             "the tensor {extra:?} is not supported in the architecture {:?}",
@@ -121,10 +121,17 @@ impl Finder<'_> {
         });
         let (name, tensor, outputs, experts) =
             found.ok_or_else(|| invalid!("the tensor {:?} is missing", names(modules[0].0)[0]))?;
+        if spec.dtype == DType::Mxfp4 && tensor.dtype != Dtype::U8 {
+            return Err(invalid!(
+                "config.json says that the experts are MXFP4, but {name:?} is {}",
+                tensor.dtype
+            ));
+        }
         let dtype = match tensor.dtype {
             Dtype::F32 => DType::F32,
             Dtype::F16 => DType::F16,
             Dtype::BF16 => DType::BF16,
+            Dtype::U8 if spec.dtype == DType::Mxfp4 => DType::Mxfp4,
             other => {
                 return Err(unsupported!(
                     "{name:?} has the type {other}; only F32, F16 and BF16 can be converted"
@@ -138,6 +145,8 @@ impl Finder<'_> {
         let (first_output, output_step) = match outputs {
             Outputs::All | Outputs::FirstHalf => (0, 1),
             Outputs::SecondHalf => (*output_count, 1),
+            Outputs::Even => (0, 2),
+            Outputs::Odd => (1, 2),
         };
         *output_count *= if outputs == Outputs::All { 1 } else { 2 };
         let mut skipped_rows = 0;
@@ -146,6 +155,7 @@ impl Finder<'_> {
             self.config.family.has_output_biases && experts.is_some() && dtype.block_size() == 1;
         let matrix = match () {
             _ if is_transposed => vec![cols, rows],
+            _ if dtype == DType::Mxfp4 => vec![rows, cols / 32, 16],
             _ if spec.role.is_norm() => vec![rows * cols],
             _ => vec![rows, cols],
         };

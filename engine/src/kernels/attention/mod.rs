@@ -78,6 +78,8 @@ pub(crate) struct AttentionInputs<'a> {
     pub queries: &'a Rows,
     pub rotations: Option<&'a Rotations>,
     pub cache: &'a KvCache,
+    /// For each head, a score that takes part in its softmax and adds nothing to its output. It is empty if there are none.
+    pub sinks: &'a [f32],
 }
 
 impl Kernels {
@@ -282,7 +284,7 @@ impl AttentionInputs<'_> {
 
     #[inline(always)]
     fn sink(&self, head: usize) -> Option<f32> {
-        None
+        self.sinks.get(head).copied()
     }
 
     /// Of one segment of the history of a head of a row.

@@ -85,6 +85,7 @@ fn check(isa: Isa, kind: KvType, config: &Config, mut value: impl FnMut(usize) -
                 queries: &new[0],
                 rotations: Some(&rotations),
                 cache: &cache,
+                sinks: &[],
             },
             &mut scratch,
             &mut out,

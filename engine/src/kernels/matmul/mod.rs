@@ -36,6 +36,8 @@ enum Finish {
     Multiply,
     /// The product times the SiLU of that value. Here the commonest activation overlaps with the next tile's products.
     MultiplySilu,
+    /// That value is multiplied by 1 more than the product, which is first kept within this limit.
+    MultiplyClamped(f32),
 }
 
 /// The rows of an input that go through one expert. They begin a tile.
@@ -184,6 +186,7 @@ impl Task<'_> {
         }
         self.cpu.run(Activate { task: self, activation, out });
         let finish = match activation {
+            Activation::ClampedSilu => Finish::MultiplyClamped(super::math::CLAMP),
             _ => Finish::Multiply,
         };
         up.inspect(|up| self.multiply(up, out, finish));
@@ -310,6 +313,10 @@ fn multiply_vectors<S: Simd, F: Format, const W: usize, const N: usize>(
                 Finish::Add => s.add(s.load(place), product),
                 Finish::Multiply => s.mul(s.load(place), product),
                 Finish::MultiplySilu => s.mul(silu(s, s.load(place)), product),
+                Finish::MultiplyClamped(limit) => {
+                    let clamped = super::math::min(s, s.max(product, s.splat(-limit)), limit);
+                    s.mul(s.load(place), s.add(clamped, s.splat(1.0)))
+                }
             });
         }
     }

@@ -40,6 +40,7 @@ impl Pass<'_> {
             queries: &s.queries,
             rotations: attention.has_rope.then(|| &s.rotations[rope]),
             cache: self.caches.kv(attention),
+            sinks: weights.vector(Role::Sinks),
         };
         self.kernels.attend(inputs, &mut s.attention, &mut s.mixed);
         self.profiler.finish(Op::Attention);

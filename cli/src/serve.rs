@@ -18,6 +18,8 @@ const MIN_REQUEST_MEMORY: Bytes = Bytes::mib(8);
 /// The default pool, which holds a coding agent's conversation, and the least that it is cut to where memory is short.
 const USUAL_POOL_TOKENS: usize = 32_768;
 const LEAST_POOL_TOKENS: usize = 2048;
+/// Its inputs are short, and each is done in one step, so it takes many to fill a batch.
+const ENCODER_SEQUENCES: usize = 64;
 
 /// Serve OpenAI's, Anthropic's and llama-server's APIs over HTTP
 #[derive(Args)]
@@ -213,6 +215,7 @@ impl Serve {
     fn size(&self, blueprint: &Blueprint) -> Result<(Options, Footprint)> {
         let (context, draft) = (blueprint.config.context, self.draft.blueprint(&self.engine.options())?);
         let usual = Options::default().sequences;
+        let usual = if blueprint.config.family.is_encoder() { ENCODER_SEQUENCES } else { usual };
         let sequences = self.parallel.unwrap_or(usual);
         let options = |pool_tokens| Options { sequences, pool_tokens, ..self.engine.options() };
         let predict = |tokens| Footprint::predict_with_draft(blueprint, draft.as_ref(), &options(tokens));
@@ -227,6 +230,10 @@ impl Serve {
         let pool_tokens = match self.ctx_size {
             Some(0) => context,
             Some(tokens) => tokens as usize,
+            // Each text takes at least a block, however short it is.
+            None if blueprint.config.family.is_encoder() => {
+                context + sequences * plateau_engine::BLOCK_TOKENS
+            }
             None => default_pool_tokens(context, fits_twice),
         };
         let needed = predict(pool_tokens)?;
@@ -237,11 +244,21 @@ impl Serve {
     fn pooling(&self, model: &Model) -> Result<Pooling, String> {
         let refusal = "this model's file declares no pooling, so it was not made for embeddings and its vectors would \
                        retrieve badly; start the server with --embeddings or --pooling to get them anyway";
+        let refusal = match (model.config().classifier, model.config().family.is_encoder()) {
+            (Some(_), _) => return Err("this model is a reranker; see /v1/rerank".into()),
+            (None, true) => {
+                "this model does not say how its tokens are pooled; start the server with --pooling mean or cls"
+            }
+            (None, false) => refusal,
+        };
         let own = || {
             let name = model.pooling().or(self.embeddings.then_some("mean")).ok_or(refusal)?;
             name.parse().map_err(|cause| format!("{cause}; see --pooling"))
         };
         let pooling = self.pooling.map_or_else(own, Ok)?;
+        plateau_engine::ModelKind::of(model.config())
+            .check(Some(pooling))
+            .map_err(|cause| format!("the {cause}"))?;
         Ok(pooling)
     }
 
@@ -266,7 +283,7 @@ impl Serve {
             if is_cut { " (memory is short; -c sets it)" } else { "" },
             self.request_memory
         );
-        let has_chat = true;
+        let has_chat = model.config().generates();
         let template = template.or_else(|| model.chat_template().cloned()).unwrap_or_else(|| {
             if has_chat {
                 eprintln!(
@@ -281,7 +298,15 @@ impl Serve {
             Err(fault) => eprintln!("chat will fail, since {fault}; --chat-template-file gives another"),
         }
         let file_name = path.file_name().unwrap_or_default().to_string_lossy().into();
-        Ok(Loaded { engine, name, file_name, template, pooling, defaults })
+        Ok(Loaded {
+            engine,
+            name,
+            file_name,
+            template,
+            pooling,
+            reranker: model.reranker().map_err(|cause| cause.to_string()),
+            defaults,
+        })
     }
 }
 

@@ -20,6 +20,8 @@ pub(crate) struct Row {
     pub position: usize,
     /// The position after the last of its sequence in this batch.
     pub chunk_end: usize,
+    /// Whether it is of the second text of a pair, such as the document that is ranked against a query.
+    pub is_of_second_text: bool,
     pub output: Option<Output>,
     /// Where its sequence's blocks are in the batch's tables. If the model has windows, as many for those follow.
     pub table: Range<usize>,
@@ -123,6 +125,7 @@ impl Batch {
             token,
             position: position + offset,
             chunk_end: position + tokens.len(),
+            is_of_second_text: false,
             output: wanted.contains(&(position + offset)).then_some(output),
             table: table.clone(),
         }));

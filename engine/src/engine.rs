@@ -8,6 +8,7 @@ use crate::error::{Error, Result};
 use crate::footprint::{Footprint, Region};
 use crate::kernels::{Kernels, Rows};
 use crate::memory::Memory;
+use crate::model_kind::ModelKind;
 use crate::options::Options;
 use crate::request::{Request, RequestId, check_context};
 use crate::running::profile::Op;
@@ -52,6 +53,7 @@ pub struct Engine {
     outputs: Outputs,
     tokenizer: Arc<Tokenizer>,
     traits: ModelTraits,
+    model_kind: ModelKind,
     context: usize,
     regions: Vec<Region>,
     submitted: u64,
@@ -92,8 +94,9 @@ impl Engine {
         });
         let traits = ModelTraits {
             longest_piece: tokenizer.longest_piece(),
-            embedding_len: config.dim,
+            embedding_len: config.classifier.map_or(config.dim, |classifier| classifier.labels),
             has_windows: capacity.window.is_some(),
+            is_encoder: config.family.is_encoder(),
         };
         Ok(Self {
             scheduler: Scheduler::new(cache, capacity, options.prefill_first),
@@ -105,6 +108,7 @@ impl Engine {
             outputs: Outputs::new(&capacity, traits.longest_piece, traits.embedding_len),
             tokenizer,
             traits,
+            model_kind: ModelKind::of(config),
             context: config.context,
             regions: memory.regions,
             submitted: 0,
@@ -115,6 +119,7 @@ impl Engine {
     /// request ends.
     pub fn submit(&mut self, mut request: Request) -> Result<RequestId> {
         request.check(self.tokenizer.len())?;
+        self.model_kind.check(request.embed)?;
         let (prompt, output, pool) = (request.prompt.len(), request.max_tokens, self.pool_tokens());
         check_context(prompt, output, self.context)?;
         check_context(prompt, output, pool).map_err(|_| Error::BeyondPool { prompt, output, pool })?;
@@ -123,6 +128,10 @@ impl Engine {
         self.submitted += 1;
         self.scheduler.add(Sequence::new(id, request, self.traits));
         Ok(id)
+    }
+
+    pub fn model_kind(&self) -> ModelKind {
+        self.model_kind
     }
 
     /// Ends a request at once, with no further event, and frees its blocks. False if it had ended already.

@@ -90,6 +90,7 @@ impl KvGroup {
             .attention_layers()
             .filter(|layer| layer.window.is_some() == is_windowed && layer.stores_kv());
         let layers = storing.clone().count();
+        let layers = if config.family.is_encoder() { 1 } else { layers };
         Some(Self { attention: storing.next()?, layers })
     }
 }

@@ -122,6 +122,8 @@ impl Options {
         }
         let (rows, window) = (self.batch_tokens.max(self.sequences), config.window());
         let longest = config.context.min(blocks * BLOCK_TOKENS);
+        // An encoder takes each text whole.
+        let rows = if config.family.is_encoder() { rows.max(longest) } else { rows };
         let checkpoints = self.state_checkpoints.unwrap_or(7 * self.sequences).min(blocks);
         // Each sequence has its window and its rows of the batch, with part of a block at either end.
         let in_windows =

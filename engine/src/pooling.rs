@@ -9,6 +9,10 @@ use crate::kernels::matmul::Norm;
 pub enum Pooling {
     Mean,
     Last,
+    /// The first, which in an encoder has seen all the others.
+    Cls,
+    /// No embedding, but the scores of a reranker's labels.
+    Rank,
 }
 
 impl FromStr for Pooling {
@@ -18,6 +22,8 @@ impl FromStr for Pooling {
         match name {
             "mean" => Ok(Self::Mean),
             "last" => Ok(Self::Last),
+            "cls" => Ok(Self::Cls),
+            "rank" => Ok(Self::Rank),
             _ => Err(format!("the pooling {name:?} is not supported; mean, cls, last and rank are")),
         }
     }

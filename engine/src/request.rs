@@ -35,6 +35,8 @@ pub struct Request {
     pub spelled: Vec<TokenId>,
     /// Asks for the prompt's embedding, in [`Step::embeddings`](crate::Step::embeddings), and for no event.
     pub embed: Option<Pooling>,
+    /// Where the second text begins, if the prompt is a pair for a cross-encoder.
+    pub second_text_start: Option<usize>,
 }
 
 impl Request {
@@ -52,6 +54,7 @@ impl Request {
             mask: None,
             spelled: Vec::new(),
             embed: None,
+            second_text_start: None,
         }
     }
 

@@ -17,6 +17,9 @@ pub(crate) const OPTIONAL_FILES: [&str; 5] = [
     WEIGHT_INDEX,
 ];
 
+/// What sentence-transformers adds to a checkpoint, to say how its hidden states are pooled.
+pub(crate) const POOLING_FILES: [&str; 2] = ["modules.json", "1_Pooling/config.json"];
+
 pub(crate) fn weight_files(folder: &Path) -> Result<BTreeSet<String>> {
     #[derive(Deserialize)]
     struct Index {
@@ -36,6 +39,6 @@ pub(crate) fn weight_files(folder: &Path) -> Result<BTreeSet<String>> {
 /// Every file that a conversion reads, if it is there.
 pub(crate) fn input_files(folder: &Path) -> Vec<PathBuf> {
     let weights = weight_files(folder).unwrap_or_default();
-    let names = ["config.json", "tokenizer.json"].into_iter().chain(OPTIONAL_FILES);
+    let names = ["config.json", "tokenizer.json"].into_iter().chain(OPTIONAL_FILES).chain(POOLING_FILES);
     names.chain(weights.iter().map(String::as_str)).map(|name| folder.join(name)).collect()
 }

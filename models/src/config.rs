@@ -23,6 +23,10 @@ pub struct Config {
     pub scales: Scales,
     /// The width of the embedding that each token has for each layer, as in the small Gemma 4 models.
     pub per_layer_dim: Option<usize>,
+    /// How many segments, such as a query and a document, an encoder has embeddings for.
+    pub token_types: Option<usize>,
+    /// A reranker has this in place of an output head.
+    pub classifier: Option<Classifier>,
 }
 
 /// A rotary position embedding.
@@ -77,6 +81,13 @@ pub struct Scales {
     pub logit_cap: Option<f32>,
 }
 
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct Classifier {
+    pub labels: usize,
+    /// Whether a dense layer with tanh comes first, as in BERT.
+    pub has_pooler: bool,
+}
+
 /// The sizes of a model whose layers are all alike and all as in Llama. It is the short way to write a [`Config`].
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub struct LlamaShape {
@@ -117,6 +128,8 @@ impl LlamaShape {
             fused: Fused::default(),
             scales: Scales::NONE,
             per_layer_dim: None,
+            token_types: None,
+            classifier: None,
         }
     }
 
@@ -163,6 +176,11 @@ impl Config {
 
     pub fn rope_of(&self, attention: &Attention) -> Rope {
         self.window_rope.filter(|_| attention.window.is_some()).unwrap_or(self.rope)
+    }
+
+    /// Whether it predicts tokens. Encoders and rerankers do not.
+    pub fn generates(&self) -> bool {
+        !self.family.is_encoder() && self.classifier.is_none()
     }
 
     /// The same model, with `change` made to the attention of each layer that has any. It is given the layer's index.

@@ -28,6 +28,8 @@ pub enum Activation {
     Sigmoid,
     /// gpt-oss's: a steeper SiLU of a gate that is capped at 7, times 1 more than a value that is kept within ±7.
     ClampedSilu,
+    /// GELU by the error function. A network with this one has no gate.
+    ExactGelu,
 }
 
 /// Where a layer normalises. A block is its mixer, or its feed-forward network.
@@ -37,6 +39,8 @@ pub enum Norms {
     Before,
     /// And another on what the block adds to the residual stream.
     BeforeAndAfter,
+    /// A layer norm on the residual stream itself, after each block.
+    OfResidual,
 }
 
 /// What a file does not say, because llama.cpp knows it from the architecture's name.
@@ -169,6 +173,16 @@ static FAMILIES: &[Family] = &[
         has_output_biases: true,
         ..QWEN2
     },
+    Family {
+        architecture: "bert",
+        model_types: &["bert", "xlm-roberta", "roberta"],
+        activation: Activation::ExactGelu,
+        norms: Norms::OfResidual,
+        no_rope_every: Some(1),
+        has_output_biases: true,
+        ..QWEN2
+    },
+    Family { architecture: "nomic-bert", model_types: &["nomic_bert"], norms: Norms::OfResidual, ..QWEN2 },
 ];
 
 /// Whether the layer with this index is the last of a period.
@@ -177,6 +191,11 @@ pub(crate) fn ends_period(index: usize, period: Option<usize>) -> bool {
 }
 
 impl Family {
+    /// Whether each token attends to the later ones too.
+    pub fn is_encoder(&self) -> bool {
+        self.norms == Norms::OfResidual
+    }
+
     /// Whether YaRN's blend begins and ends at whole pairs, where a file does not say.
     pub(crate) fn rounds_yarn(&self) -> bool {
         self.architecture != "gpt-oss"

@@ -1,6 +1,7 @@
 //! The tensors that a model has, with their names and shapes in a GGUF file.
 
 use crate::config::Config;
+use crate::family::Activation;
 use crate::family::Norms;
 use crate::gguf::DType;
 use crate::layer::KvSource;
@@ -85,7 +86,13 @@ impl Inventory<'_> {
         match self.config.family.norms {
             Norms::Before => {}
             Norms::BeforeAndAfter => _ = self.vector(role, name, self.config.dim),
+            Norms::OfResidual => self.layer_norm(role, name_in_encoders),
         }
+    }
+
+    fn layer_norm(&mut self, role: Role, name: &'static str) {
+        let weights = self.vector(role, name, self.config.dim);
+        self.bias(weights);
     }
 
     fn embeddings(&mut self) {
@@ -96,6 +103,15 @@ impl Inventory<'_> {
             self.matrix(PerLayerEmbedding, "per_layer_token_embd.weight", vocab, width);
             self.matrix(PerLayerProjection, "per_layer_model_proj.weight", width, dim);
             self.vector(PerLayerProjectionNorm, "per_layer_proj_norm.weight", per_layer_dim);
+        }
+        if config.family.is_encoder() {
+            if config.attention_layers().all(|attention| !attention.has_rope) {
+                self.matrix(PositionEmbedding, "position_embd.weight", config.context, dim);
+            }
+            if let Some(types) = config.token_types {
+                self.matrix(TypeEmbedding, "token_types.weight", types, dim);
+            }
+            self.layer_norm(EmbeddingNorm, "token_embd_norm.weight");
         }
     }
 
@@ -194,7 +210,9 @@ impl Inventory<'_> {
         if fused.gate_up && experts.is_none() {
             self.matrix(GateUp, up, 2 * width, dim);
         } else {
-            self.projection(Gate, gate, [width, dim], None);
+            if family.activation != Activation::ExactGelu {
+                self.projection(Gate, gate, [width, dim], None);
+            }
             self.projection(Up, up, [width, dim], None);
         }
         self.projection(Down, down, [dim, width], None);
@@ -238,7 +256,13 @@ impl Inventory<'_> {
 
     fn head(&mut self) {
         let config @ &Config { dim, vocab, .. } = self.config;
-        if !config.tied {
+        if let Some(classifier) = config.classifier {
+            if classifier.has_pooler {
+                self.projection(Pooler, "cls.weight", [dim, dim], None);
+            }
+            self.projection(Classifier, "cls.output.weight", [classifier.labels, dim], None);
+        }
+        if !config.tied && config.generates() {
             self.matrix(Output, "output.weight", vocab, dim);
         }
     }

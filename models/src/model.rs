@@ -13,6 +13,7 @@ pub struct Model {
     tokenizer: Arc<Tokenizer>,
     chat_template: Option<ChatTemplate>,
     pooling: Option<&'static str>,
+    rerank_template: Option<String>,
     sampling: SamplingAdvice,
     divisors: Divisors,
     tensors: Tensors,
@@ -34,6 +35,7 @@ impl Model {
         Ok(Self {
             chat_template: file.metadata.text("tokenizer.chat_template")?.map(ChatTemplate::new),
             pooling: pooling(&file.metadata)?,
+            rerank_template: file.metadata.text("tokenizer.chat_template.rerank")?.map(String::from),
             sampling: SamplingAdvice::read(&file.metadata)?,
             divisors: Divisors::read(&blueprint.config, &file.tensors)?,
             tokenizer: Arc::new(tokenizer),
@@ -61,6 +63,11 @@ impl Model {
     /// How the file says that an embedding is pooled, by llama.cpp's name for it.
     pub fn pooling(&self) -> Option<&'static str> {
         self.pooling
+    }
+
+    /// It fails, with the reason, if the model cannot rank documents.
+    pub fn reranker(&self) -> Result<crate::Reranker> {
+        crate::Reranker::new(self.config(), self.rerank_template.as_deref())
     }
 
     pub fn sampling(&self) -> &SamplingAdvice {

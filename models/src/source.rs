@@ -196,6 +196,9 @@ impl Source {
                 // An unsupported model is refused from its config, before its weights are downloaded.
                 let (config, repo) = (self.blueprint()?.config, Repo::new(repo)?);
                 let snapshot = repo.checkpoint()?;
+                if config.family.is_encoder() && config.classifier.is_none() {
+                    repo.add_pooling(&snapshot);
+                }
                 snapshot
             }
             Self::Path(folder) if folder.is_dir() => folder.clone(),

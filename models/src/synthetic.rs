@@ -7,6 +7,7 @@ use half::f16;
 
 use crate::error::{Result, invalid};
 use crate::gguf::{self, Metadata, Value};
+use crate::model::POOLINGS;
 pub use crate::tiny_families::tiny_families;
 use crate::tokenizer::Kind;
 use crate::{Blueprint, Config, DType, LlamaShape, Role, Rope, TensorSpec};
@@ -92,6 +93,15 @@ pub fn metadata(blueprint: &Blueprint) -> Metadata {
     metadata.set_text("tokenizer.chat_template", CHAT_TEMPLATE);
     metadata.set_count("tokenizer.ggml.bos_token_id", 1);
     metadata.set_count("tokenizer.ggml.eos_token_id", 2);
+    if !blueprint.config.generates() {
+        let is_reranker = blueprint.config.classifier.is_some();
+        let pooling = POOLINGS.iter().position(|name| *name == if is_reranker { "rank" } else { "mean" });
+        metadata.set_count(
+            &format!("{}.pooling_type", blueprint.config.family.architecture),
+            1 + pooling.unwrap_or(0),
+        );
+        metadata.set("tokenizer.ggml.add_eos_token", Value::Bool(true));
+    }
     metadata.set_list("tokenizer.ggml.scores", (0..tokens.len()).map(|id| Value::F32(-(id as f32))));
     metadata.set_list("tokenizer.ggml.token_type", tokens.iter().map(|token| Value::I32(token.1 as i32)));
     metadata.set_list("tokenizer.ggml.tokens", tokens.into_iter().map(|token| Value::String(token.0)));

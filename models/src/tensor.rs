@@ -8,6 +8,9 @@ use crate::{Bytes, Config, DType};
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Role {
     Embedding,
+    PositionEmbedding,
+    TypeEmbedding,
+    EmbeddingNorm,
     /// Each layer gets an input of its own: a row of this table, plus a projection of the token's embedding.
     PerLayerEmbedding,
     PerLayerProjection,
@@ -67,6 +70,8 @@ pub enum Role {
     PerLayerOutputNorm,
     LayerScale,
     OutputNorm,
+    Pooler,
+    Classifier,
     Output,
 }
 
@@ -92,17 +97,18 @@ impl Role {
                 | ExpertInputNorm
                 | ExpertOutputNorm
                 | SharedExpertOutputNorm
+                | EmbeddingNorm
         )
     }
 
     /// Whether its rows are looked up, and not multiplied.
     pub fn is_lookup_table(self) -> bool {
-        matches!(self, Embedding | PerLayerEmbedding)
+        matches!(self, Embedding | PerLayerEmbedding | PositionEmbedding | TypeEmbedding)
     }
 
     /// Whether it is a small matrix that files do not quantise.
     fn stays_f32(self) -> bool {
-        matches!(self, Router | SharedExpertGate)
+        matches!(self, Router | SharedExpertGate | PositionEmbedding | TypeEmbedding | Pooler | Classifier)
     }
 
     /// The part of the model that it belongs to, as reports group weights.

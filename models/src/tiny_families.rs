@@ -1,5 +1,6 @@
 //! A small model of each family, with what sets that family apart.
 
+use crate::Classifier;
 use crate::KvSource;
 use crate::{Config, Experts, Family, FeedForward, Fused, LlamaShape, Rope, RopeScaling, Scales, Yarn};
 use crate::{Mixer, Recurrent, RecurrentKind};
@@ -64,6 +65,20 @@ pub fn tiny_families(shape: LlamaShape) -> Vec<(&'static str, Config)> {
                     .with_attention(|_, layer| layer.has_biases = true)
             },
         ),
+        ("bert", bert(plain("bert"))),
+        (
+            "bert-reranker",
+            Config { classifier: Some(Classifier { labels: 1, has_pooler: true }), ..bert(plain("bert")) },
+        ),
+        (
+            "nomic-bert",
+            Config {
+                token_types: Some(2),
+                context: 2048,
+                fused: Fused { qkv: true, ..Fused::default() },
+                ..plain("nomic-bert")
+            },
+        ),
     ]
 }
 
@@ -114,4 +129,11 @@ fn gemma_4(config: Config, storing: usize, source: KvSource) -> Config {
     });
     let scales = Scales { attention: Some(0.2), logit_cap: Some(30.0), ..config.scales };
     Config { rope: Rope::plain(1e6, 64), scales, ..config }
+}
+
+fn bert(config: Config) -> Config {
+    let config = config.with_attention(|_, layer| {
+        (layer.kv_heads, layer.has_rope, layer.has_biases) = (layer.heads, false, true)
+    });
+    Config { token_types: Some(2), context: 2048, ..config }
 }

@@ -50,6 +50,17 @@ impl ApiError {
         }
     }
 
+    /// The same for a text to embed, or a query with a document to rank.
+    pub fn input_too_long(tokens: usize, is_exact: bool, limit: usize, is_pool: bool) -> Self {
+        let (bound, option) =
+            (if is_exact { "" } else { "at least " }, if is_pool { " (--ctx-size)" } else { "" });
+        let message = format!(
+            "This model's maximum context length is {limit} tokens{option}. An input is too long: it has {bound}{tokens} \
+             tokens. Nothing is cut off, so split the text or shorten it."
+        );
+        Self { message, ..Self::too_long(tokens, is_exact, limit, is_pool) }
+    }
+
     /// Makes a request that can never fit the fault of one field.
     pub fn blaming(self, field: &'static str) -> Self {
         match self.status {

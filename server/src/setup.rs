@@ -3,6 +3,8 @@
 use std::collections::BTreeSet;
 use std::sync::Arc;
 
+use plateau_engine::ModelKind;
+use plateau_models::Reranker;
 use plateau_models::{ChatTemplate, Specials, TokenId, Tokenizer};
 use serde_json::{Map, Value};
 
@@ -21,6 +23,8 @@ pub struct Loaded {
     pub template: ChatTemplate,
     /// How embeddings are made, or why they cannot be.
     pub pooling: Result<Pooling, String>,
+    /// How documents are ranked, or why they cannot be.
+    pub reranker: Result<Reranker, String>,
     pub defaults: Defaults,
 }
 
@@ -76,6 +80,8 @@ pub struct Setup {
     pub tokenizer: Arc<Tokenizer>,
     pub template: ChatTemplate,
     pub pooling: Result<Pooling, String>,
+    pub reranker: Result<Reranker, String>,
+    pub model_kind: ModelKind,
     pub defaults: Defaults,
     pub grammars: Grammars,
     /// The control tokens in the markup of thinking, and those together with the ones in the markup of calls.
@@ -93,7 +99,7 @@ pub struct Setup {
 
 impl Setup {
     pub fn new(
-        Loaded { engine, name, file_name, template, pooling, defaults }: Loaded,
+        Loaded { engine, name, file_name, template, pooling, reranker, defaults }: Loaded,
         heap: Heap,
     ) -> (Self, Engine) {
         let tokenizer = engine.tokenizer().clone();
@@ -120,6 +126,8 @@ impl Setup {
             tokenizer,
             template,
             pooling,
+            reranker,
+            model_kind: engine.model_kind(),
             defaults,
             thinking_marks,
             marks,
@@ -129,6 +137,9 @@ impl Setup {
     }
 
     pub fn too_long(&self, tokens: usize, is_exact: bool) -> ApiError {
+        if self.model_kind != ModelKind::Decoder {
+            return ApiError::input_too_long(tokens, is_exact, self.limit, self.limit < self.trained);
+        }
         ApiError::too_long(tokens, is_exact, self.limit, self.limit < self.trained)
     }
 }

@@ -2,6 +2,7 @@
 
 mod answers;
 mod drafts;
+mod encoders;
 mod engine;
 mod hunts;
 mod hybrids;

@@ -59,7 +59,8 @@ fn encoders_and_rerankers_agree_with_transformers() {
             let mut serve = plateau("serve --log-disable --model");
             serve.arg(model);
             let server = Server::start(serve);
-            for (text, tokens) in items(&inputs["texts"]).zip(case["tokens"].as_array().into_iter().flatten()) {
+            for (text, tokens) in items(&inputs["texts"]).zip(case["tokens"].as_array().into_iter().flatten())
+            {
                 let reply = post(&server, "/tokenize", json!({"content": text, "add_special": true}));
                 assert_eq!(&reply["tokens"], tokens, "{model}: {text}");
             }
@@ -71,7 +72,10 @@ fn encoders_and_rerankers_agree_with_transformers() {
                 let error = ranking_error(&server, &inputs, &case["scores"]);
                 println!("{model}: the largest error is {error:.4} of the range of scores");
                 // Only a decoder is converted to q8_0.
-assert!(error < if model.ends_with("Qwen3-Reranker") { 0.1 } else { 0.01 }, "{model}: {error}");
+                assert!(
+                    error < if model.ends_with("Qwen3-Reranker") { 0.1 } else { 0.01 },
+                    "{model}: {error}"
+                );
             }
         }
     }

@@ -6,6 +6,7 @@ mod agents;
 mod cases;
 mod checkpoints;
 mod clients;
+mod encoders;
 mod family;
 mod growth;
 mod replicas;

@@ -10,7 +10,7 @@ pub fn all_families() -> Vec<Blueprint> {
 
 /// Those that generate text.
 pub fn families() -> Vec<Blueprint> {
-    all_families().into_iter().collect()
+    all_families().into_iter().filter(|family| family.config.generates()).collect()
 }
 
 pub fn family(name: &str) -> Blueprint {

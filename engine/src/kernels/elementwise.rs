@@ -40,6 +40,18 @@ impl Kernels {
         });
     }
 
+    /// Gives each row a mean of 0 and a variance of 1, and then the norm's weights and `bias`.
+    pub fn layer_norm(&mut self, rows: &mut Rows, count: usize, norm: Norm, bias: &[f32]) {
+        self.each_row(rows, count, |_, row| {
+            let mean = sum_of(row, |value| value) / row.len() as f32;
+            row.iter_mut().for_each(|value| *value -= mean);
+            let scale = inverse_rms(row, norm.epsilon);
+            for ((value, weight), bias) in row.iter_mut().zip(norm.weights.as_flattened()).zip(bias) {
+                *value = *value * scale * weight + bias;
+            }
+        });
+    }
+
     /// Multiplies each value by the one that is `offset` columns further on in the same row of `factors`.
     pub fn multiply_rows(&mut self, rows: &mut Rows, count: usize, factors: &Rows, offset: usize) {
         self.each_row(rows, count, |index, row| {

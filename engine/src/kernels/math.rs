@@ -75,6 +75,20 @@ fn clamped_silu<S: Simd>(s: S, x: S::F) -> S::F {
     s.mul(x, sigmoid(s, s.mul(x, s.splat(1.702))))
 }
 
+/// x times the normal distribution's share below x. Its tail is formula 26.2.17 of Abramowitz and Stegun.
+#[inline(always)]
+fn exact_gelu<S: Simd>(s: S, x: S::F) -> S::F {
+    const SERIES: [f32; 5] = [1.330_274_4, -1.821_256, 1.781_477_9, -0.356_563_78, 0.319_381_53];
+    const DENSITY_AT_0: f32 = FRAC_2_SQRT_PI * SQRT_2 / 4.0;
+    let t = s.div(s.splat(1.0), s.mul_add(s.abs(x), s.splat(0.231_641_9), s.splat(1.0)));
+    let mut series = s.splat(0.0);
+    for coefficient in SERIES {
+        series = s.mul(s.add(series, s.splat(coefficient * DENSITY_AT_0)), t);
+    }
+    let tail = s.mul(series, exp2(s, s.mul(s.mul(x, x), s.splat(-LOG2_E / 2.0))));
+    s.sub(s.max(x, s.splat(0.0)), s.mul(s.abs(x), tail))
+}
+
 #[inline(always)]
 pub(super) fn activate<S: Simd>(s: S, activation: Activation, x: S::F) -> S::F {
     match activation {
@@ -82,6 +96,7 @@ pub(super) fn activate<S: Simd>(s: S, activation: Activation, x: S::F) -> S::F {
         Activation::Gelu => gelu(s, x),
         Activation::Sigmoid => sigmoid(s, x),
         Activation::ClampedSilu => clamped_silu(s, x),
+        Activation::ExactGelu => exact_gelu(s, x),
     }
 }
 
@@ -142,6 +157,12 @@ mod tests {
                 let (wide, slope) = (f64::from(x), (2.0 / std::f64::consts::PI).sqrt());
                 let exact = wide / 2.0 * (1.0 + (slope * (wide + 0.044_715 * wide.powi(3))).tanh());
                 assert!((at(gelu, x) - exact).abs() <= 1e-5 * exact.abs() + 1e-7, "gelu({x})");
+            }
+            // From Python's math.erf.
+            for (x, exact) in
+                [(-3.0, -0.004_049_694), (-0.5, -0.154_268_769), (0.1, 0.053_982_784), (2.0, 1.954_499_736)]
+            {
+                assert!((at(exact_gelu, x) - exact).abs() < 1e-6, "exact_gelu({x})");
             }
             assert_eq!([0.0, -127.0, f32::NEG_INFINITY].map(|x| at(exp2, x)), [1.0, 0.0, 0.0]);
         }

@@ -58,7 +58,7 @@ impl CostModel {
         let (config, mut matrices) = (blueprint.config.clone(), [Matrices::default(); _]);
         for tensor in blueprint.parts().map(|part| part.spec).filter(|tensor| !tensor.is_vector()) {
             let op = match tensor.role {
-                Role::Embedding if config.tied => Op::Logits,
+                Role::Embedding if config.tied && config.generates() => Op::Logits,
                 role if role.is_lookup_table() || role == Role::Router => continue,
                 Role::AttentionOutput => Op::AttentionOutput,
                 Role::Down | Role::ExpertDown => Op::Down,

@@ -111,6 +111,7 @@ impl Scheduler {
     fn share_among_prompts(&mut self, mut room: Room) {
         let half = Room { rows: room.rows.div_ceil(2), logits: room.logits.div_ceil(2) };
         let Some(oldest) = self.prompts().next() else { return };
+        let half = if oldest.is_indivisible { room } else { half };
         room -= oldest.schedule_within(half);
         let mut served = None;
         while room.rows > 0

@@ -20,6 +20,7 @@ pub(crate) struct ModelTraits {
     pub longest_piece: usize,
     pub embedding_len: usize,
     pub has_windows: bool,
+    pub is_encoder: bool,
 }
 
 /// Rows of a batch, and rows of logits.
@@ -52,6 +53,9 @@ pub(crate) struct Sequence {
     outputs_end: usize,
     /// The position at which its chunk of the current step must end, at the latest.
     pub chunk_end: usize,
+    /// Whether its prompt must go through the model in one step, as in an encoder.
+    pub is_indivisible: bool,
+    second_text_start: usize,
     /// Its first row of logits in the current step.
     pub first_row: usize,
     pub draft: DraftTokens,
@@ -80,9 +84,11 @@ impl Sequence {
         let outputs = match request.embed {
             Some(Pooling::Mean) => 0..usize::MAX,
             None if request.score_prompt => 0..usize::MAX,
+            Some(Pooling::Cls) => 0..1,
+            Some(Pooling::Rank) if model.is_encoder => 0..1,
             _ => prompt_len - 1..usize::MAX,
         };
-        let uses_prefix_cache = request.reuse_prefix;
+        let uses_prefix_cache = request.reuse_prefix && !model.is_encoder;
         tokens.reserve_exact(max_tokens);
         Self {
             id,
@@ -94,6 +100,8 @@ impl Sequence {
             next_output: outputs.start,
             outputs_end: outputs.end,
             chunk_end: usize::MAX,
+            is_indivisible: model.is_encoder,
+            second_text_start: request.second_text_start.unwrap_or(usize::MAX),
             first_row: 0,
             draft: DraftTokens::default(),
             cached_tokens: 0,
@@ -107,7 +115,7 @@ impl Sequence {
             text: TextStream::new(request.stop, model.longest_piece),
             ignore_end: request.ignore_end,
             embedding: request.embed.map(|_| vec![0.0; model.embedding_len].into()),
-            is_normalised: true,
+            is_normalised: request.embed != Some(Pooling::Rank),
         }
     }
 
@@ -138,7 +146,7 @@ impl Sequence {
 
     /// Adds as much of its prompt to the current step as `room` allows, and returns what that took.
     pub fn schedule_within(&mut self, room: Room) -> Room {
-        if self.is_paused {
+        if self.is_paused || self.is_indivisible && self.pending() > self.scheduled + room.rows {
             return Room { rows: 0, logits: 0 };
         }
         let (rows, logits) = (self.scheduled, self.logit_rows());
@@ -187,6 +195,10 @@ impl Sequence {
         let blocks = [&self.holdings.history[..end.div_ceil(BLOCK_TOKENS)], &self.holdings.window];
         let output = if self.embedding.is_some() { Output::HiddenState } else { Output::Logits };
         batch.push(&self.tokens[start..end], start, (output, self.outputs()), blocks);
+        let own_rows = batch.rows.iter_mut().rev().take(self.scheduled);
+        own_rows
+            .take_while(|row| row.position >= self.second_text_start)
+            .for_each(|row| row.is_of_second_text = true);
     }
 
     /// Adds the last `count` of its scheduled tokens. A draft model has no pool for its windows.

@@ -43,7 +43,7 @@ impl Native {
             engine,
             ids: Vec::with_capacity(options.sequences),
             token_bytes,
-            tied: model.config().tied,
+            tied: model.config().tied && model.config().generates(),
         })
     }
 }
@@ -54,6 +54,7 @@ impl Subject for Native {
         let own = engine::Request::new(prompt, request.gen_len);
         let id = self.engine.submit(engine::Request {
             ignore_end: true,
+            embed: self.engine.model_kind().usual_pooling(),
             reuse_prefix: request.reuse_prefix,
             ..own
         })?;
@@ -71,6 +72,12 @@ impl Subject for Native {
             if event.finish.is_some() {
                 progress.finished(self.ids.remove(index).1);
             }
+        }
+        // An embedding is all that a request to an encoder gets, and counts as its one token.
+        for (request, _) in step.embeddings() {
+            let index = self.ids.binary_search_by_key(&request, |ids| ids.0).expect("an unfinished request");
+            progress.generated(self.ids[index].1);
+            progress.finished(self.ids.remove(index).1);
         }
         Ok(())
     }

@@ -3,6 +3,7 @@
 use serde_json::Value as Json;
 
 use super::config::CheckpointConfig;
+use crate::Classifier;
 use crate::KvSource;
 use crate::error::{Error, Result, unsupported};
 use crate::family::ends_period;
@@ -60,6 +61,9 @@ impl CheckpointConfig {
         if family.has_learned_scales {
             config.per_layer_dim = self.count("hidden_size_per_layer_input").filter(|dim| *dim > 0);
         }
+        if family.is_encoder() {
+            self.add_encoder(&mut config);
+        }
         config.checked()
     }
 
@@ -67,6 +71,7 @@ impl CheckpointConfig {
         let activation = self.rest["hidden_activation"].as_str().or(self.rest["hidden_act"].as_str());
         let expected = match family.activation {
             Activation::Gelu => "gelu_pytorch_tanh",
+            Activation::ExactGelu => "gelu",
             _ => "silu",
         };
         if let Some(other) = activation.filter(|activation| *activation != expected) {
@@ -78,7 +83,12 @@ impl CheckpointConfig {
         let refused = (REFUSED.into_iter().find(|key| self.is_set(key)))
             .or(is_quantised.then_some("quantization_config"))
             .or(differs("use_bidirectional_attention", "vision".into()))
-            .or(differs("swiglu_limit", 7.0.into()).filter(|key| self.rest[key] != 7));
+            .or(differs("swiglu_limit", 7.0.into()).filter(|key| self.rest[key] != 7))
+            .or(differs("position_embedding_type", "absolute".into()).filter(|_| family.is_encoder()))
+            .or(differs("activation_function", "swiglu".into()).filter(|_| family.is_encoder()))
+            .or(["is_decoder", "rotary_emb_interleaved"]
+                .into_iter()
+                .find(|key| family.is_encoder() && self.is_set(key)));
         if let Some(key) = refused {
             return Err(unsupported!("a model with {key} is not supported"));
         }
@@ -236,5 +246,29 @@ impl CheckpointConfig {
             logits: self.float("logits_scaling").unwrap_or(1.0),
             logit_cap: self.float("final_logit_softcapping"),
         }
+    }
+
+    /// How many rows of the position embedding come before that of the first token.
+    pub fn position_offset(&self) -> usize {
+        if self.model_type.ends_with("roberta") {
+            self.count("pad_token_id").unwrap_or(1).saturating_add(1)
+        } else {
+            0
+        }
+    }
+
+    fn add_encoder(&self, config: &mut Config) {
+        let trained = self.count("max_trained_positions").unwrap_or(usize::MAX);
+        config.context = config.context.saturating_sub(self.position_offset()).min(trained);
+        config.token_types =
+            Some(self.count("type_vocab_size").unwrap_or(2).min(1 << 10)).filter(|types| *types > 0);
+        config.fused.qkv = config.family.architecture == "nomic-bert";
+        config.tied = true;
+        let class = self.rest["architectures"][0].as_str().unwrap_or_default();
+        let labels =
+            self.rest["id2label"].as_object().map(|labels| labels.len()).or(self.count("num_labels"));
+        config.classifier = class
+            .ends_with("ForSequenceClassification")
+            .then_some(Classifier { labels: labels.unwrap_or(2).clamp(1, 1 << 16), has_pooler: true });
     }
 }

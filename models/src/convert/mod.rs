@@ -1,8 +1,10 @@
 //! Converts a transformers checkpoint (config.json, tokenizer.json, safetensors) to a GGUF file.
 
 mod config;
+mod encoder_tokenizers;
 mod layers;
 mod names;
+mod pooling;
 mod rope;
 mod rows;
 mod sources;
@@ -18,14 +20,16 @@ use safetensors::SafeTensors;
 use sha2::{Digest, Sha256};
 use sources::{Source, Stored};
 
+use crate::Classifier;
 use crate::checkpoint::{input_files, weight_files};
 use crate::error::{Error, Result, invalid};
 use crate::gguf::{self, Metadata, TensorEntry};
+use crate::model::POOLINGS;
 use crate::{Blueprint, DType, Outline, Role, TensorSpec, files};
 
 /// An encoder's activations have outliers that eight bits serve badly, and encoders are small.
 fn usual_type(config: &crate::Config) -> DType {
-    DType::Q8_0
+    if config.family.is_encoder() { DType::F16 } else { DType::Q8_0 }
 }
 
 /// What the checkpoint in `folder` would convert to. Only its config.json is read.
@@ -35,6 +39,10 @@ pub(crate) fn blueprint(folder: &Path, name: &str) -> Result<Blueprint> {
 
 fn blueprint_of(checkpoint: &CheckpointConfig, name: &str) -> Result<Blueprint> {
     let mut config = checkpoint.runnable()?;
+    // Only its name tells Qwen3-Reranker from any other Qwen3. Its score is the odds of "yes" against "no".
+    if config.family.architecture == "qwen3" && name.to_lowercase().contains("qwen3-reranker") {
+        (config.classifier, config.tied) = (Some(Classifier { labels: 2, has_pooler: false }), true);
+    }
     let dtype = usual_type(&config);
     let mut blueprint = Blueprint::uniform(name, config, dtype);
     if checkpoint.has_mxfp4_experts() {
@@ -91,7 +99,8 @@ impl Checkpoint {
             }));
             shards.push(map);
         }
-        let sources = sources::find(&blueprint, &stored, 0).map_err(Error::in_file(folder))?;
+        let sources =
+            sources::find(&blueprint, &stored, config.position_offset()).map_err(Error::in_file(folder))?;
         Ok(Self {
             fingerprint: fingerprint(folder),
             folder: folder.into(),
@@ -121,12 +130,18 @@ impl Checkpoint {
             if usual_type(&self.blueprint.config) == DType::F16 { 1 } else { 7 },
         );
         tokenizer::add(&mut metadata, &self.folder, &self.config, &self.blueprint.config)?;
+        let config = &self.blueprint.config;
+        let pooling = if config.classifier.is_some() { Some("rank") } else { pooling::read(&self.folder)? };
+        if let Some(index) = POOLINGS.iter().position(|name| Some(*name) == pooling) {
+            metadata.set_count(&format!("{}.pooling_type", config.family.architecture), index + 1);
+        }
         Ok(metadata)
     }
 
     pub fn write(&self, out: &mut dyn Write) -> io::Result<()> {
         let metadata = self.metadata().map_err(io::Error::other)?;
         self.check_values().map_err(Error::in_file(&self.folder)).map_err(io::Error::other)?;
+        let label_rows = self.label_rows(&metadata).map_err(io::Error::other)?;
         let (tensors, divisors) = (
             &self.blueprint.tensors,
             self.config.rope_divisors(&self.blueprint.config).map_err(io::Error::other)?,
@@ -140,6 +155,9 @@ impl Checkpoint {
         });
         let entries = Vec::from_iter(tensors.iter().map(TensorSpec::entry).chain(extra));
         gguf::write(out, &metadata, &entries, |tensor, row| match tensors.get(tensor) {
+            Some(spec) if spec.role == Role::Classifier && !spec.is_bias => {
+                self.row(spec, &self.sources[tensor][0], label_rows.get(row).copied().unwrap_or(row))
+            }
             Some(spec) => self.row(spec, &self.sources[tensor][row / spec.rows], row % spec.rows),
             None => gguf::quantize(DType::F32, &divisors[tensor - tensors.len()].1),
         })
@@ -161,6 +179,21 @@ impl Checkpoint {
             gguf::check_finite(name, dtype, self.bytes(name))?;
         }
         Ok(())
+    }
+
+    /// For a decoder that reranks, the rows of the output head that become its classifier.
+    fn label_rows(&self, metadata: &Metadata) -> Result<Vec<usize>> {
+        let config = &self.blueprint.config;
+        let labels: &[&str] =
+            if config.classifier.is_some() && !config.family.is_encoder() { &["yes", "no"] } else { &[] };
+        let tokens = metadata.texts("tokenizer.ggml.tokens")?.unwrap_or_default();
+        let row = |label: &&str| {
+            tokens
+                .iter()
+                .position(|token| token == label)
+                .ok_or_else(|| invalid!("the reranker has no token {label:?}"))
+        };
+        labels.iter().map(row).collect()
     }
 
     /// Encoded for the file.

@@ -34,6 +34,9 @@ fn whole_tensors(role: Role, config: &Config) -> &'static [&'static str] {
     use Role::*;
     match role {
         Embedding => &["embed_tokens", "embeddings.word_embeddings"],
+        PositionEmbedding => &["embeddings.position_embeddings"],
+        TypeEmbedding => &["embeddings.token_type_embeddings"],
+        EmbeddingNorm => &["embeddings.LayerNorm", "emb_ln"],
         PerLayerEmbedding => &["embed_tokens_per_layer"],
         PerLayerProjection => &["per_layer_model_projection"],
         PerLayerProjectionNorm => &["per_layer_projection_norm"],
@@ -61,6 +64,8 @@ fn whole_tensors(role: Role, config: &Config) -> &'static [&'static str] {
             "linear_attn.out_proj",
             "mamba.out_proj",
             "conv.out_proj",
+            "attention.output.dense",
+            "attn.out_proj",
         ],
         PostAttentionNorm => &["post_attention_layernorm", "attention.output.LayerNorm", "norm1"],
         FfnNorm if config.family.norms == Norms::BeforeAndAfter => &["pre_feedforward_layernorm"],
@@ -108,6 +113,9 @@ fn whole_tensors(role: Role, config: &Config) -> &'static [&'static str] {
         PerLayerOutputNorm => &["post_per_layer_input_norm"],
         LayerScale => &["layer_scalar"],
         OutputNorm => &["norm", "embedding_norm"],
+        Pooler => &["pooler.dense", "classifier.dense"],
+        Classifier if !config.family.is_encoder() => &["lm_head", "embed_tokens"],
+        Classifier => &["classifier", "classifier.out_proj"],
         Output => &["lm_head", "language_model.lm_head"],
     }
 }

@@ -150,6 +150,14 @@ impl Finder<'_> {
         };
         *output_count *= if outputs == Outputs::All { 1 } else { 2 };
         let mut skipped_rows = 0;
+        match spec.role {
+            Role::PositionEmbedding => {
+                (skipped_rows, rows) = (self.position_offset, rows + self.position_offset)
+            }
+            // The rows of its labels are chosen from those of all tokens.
+            Role::Classifier if !self.config.family.is_encoder() => rows = self.config.vocab,
+            _ => {}
+        }
         // gpt-oss keeps its experts as inputs by outputs, unless they are quantised.
         let is_transposed =
             self.config.family.has_output_biases && experts.is_some() && dtype.block_size() == 1;

@@ -7,11 +7,18 @@ use serde::Deserialize;
 use serde_json::Value as Json;
 
 use super::config::CheckpointConfig;
+use super::encoder_tokenizers::{add_unigram, add_word_piece};
 use crate::error::{Error, Result, invalid, unsupported};
 use crate::gguf::{Metadata, Value};
 use crate::tokenizer::Kind;
 use crate::tokenizer::patterns::{DIGIT, GPT2, PRE_TOKENIZERS};
 use crate::{Config, files};
+
+/// The prompt that the model was trained with, from its model card.
+const QWEN3_RERANKER_PROMPT: &str = "<|im_start|>system\nJudge whether the Document meets the requirements based on the Query \
+    and the Instruct provided. Note that the answer can only be \"yes\" or \"no\".<|im_end|>\n<|im_start|>user\n\
+    <Instruct>: Given a web search query, retrieve relevant passages that answer the query\n<Query>: {query}\n\
+    <Document>: {document}<|im_end|>\n<|im_start|>assistant\n<think>\n\n</think>\n\n";
 
 #[derive(Deserialize)]
 struct TokenizerFile {
@@ -94,6 +101,15 @@ pub(super) fn add(
     let (settings, generation) = (read("tokenizer_config.json")?, read("generation_config.json")?);
     let mut tokens = file.tokens(model.vocab).map_err(Error::in_file(&path))?;
     let algorithm = match (&file.model.vocab, file.model.kind.as_deref()) {
+        (Vocabulary::Scored(scored), _) => {
+            add_unigram(metadata, scored, &file.normalizer, &file.pre_tokenizer, model.vocab)
+        }
+        (_, Some("WordPiece") | None) if file.pre_tokenizer["type"] == "BertPreTokenizer" => {
+            add_word_piece(metadata, &file.normalizer, &mut tokens)
+        }
+        (_, Some("WordPiece")) => {
+            Err(unsupported!("this pre-tokenizer is not supported: {}", file.pre_tokenizer))
+        }
         _ => file.add_bpe(metadata, &tokens, model.family.architecture == "gemma4"),
     };
     algorithm.map_err(Error::in_file(&path))?;
@@ -132,6 +148,23 @@ pub(super) fn add(
     let add_bos = settings["add_bos_token"].as_bool().unwrap_or(templated);
     metadata.set("tokenizer.ggml.add_bos_token", Value::Bool(add_bos));
 
+    if model.family.is_encoder() {
+        let find = |key: &str, usual: [&str; 2]| {
+            spelled(key).or(tokens.iter().position(|token| usual.contains(&&*token.0)))
+        };
+        let ends = [find("cls_token", ["[CLS]", "<s>"]), find("sep_token", ["[SEP]", "</s>"])];
+        let [Some(first), Some(last)] = ends else {
+            return Err(invalid!("{} has no tokens to put around a text", path.display()));
+        };
+        for (name, id) in [("bos", first), ("eos", last), ("seperator", last)] {
+            metadata.set_count(&format!("tokenizer.ggml.{name}_token_id"), id);
+        }
+        for name in ["bos", "eos", "sep"] {
+            metadata.set(&format!("tokenizer.ggml.add_{name}_token"), Value::Bool(true));
+        }
+    } else if model.classifier.is_some() {
+        metadata.set_text("tokenizer.chat_template.rerank", QWEN3_RERANKER_PROMPT);
+    }
     // Qwen3-Embedding pools at the token that its template puts after a text.
     let last_special =
         |step: &&Json| step["single"].as_array()?.last()?["SpecialToken"]["id"].as_str().map(String::from);
@@ -174,7 +207,9 @@ impl TokenizerFile {
     fn read(path: &Path) -> Result<Self> {
         let json: Json = files::read_json(path)?;
         let file = match json["model"]["type"].as_str() {
-            Some("BPE") | None => Self::deserialize(json).map_err(|cause| invalid!("{cause}")),
+            Some("BPE") | None | Some("WordPiece" | "Unigram") => {
+                Self::deserialize(json).map_err(|cause| invalid!("{cause}"))
+            }
             Some(other) => Err(unsupported!("the tokenizer {other:?} is not supported")),
         };
         file.map_err(Error::in_file(path))

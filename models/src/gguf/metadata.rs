@@ -83,6 +83,11 @@ impl Metadata {
         self.read(key, "an array of whole numbers", as_list(as_count))
     }
 
+    pub fn bytes(&self, key: &str) -> Result<Option<Vec<u8>>> {
+        let byte = |value: &Value| value.to_u8().ok().or(value.to_i8().ok().map(i8::cast_unsigned));
+        self.read(key, "an array of bytes", as_list(byte))
+    }
+
     pub fn floats(&self, key: &str) -> Result<Option<Vec<f32>>> {
         self.read(key, "an array of floating-point numbers", as_list(as_float))
     }

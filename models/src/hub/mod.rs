@@ -66,10 +66,27 @@ impl Repo {
         for optional in checkpoint::OPTIONAL_FILES {
             self.fetch(optional, Some(&commit))?;
         }
+        self.fetch_pooling(&commit)?;
         for name in checkpoint::weight_files(&self.snapshot(&commit))? {
             self.required(&name, Some(&commit))?;
         }
         Ok(self.snapshot(&commit))
+    }
+
+    fn fetch_pooling(&self, commit: &str) -> Result<()> {
+        let [modules, pooling] = checkpoint::POOLING_FILES;
+        if self.fetch(modules, Some(commit))?.is_some() {
+            self.fetch(pooling, Some(commit))?;
+        }
+        Ok(())
+    }
+
+    /// transformers does not download these files, so a snapshot that it made may lack them. Without a network the model
+    /// still converts, and the server then asks for `--pooling`.
+    pub fn add_pooling(&self, snapshot: &std::path::Path) {
+        if !checkpoint::POOLING_FILES.iter().all(|name| snapshot.join(name).is_file()) {
+            _ = self.fetch_pooling(&snapshot.file_name().unwrap_or_default().to_string_lossy());
+        }
     }
 
     /// A GGUF file, with any further parts beside it. Nothing is downloaded unless `check` passes.

@@ -1,6 +1,7 @@
 //! Reads hyperparameters.
 
 use super::unknown;
+use crate::config::Classifier;
 use crate::config::{Config, Fused, LlamaShape, Rope, RopeScaling, Scales, Yarn};
 use crate::error::{Result, invalid, unsupported};
 use crate::family::{Family, ends_period};
@@ -292,6 +293,7 @@ impl Config {
             })
         };
         let layers: Vec<Layer> = (0..shape.layers).map(layer).collect::<Result<_>>()?;
+        let rows = |name: &str| tensors.get(name).map(|tensor| tensor.rows);
         Self {
             family,
             rope: keys.scaled_rope(plain.rope, family, plain.context)?,
@@ -299,6 +301,9 @@ impl Config {
             fused: fused(&layers, tensors),
             scales: keys.scales(family, &shape)?,
             per_layer_dim: keys.count("embedding_length_per_layer_input")?.filter(|dim| *dim > 0),
+            token_types: rows("token_types.weight"),
+            classifier: rows("cls.output.weight")
+                .map(|labels| Classifier { labels, has_pooler: rows("cls.weight").is_some() }),
             layers,
             ..plain
         }

@@ -86,6 +86,9 @@ pub(crate) fn refuse(metadata: &Metadata, family: &Family) -> Result<()> {
             if name == "rope.dimension_sections" && family.recurrent.is_some() {
                 return false;
             }
+            if name == "attention.causal" && family.is_encoder() {
+                return is_neutral(name, value);
+            }
             let is_known = READ.contains(&name) || UNRELATED.iter().any(|start| name.starts_with(start));
             !is_known && !is_neutral(name, value)
         }

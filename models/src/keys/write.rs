@@ -20,6 +20,7 @@ impl Config {
         metadata.set_text("general.architecture", self.family.architecture);
         metadata.set_text("general.name", name);
         metadata.set_count("general.quantization_version", 2);
+        self.token_types.inspect(|types| metadata.set_count("tokenizer.ggml.token_type_count", *types));
         let mut writer = Writer { config: self, metadata };
         writer.sizes();
         writer.feed_forward();
@@ -72,6 +73,14 @@ impl Writer<'_> {
         self.count("context_length", config.context);
         let is_required = config.family.has_learned_scales;
         self.count("embedding_length_per_layer_input", config.per_layer_dim.or(is_required.then_some(0)));
+        if let Some(classifier) = config.classifier {
+            let labels = (0..classifier.labels).map(|label| Value::String(format!("LABEL_{label}")));
+            self.set("classifier.output_labels", Some(Value::Array(labels.collect())));
+        }
+        if config.family.is_encoder() {
+            self.set("attention.causal", Some(Value::Bool(false)));
+            return self.float("attention.layer_norm_epsilon", config.norm_eps);
+        }
         self.float("attention.layer_norm_rms_epsilon", config.norm_eps);
     }
 

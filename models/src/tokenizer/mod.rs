@@ -9,7 +9,9 @@ mod roles;
 mod sink;
 mod split;
 mod spm;
+mod unigram;
 mod vocab;
+mod word_piece;
 
 use std::path::Path;
 
@@ -48,6 +50,8 @@ const GUARD: char = '\u{FDD0}';
 enum Algorithm {
     Spm(spm::Spm),
     Bpe(bpe::Bpe),
+    WordPiece(word_piece::WordPiece),
+    Unigram(unigram::Unigram),
 }
 
 /// Finds the tokens that are cut out of the text before the algorithm sees it.
@@ -104,6 +108,11 @@ impl Tokenizer {
                 let rules = merge::MergeRules::new(metadata, &vocab)?;
                 (Algorithm::Spm(spm::Spm::new(metadata, &vocab, Some(rules))?), [None, None], true)
             }
+            Some("bert") => {
+                let ends = [b"[CLS]", b"[SEP]"].map(|name| vocab.find(name).map(TokenId::index));
+                (Algorithm::WordPiece(word_piece::WordPiece::new(metadata, &vocab)?), ends, true)
+            }
+            Some("t5") => (Algorithm::Unigram(unigram::Unigram::new(metadata, &vocab)?), [None, None], true),
             Some("gpt2") => {
                 let bpe = bpe::Bpe::new(metadata, &vocab)?;
                 let add_bos = bpe.wants_bos();
@@ -148,6 +157,7 @@ impl Tokenizer {
             (Kind::Control | Kind::Unknown | Kind::Unused, _) => Vec::new(),
             (Kind::UserDefined, _) => vocab.text(token).to_vec(),
             (kind, Algorithm::Spm(_)) => spm::piece(vocab.text(token), kind),
+            (kind, Algorithm::WordPiece(_) | Algorithm::Unigram(_)) => spm::piece(vocab.text(token), kind),
             (_, Algorithm::Bpe(_)) => bpe::piece(vocab.text(token)),
         }));
         Ok(Self {
@@ -196,6 +206,12 @@ impl Tokenizer {
             tokens.extend(self.eos.filter(|_| self.add_eos));
         }
         Some(tokens)
+    }
+
+    /// What a cross-encoder wants before, between and after two texts. BERT has one separator between them, and RoBERTa two.
+    pub fn pair_frame(&self) -> [Vec<TokenId>; 3] {
+        let between = if matches!(self.algorithm, Algorithm::WordPiece(_)) { 1 } else { 2 };
+        [Vec::from_iter(self.bos), Vec::from_iter(self.eos).repeat(between), Vec::from_iter(self.eos)]
     }
 
     /// Marks the control tokens that `text` spells, so that [`Self::encode_guarded`] leaves them as text.
@@ -264,6 +280,8 @@ impl Tokenizer {
             _ if text.is_empty() => {}
             Algorithm::Spm(spm) => spm.encode(&self.vocab, text, out),
             Algorithm::Bpe(bpe) => bpe.encode(&self.vocab, text, out),
+            Algorithm::WordPiece(word_piece) => word_piece.encode(&self.vocab, text, out),
+            Algorithm::Unigram(unigram) => unigram.encode(&self.vocab, text, out),
         }
     }
 
@@ -278,6 +296,7 @@ impl Tokenizer {
         let prefixed = match &self.algorithm {
             Algorithm::Spm(spm) => spm.space_prefix,
             Algorithm::Bpe(_) => false,
+            Algorithm::WordPiece(_) | Algorithm::Unigram(_) => true,
         };
         let mut after_special = true;
         tokens.iter().map(move |&token| {
@@ -356,6 +375,8 @@ impl Tokenizer {
         let algorithm = match &self.algorithm {
             Algorithm::Spm(spm) => spm.heap_bytes(),
             Algorithm::Bpe(bpe) => bpe.heap_bytes(),
+            Algorithm::WordPiece(_) => 0,
+            Algorithm::Unigram(unigram) => unigram.heap_bytes(),
         };
         let matchers =
             self.all_specials.automaton.memory_usage() + self.user_specials.automaton.memory_usage();

@@ -104,6 +104,22 @@ impl Vocab {
         self.by_text[..after].last().copied().filter(|token| self.text(*token) == text)
     }
 
+    /// The ordinary tokens that `text` starts with, each with its length, from the shortest up.
+    pub fn prefixes_of(&self, text: &str) -> impl Iterator<Item = (usize, TokenId)> {
+        let narrow = move |candidates: &mut &[TokenId], (at, character): (usize, char)| {
+            let start = &text.as_bytes()[..at + character.len_utf8()];
+            *candidates = &candidates[candidates.partition_point(|token| self.text(*token) < start)..];
+            *candidates =
+                &candidates[..candidates.partition_point(|token| self.text(*token).starts_with(start))];
+            let token = *candidates.first()?;
+            Some(
+                (self.text(token) == start && self.kind(token) == Kind::Normal)
+                    .then_some((start.len(), token)),
+            )
+        };
+        text.char_indices().scan(&self.by_text[..], narrow).flatten()
+    }
+
     pub fn heap_bytes(&self) -> usize {
         self.texts.heap_bytes() + size_of_val(&*self.kinds) + size_of_val(&*self.by_text)
     }

@@ -6,6 +6,7 @@ pub mod completions;
 pub mod embeddings;
 pub mod llama;
 mod openai;
+pub mod rerank;
 pub mod responses;
 pub mod tokens;
 
@@ -18,11 +19,12 @@ use super::setup::Setup;
 pub type Reading = fn(&Fields, &Setup) -> Result<(Draft, Box<dyn Dialect>), ApiError>;
 
 /// Every endpoint that needs the engine.
-pub const ENDPOINTS: [(&[&str], Reading); 7] = [
+pub const ENDPOINTS: [(&[&str], Reading); 8] = [
     (&["/v1/completions"], completions::read),
     (&["/v1/chat/completions", "/chat/completions"], chat::read),
     (&["/v1/responses", "/responses"], responses::read),
     (&["/v1/embeddings"], embeddings::read),
+    (&["/v1/rerank", "/v2/rerank", "/rerank", "/v1/reranking", "/reranking"], rerank::read),
     (&["/v1/messages"], anthropic::read),
     (&["/completion", "/completions"], llama::read),
     (&["/infill"], llama::read_infill),

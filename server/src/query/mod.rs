@@ -198,6 +198,7 @@ impl Draft {
     pub fn finish(self, key: usize, setup: &Setup) -> Result<(Query, Option<Source>), ApiError> {
         let Self { mut query, shape } = self;
         let (wants_answer, common) = (query.common.max_tokens > 0, &mut query.common);
+        setup.model_kind.check(common.embed)?;
         common.cache_scope = secret_hash((key, common.cache_scope));
         common.score_prompt = query.echo && query.logprobs.is_some();
         for prompt in &query.prompts {

@@ -5,6 +5,7 @@ mod basics;
 mod constraints;
 mod dialects;
 mod editors;
+mod encoders;
 mod formats;
 mod memory;
 mod operations;

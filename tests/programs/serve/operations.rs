@@ -183,6 +183,7 @@ fn health_is_503_while_loading_and_a_panic_in_the_engine_ends_the_server() {
             Engine::new(&Model::open(&Folder::new().model(&tiny())).unwrap(), &Options::default()).unwrap();
         let (name, file_name, defaults) = Default::default();
         Ok::<_, io::Error>(Loaded {
+            reranker: Err(String::new()),
             engine,
             name,
             file_name,

@@ -50,7 +50,7 @@ impl Caches {
                 .transpose()?,
             places,
             last_storing_layer,
-            is_causal: true,
+            is_causal: !config.family.is_encoder(),
         })
     }
 

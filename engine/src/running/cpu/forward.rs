@@ -26,6 +26,9 @@ impl Pass<'_> {
             self.add_layer_input(index);
             self.scale_residual(index);
         }
+        if self.config.classifier.is_some() {
+            return self.classify(take_states);
+        }
         self.give_hidden_states(take_states);
         self.compute_logits();
     }
@@ -41,8 +44,22 @@ impl Pass<'_> {
         for (rope, rotations) in self.ropes.iter().zip(&mut s.rotations) {
             self.kernels.rotations(self.batch, rope, rotations);
         }
+        self.add_embedding(Role::TypeEmbedding, |row| {
+            usize::from(row.is_of_second_text && config.token_types > Some(1))
+        });
+        self.add_embedding(Role::PositionEmbedding, |row| row.position);
+        self.normalize_residual(weights, Role::EmbeddingNorm);
         self.embed_layer_inputs();
         self.profiler.finish(Op::Embed);
+    }
+
+    /// Adds a row of a table to each token, if the model has that table.
+    fn add_embedding(&mut self, table: Role, choose: impl Fn(&crate::batch::Row) -> usize + Sync) {
+        let Some(table) = self.weights.outside_layers().optional_matrix(table) else { return };
+        let (rows, s) = (&self.batch.rows, &mut *self.scratch);
+        self.kernels
+            .each_row(&mut s.added, rows.len(), |index, row| table.read_row(choose(&rows[index]), row));
+        self.kernels.add_rows(&s.added, rows.len(), None, 1.0, &mut s.residual);
     }
 
     /// Each layer's own input is a projection of the embedding plus a row of a second table, scaled to the size of either.
@@ -103,6 +120,23 @@ impl Pass<'_> {
         take_states(
             &mut wanted.map(|(index, _)| HiddenState { values: self.scratch.residual.row(index), norm }),
         );
+    }
+
+    /// A reranker gives the scores of its labels in place of each hidden state.
+    fn classify(&mut self, take_states: TakeStates) {
+        let (weights, rows) = (self.weights.outside_layers(), self.rows());
+        self.read_residual(weights, Role::OutputNorm);
+        let s = &mut *self.scratch;
+        if let Some(pooler) = weights.optional_matrix(Role::Pooler) {
+            self.kernels.project(&s.input, [(pooler, &mut s.residual)]);
+            self.kernels.each_row(&mut s.residual, rows, |_, row| {
+                row.iter_mut().for_each(|value| *value = value.tanh())
+            });
+            self.kernels.prepare(&s.residual, rows, None, &mut s.input);
+        }
+        self.kernels.project(&s.input, [(weights.matrix(Role::Classifier), &mut s.logits)]);
+        take_states(&mut (0..rows).map(|row| HiddenState { values: s.logits.row(row), norm: None }));
+        self.profiler.finish(Op::Logits);
     }
 
     /// Ends the pass with a row of logits for each row that asks for one.

@@ -42,6 +42,20 @@ impl Pass<'_> {
             self.kernels.project(&s.input, [(weights.matrix(matrix), &mut s.added)]);
             self.kernels.add_rows(&s.added, rows, output_norm, scale, &mut s.residual);
         }
+        self.normalize_residual(weights, norm);
+    }
+
+    /// Only an encoder normalises the residual stream itself.
+    pub fn normalize_residual(&mut self, weights: LayerWeights, role: Role) {
+        if let Some(norm) = weights.norm(role).filter(|_| self.config.family.norms == Norms::OfResidual) {
+            let rows = self.rows();
+            self.kernels.layer_norm(
+                &mut self.scratch.residual,
+                rows,
+                norm,
+                weights.bias(role).as_flattened(),
+            );
+        }
     }
 
     /// Later tokens need nothing more of a row once the last layer that caches anything has it. So after that layer only the

@@ -126,6 +126,7 @@ impl Scratch {
         let gate_dim = weights.most_outputs(Role::OutputGate).max(weights.most_outputs(Role::PerLayerGate));
         let per_layer_dim = weights.most_outputs(Role::PerLayerProjection);
         let output_dim = config.vocab;
+        let output_dim = if config.generates() { output_dim } else { weights.most_outputs(Role::Classifier) };
         let is_added_as_it_is = config.family.norms == Norms::Before
             && config.scales.residual == 1.0
             && !has_shared_expert(config);

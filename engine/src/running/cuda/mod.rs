@@ -31,7 +31,7 @@ pub(crate) fn check_support(Blueprint { config, tensors, .. }: &Blueprint, kv_ty
         "it is a mixture of experts".into()
     } else if config.window().is_some() {
         "it has a sliding window".into()
-    } else if shape.is_none() || !has_plain_scales {
+    } else if shape.is_none() || !has_plain_scales || !config.generates() {
         "it has biases, scale factors or layers that Llama lacks".into()
     } else if let Some(head_dim) =
         shape.map(|shape| shape.head_dim).filter(|size| forward::attention_kernel(*size).is_none())

@@ -39,6 +39,9 @@ impl DraftModel {
         if blueprint.config.recurrent_layers().next().is_some() {
             return Err(Error::UnfitDraft("it has recurrent layers"));
         }
+        if !blueprint.config.generates() {
+            return Err(Error::UnfitDraft("it is an encoder or a reranker"));
+        }
         let options = Options {
             kv_type: options.kv_type.for_draft(&blueprint.config),
             profile: false,

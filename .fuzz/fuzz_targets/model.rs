@@ -5,14 +5,13 @@
 use std::sync::LazyLock;
 
 use plateau_engine::{Engine, Options, Request};
-use plateau_models::{
-    Blueprint, DType, LlamaShape,Message, Model, Source, Specials, synthetic,
-};
+use plateau_models::{Blueprint, DType, LlamaShape, Message, Model, Source, Specials, synthetic};
 
 static VALID: LazyLock<Vec<u8>> = LazyLock::new(|| {
-        let shape = LlamaShape { dim: 32, ffn_dim: 32, heads: 2, kv_heads: 1, vocab: 260, ..synthetic::TINY };
-    let (_, config) = synthetic::tiny_families(shape).into_iter().find(|(name, _)| *name == "gemma4moe").unwrap();
-let mut bytes = Vec::new();
+    let shape = LlamaShape { dim: 32, ffn_dim: 32, heads: 2, kv_heads: 1, vocab: 260, ..synthetic::TINY };
+    let (_, config) =
+        synthetic::tiny_families(shape).into_iter().find(|(name, _)| *name == "gemma4moe").unwrap();
+    let mut bytes = Vec::new();
     synthetic::write(&Blueprint::uniform("fuzz", config, DType::Q8_0), &mut bytes).unwrap();
     bytes
 });

@@ -2,13 +2,13 @@
 
 use std::sync::{Arc, LazyLock, Mutex};
 
-use plateau_server::answer::{Answer, End, TokenEvent, Output, Update};
+use plateau_engine::{Engine, Finish, Options, Pooling};
+use plateau_models::{Model, synthetic};
+use plateau_server::answer::{Answer, End, Output, TokenEvent, Update};
 use plateau_server::budget::Budget;
 use plateau_server::dialects::Reading;
 use plateau_server::query::Fields;
 use plateau_server::{Heap, Loaded, Setup};
-use plateau_engine::{Engine, Finish, Options, Pooling};
-use plateau_models::{Model, synthetic};
 
 pub static LOADED: LazyLock<(Arc<Setup>, Mutex<Engine>)> = LazyLock::new(|| {
     let mut file = tempfile::NamedTempFile::new().unwrap();
@@ -18,7 +18,15 @@ pub static LOADED: LazyLock<(Arc<Setup>, Mutex<Engine>)> = LazyLock::new(|| {
         Engine::new(&model, &Options { threads: 1, pool_tokens: 1024, ..Options::default() }).unwrap();
     let (template, (name, file_name, defaults)) =
         (model.chat_template().unwrap().clone(), Default::default());
-    let loaded = Loaded { engine, name, file_name, template, pooling: Ok(Pooling::Mean), reranker: Err(String::new()), defaults };
+    let loaded = Loaded {
+        engine,
+        name,
+        file_name,
+        template,
+        pooling: Ok(Pooling::Mean),
+        reranker: Err(String::new()),
+        defaults,
+    };
     let (setup, engine) = Setup::new(loaded, Heap::OPAQUE);
     (Arc::new(setup), Mutex::new(engine))
 });

@@ -45,6 +45,21 @@ fn a_plan_that_does_not_fit_says_what_would_and_that_does() {
 }
 
 #[test]
+fn a_model_is_sized_as_another_type_and_a_tight_fit_is_called_that() {
+    let plan = |memory: &str| {
+        harness(&format!(
+            "plan -m synthetic:codellama-7b --profile xeon-8480 --quant q4_k_m --memory {memory}"
+        ))
+    };
+    // The published Q4_K_M file of CodeLlama 7B has 4.08 GB.
+    let roomy = plan("16GiB --json -").json(0);
+    assert_eq!((roomy["memory"]["weights_bytes"].as_f64().unwrap() / 1e7).round(), 408.0);
+    assert_eq!(roomy["has_headroom"], true);
+    assert!(plan("4.8GiB").exits(0).starts_with("fits, with no headroom"));
+    harness("plan --quant Q9").is_refused("Q4_K_M");
+}
+
+#[test]
 fn the_budget_of_the_servers_requests_is_counted() {
     let plan = |options: &str, code| {
         harness(&format!("plan -m synthetic:tiny --profile xeon-8480 --memory 100MiB --json - {options}"))

@@ -183,7 +183,11 @@ FAMILIES = {
     "gpt-oss-mxfp4": ("gpt_oss", GPT_OSS),
     "lfm2": (
         "lfm2",
-        {"layer_types": ["conv", "conv", "full_attention", "conv"], "block_multiple_of": 32, "intermediate_size": 300},
+        {
+            "layer_types": ["conv", "conv", "full_attention", "conv"],
+            "block_multiple_of": 32,
+            "intermediate_size": 300,
+        },
     ),
     "granite4-dense": (
         "granitemoehybrid",
@@ -241,7 +245,11 @@ def prediction_layer(tensors):
     layer = {key: value.clone() for key, value in last.items() if key.startswith("mtp.")}
     width = SHAPE["hidden_size"]
     norms = ["norm", "pre_fc_norm_embedding", "pre_fc_norm_hidden"]
-    return {**layer, **{f"mtp.{name}.weight": torch.rand(width) for name in norms}, "mtp.fc.weight": torch.rand(width, 2 * width)}
+    return {
+        **layer,
+        **{f"mtp.{name}.weight": torch.rand(width) for name in norms},
+        "mtp.fc.weight": torch.rand(width, 2 * width),
+    }
 
 
 def make_as_published(name, checkpoint, changed_tensors):
@@ -272,7 +280,9 @@ def main(source, text, folder):
     # The converter knows only published vocabularies.
     importlib.import_module("conversion.base").TextModel.get_vocab_base_pre = lambda *_: "gpt-2"
     for module, converter in [("gemma", "Gemma4Model"), ("granite", "GraniteHybridModel")]:
-        getattr(importlib.import_module(f"conversion.{module}"), converter).set_vocab = lambda self: self._set_vocab_gpt2()
+        getattr(importlib.import_module(f"conversion.{module}"), converter).set_vocab = lambda self: (
+            self._set_vocab_gpt2()
+        )
     for name, (model_type, settings) in FAMILIES.items():
         torch.manual_seed(1)
         config = transformers.AutoConfig.for_model(model_type, **{**SHAPE, **settings})

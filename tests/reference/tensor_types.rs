@@ -4,6 +4,7 @@ use std::fs;
 use std::process::Command;
 
 use plateau_models::gguf::{dequantize, type_name};
+use plateau_models::{Blueprint, LlamaShape, Source};
 use plateau_models::{DType, Role, TensorSpec, synthetic};
 
 use crate::support::{Folder, Run};
@@ -36,5 +37,30 @@ fn each_type_with_a_table_dequantises_exactly_as_in_gguf_py() {
         let theirs = fs::read(path.with_extension("floats")).unwrap();
         let theirs = Vec::from_iter(theirs.as_chunks().0.iter().map(|bytes| f32::from_le_bytes(*bytes)));
         assert!(dequantize(dtype, &fs::read(path).unwrap()) == theirs, "{dtype:?}");
+    }
+}
+
+#[test]
+#[ignore = "needs llama.cpp"]
+fn a_model_is_sized_as_llama_quantize_writes_it() {
+    let folder = Folder::new();
+    // One has rows that fill blocks of 256, and the other mostly does not.
+    for (dim, kv_heads, tied) in [(512, 2, false), (320, 8, true)] {
+        let shape =
+            LlamaShape { layers: 16, dim, ffn_dim: 768, heads: 8, kv_heads, vocab: 2048, ..synthetic::TINY };
+        let config = plateau_models::Config { tied, ..shape.config() };
+        let (source, out) =
+            (folder.model(&Blueprint::uniform("sized", config, DType::F16)), folder.path("out.gguf"));
+        for name in ["Q8_0", "Q6_K", "Q5_K_M", "Q4_K_M", "Q4_K_S", "Q4_0", "IQ4_XS", "Q3_K_M"] {
+            crate::llama_cpp("llama-quantize").args([&source, &out]).arg(name).exits(0);
+            let real = Source::Path(out.clone()).outline().unwrap().weight_bytes.0 as f64;
+            let planned = Source::Path(source.clone())
+                .outline()
+                .unwrap()
+                .quantized(name.parse().unwrap())
+                .weight_bytes
+                .0 as f64;
+            assert!((planned / real - 1.0).abs() < 0.005, "{name} at {dim}: {planned} for {real}");
+        }
     }
 }

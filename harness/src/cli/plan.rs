@@ -22,6 +22,9 @@ pub struct PlanArgs {
     model: ModelArg,
     #[command(flatten)]
     load: BenchmarkArgs,
+    /// Size the model as this type, such as Q4_K_M, whatever it is now
+    #[arg(long, value_name = "TYPE")]
+    quant: Option<plateau_models::Quantization>,
     /// The memory to fit into, such as 16G or "16 GiB" [default: the device's, or what is available here]
     #[arg(long, value_name = "SIZE", value_parser = size)]
     memory: Option<Bytes>,
@@ -51,6 +54,7 @@ impl PlanArgs {
         let json = output(&self.json, &self.model.model.files())?;
         let (target, other) = self.hardware()?;
         let (outline, load) = (self.model.model.outline()?, Benchmark::from(self.load));
+        let outline = self.quant.into_iter().fold(outline, plateau_models::Outline::quantized);
         let draft = self.draft.blueprint(&self.engine.options())?;
         let refusal = [&outline.blueprint]
             .into_iter()
@@ -124,6 +128,9 @@ impl PlanArgs {
         let (Benchmark { parallel, prompt_len, gen_len }, engine) = (self.load.into(), &self.engine);
         let (source, pool) = (&self.model.model, plan.memory.pool_tokens);
         let model = quote([source.to_string().as_str()]);
+        // That file has yet to be downloaded or made, so the commands can only stand a name in for it.
+        let quantized = self.quant.map(|quant| Source::Path(format!("model-{quant}.gguf").into()));
+        let model = quantized.as_ref().map_or(model, Source::to_string);
         let threads = engine.threads.map_or(String::new(), |threads| format!(" --threads {threads}"));
         let (ours, theirs) = match engine.kv_type {
             KvType::I16 => ("", ""),
@@ -152,6 +159,7 @@ impl PlanArgs {
             String::from_iter(draft.chain(engine.draft_max.map(|tokens| format!(" --draft-max {tokens}"))));
         let is_runnable = plan.obstacle.is_none() && plan.fits;
         let file = match source {
+            _ if quantized.is_some() => Some(format!("--model {model}")),
             Source::Path(path) if path.is_file() => Some(format!("--model {model}")),
             Source::Hub { repo, file: Some(file) } => Some(format!("--hf-repo {repo} --hf-file {file}")),
             Source::Quantised { .. } => Some(format!("--hf-repo {}", &source.to_string()["hf:".len()..])),

@@ -31,6 +31,7 @@ pub(crate) struct Commands {
 pub(crate) struct Plan {
     schema_version: u32,
     pub fits: bool,
+    pub(super) has_headroom: bool,
     pub(super) model: String,
     pub(super) load: String,
     /// Why this engine cannot run the plan, if it cannot.
@@ -60,6 +61,7 @@ impl Plan {
         Ok(Self {
             schema_version: SCHEMA_VERSION,
             fits: memory.left_bytes >= 0,
+            has_headroom: memory.left_bytes >= 0 && memory.has_headroom(),
             model: outline.blueprint.name.clone(),
             load: format!("{} × ({} + {}) tokens", load.parallel, load.prompt_len, load.gen_len),
             obstacle: outline.obstacle.clone().or_else(|| question.device_obstacle.clone()),

@@ -46,6 +46,11 @@ pub(crate) struct MemoryPlan {
 }
 
 impl MemoryPlan {
+    /// Whether a tenth of the room stays unused, for the system, for other programs and for the error of this plan.
+    pub fn has_headroom(&self) -> bool {
+        self.room_bytes.saturating_sub(self.needed_bytes()) >= self.room_bytes / 10
+    }
+
     /// The most that serving takes.
     pub fn needed_bytes(&self) -> u64 {
         (self.peak_bytes + self.server_bytes).saturating_add(self.request_bytes)

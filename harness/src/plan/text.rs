@@ -28,6 +28,7 @@ impl Plan {
     pub fn to_text(&self) -> String {
         let (peak, room) = (size(self.memory.needed_bytes()), size(self.memory.room_bytes));
         let verdict = match (self.fits, self.is_model_supported) {
+            (true, true) if !self.has_headroom => "fits, with no headroom",
             (true, true) => "fits",
             (true, false) => "not supported, though it would fit",
             (false, _) => "does not fit",
@@ -39,6 +40,12 @@ impl Plan {
         let mut head =
             vec![format!("{verdict}: {}, {}, needs {peak} of {room}{reserve}", self.model, self.load)];
         head.extend((!self.fits).then(|| self.what_would_fit()));
+        if self.fits && !self.has_headroom {
+            let unused = size(self.memory.room_bytes - self.memory.needed_bytes());
+            head.push(format!(
+                "Only {unused} would be left for the system and for other programs, which is under a tenth."
+            ));
+        }
         head.extend(self.obstacle.iter().map(|obstacle| format!("This engine cannot run it: {obstacle}.")));
         let capacity = self.capacity.iter().map(|c| {
             [

@@ -139,6 +139,12 @@ pub(super) fn with_same_entries<'a>(
             let other = held_by(part).filter(|other| *other != container && containers.contains_key(other));
             other.inspect(|other| _ = shared.entry(*other).or_default().insert(part));
         }
+        // A weak entry lasts as long as its referent, however deep in another holder's entry that is.
+        for referent in entries.iter().filter_map(|entry| graph.referent(*entry)) {
+            let other = search.path_back(referent).skip(1).find(|parent| containers.contains_key(parent));
+            let other = other.filter(|other| *other != container);
+            other.inspect(|other| _ = shared.entry(*other).or_default().insert(referent));
+        }
         // A dict's entries are its keys and its values, and one of the two is enough.
         let others =
             shared.into_iter().filter(|(_, parts)| parts.len() > 1 && 3 * parts.len() >= entries.len());

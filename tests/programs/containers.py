@@ -12,6 +12,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 STEPS, SIZE = 40, 50_000
 recent, huge = collections.deque(maxlen=100), collections.deque(maxlen=10**12)
+long = collections.deque(maxlen=200_000)
 few, jobs, waiting = collections.deque(maxlen=4), queue.Queue(100), asyncio.Queue(100)
 by_age, log, other_log, known, tasks = collections.OrderedDict(), [], [], weakref.WeakSet(), set()
 loop, pool, never = asyncio.new_event_loop(), ThreadPoolExecutor(2), threading.Event()
@@ -39,6 +40,8 @@ async def serve(job):
 def step(way, number):
     if way == "deque":
         recent.append(Job())
+    elif way == "long":
+        long.extend(bytes(100) for _ in range(3000))
     elif way == "lru":
         cached(number)
     elif way == "queue":

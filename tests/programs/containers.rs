@@ -42,6 +42,14 @@ fn a_container_with_a_cap_is_bounded_while_it_fills() {
     }
 }
 
+/// Its middle is a thousand blocks away from either end.
+#[test]
+fn a_long_deque_bounds_all_of_its_entries() {
+    let report = report("long", 0);
+    let cache = finding(&report, "bounded-cache");
+    assert_eq!([&cache["entries"], &cache["cap_entries"]], [120_000, 200_000]);
+}
+
 #[test]
 fn a_container_whose_length_stands_still_is_full() {
     let report = report("turnover", 0);

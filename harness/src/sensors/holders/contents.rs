@@ -13,8 +13,6 @@ use super::python::{Collection, Shape};
 use super::search::Search;
 use crate::sensors::census::Key;
 
-/// No entry of a container is taken to be nested deeper than this.
-const DEEPEST_ENTRY: usize = 256;
 /// The most wrappers around a task's own coroutine that are looked through.
 const WRAPPERS: usize = 2;
 /// A block belongs to an entry from the start if it is made within one part in this many of the site's whole time.
@@ -63,6 +61,18 @@ impl Capped {
     }
 }
 
+/// Where a node is, going by its path from a root.
+#[derive(Clone, Copy)]
+enum Place {
+    Outside,
+    /// It is the holder, or lies between the holder and its entries.
+    InHolder,
+    InEntry(NodeId),
+}
+
+/// The places of the nodes that paths have led through, by holder. A deque's paths are as long as its chain of blocks.
+type Places = HashMap<(NodeId, NodeId), Place>;
+
 pub(super) struct Counter<'a> {
     pub graph: &'a Graph<'a>,
     pub search: &'a Search,
@@ -74,6 +84,7 @@ impl Counter<'_> {
     pub fn count(&self, sites: &HashMap<Key, Option<Capped>>) -> HashMap<Key, Counts> {
         let mut counts: HashMap<Key, Counts> = HashMap::default();
         let mut by_type_number: HashMap<(Key, u16), u64> = HashMap::default();
+        let mut places = Places::default();
         for block in self.table.blocks.live() {
             let key = Key::of(&block);
             let Some(capped) = sites.get(&key) else { continue };
@@ -83,7 +94,7 @@ impl Counter<'_> {
             };
             let site = counts.entry(key).or_default();
             site.blocks += 1;
-            if capped.as_ref().is_some_and(|capped| self.is_outside(capped, &block, node)) {
+            if capped.as_ref().is_some_and(|capped| self.is_outside(capped, &block, node, &mut places)) {
                 site.bytes_outside_cap += block.size as u64;
             }
             match (self.task(node), self.graph.kind(node)) {
@@ -101,17 +112,44 @@ impl Counter<'_> {
         counts
     }
 
-    fn is_outside(&self, Capped { holder, own_parts, births }: &Capped, block: &Block, node: NodeId) -> bool {
-        if !births.contains(&block.birth) {
-            return false;
+    fn is_outside(&self, capped: &Capped, block: &Block, node: NodeId, places: &mut Places) -> bool {
+        let patience = (capped.births.end() - capped.births.start()) / ENTRY_TIME;
+        capped.births.contains(&block.birth)
+            && match self.place(capped, node, places) {
+                Place::Outside => true,
+                Place::InHolder => false,
+                Place::InEntry(entry) => {
+                    self.birth(entry).is_some_and(|birth| block.birth > birth + patience)
+                }
+            }
+    }
+
+    fn place(
+        &self,
+        &Capped { holder, ref own_parts, .. }: &Capped,
+        node: NodeId,
+        places: &mut Places,
+    ) -> Place {
+        let (mut unplaced, mut place) = (Vec::new(), Place::Outside);
+        for step in self.search.path_back(node) {
+            if let Some(known) = (step == holder).then_some(&Place::InHolder).or(places.get(&(holder, step)))
+            {
+                place = *known;
+                break;
+            }
+            unplaced.push(step);
         }
-        let path = Vec::from_iter(self.search.path_back(node).take(DEEPEST_ENTRY));
-        let Some(depth) = path.iter().position(|step| step == holder) else { return true };
-        // The dict or the deque in which a cache or a queue has its entries is as old as the holder, and is no entry.
-        let is_an_entry = |node: &&NodeId| self.graph.kind(**node).is_some() && !own_parts.contains(node);
-        let entry = path[..depth].iter().rfind(is_an_entry);
-        let patience = (births.end() - births.start()) / ENTRY_TIME;
-        entry.and_then(|entry| self.birth(*entry)).is_some_and(|birth| block.birth > birth + patience)
+        for step in unplaced.into_iter().rev() {
+            // The dict or the deque in which a cache or a queue has its entries is as old as the holder, and is no entry.
+            if matches!(place, Place::InHolder)
+                && self.graph.kind(step).is_some()
+                && !own_parts.contains(&step)
+            {
+                place = Place::InEntry(step);
+            }
+            places.extend((step != node).then_some(((holder, step), place)));
+        }
+        place
     }
 
     /// 0 for a block from before the tracer, and `None` for one that has been freed since the search began.

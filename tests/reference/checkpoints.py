@@ -220,7 +220,9 @@ def random_weights(name, shape, family):
     # Some of gpt-oss's gates are to pass the limit of its activation.
     is_large = is_transposed and "gate_up" in name
     # These outputs would otherwise swamp the residual stream, and q8_0's noise in them would hide a small fault.
-    is_small = is_transposed or name.endswith(("linear_attn.out_proj.weight", "conv.out_proj.weight"))
+    if name.endswith("linear_attn.out_proj.weight"):
+        return levels / 16384
+    is_small = is_transposed or name.endswith("conv.out_proj.weight")
     return levels / (256 if is_large else 4096 if is_small else 512 if "q_proj" in name else 1024)
 
 

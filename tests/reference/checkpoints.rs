@@ -58,7 +58,7 @@ fn typical_error(found: &[Vec<f32>], expected: &[Vec<f32>]) -> f32 {
 #[test]
 #[ignore = "needs transformers, and llama.cpp with its converter"]
 fn every_family_is_as_close_to_transformers_as_in_llama_cpp() {
-    let (folder, mut failures) = (Folder::new(), Vec::new());
+    let (folder, mut failures, mut ratios) = (Folder::new(), Vec::new(), Vec::new());
     let names = Command::new(given("PLATEAU_TEST_TOOLS", "torch/bin/python"))
         .arg(concat!(env!("CARGO_MANIFEST_DIR"), "/tests/reference/checkpoints.py"))
         .args([llama_cpp_source(""), outside_file(TEXT), folder.path("")])
@@ -85,8 +85,12 @@ fn every_family_is_as_close_to_transformers_as_in_llama_cpp() {
                 if can_load { error(scores_of_llama_cpp(&model, &tokens, expected[0].len())) } else { bound };
             let ours = error(ours);
             println!("{name}, {file}: error {ours:.5}, llama.cpp's {theirs:.5}");
-            failures.extend((ours > bound || ours > 1.15 * theirs).then_some((name, file)));
+            failures.extend((ours > bound || ours > 1.3 * theirs).then_some((name, file)));
+            ratios.extend((file == "ours.gguf").then_some(ours / theirs));
         }
     }
     assert_eq!(failures, []);
+    // Rounding alone moves one family's ratio by a tenth, so the close comparison is of the median family.
+    ratios.sort_by(f32::total_cmp);
+    assert!(ratios[ratios.len() / 2] < 1.05, "{ratios:?}");
 }

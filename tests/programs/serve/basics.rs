@@ -190,7 +190,7 @@ fn bad_requests_get_errors_that_name_the_cause() {
     );
     assert_eq!(server.request("/v1/completions", &[], Some(&"[".repeat(100_000))).0, 400);
     assert_eq!(server.request("/v1/completions", &[], Some(&" ".repeat((8 << 20) + 1))).0, 413);
-    assert_eq!(server.request("/v1/rerank", &[], Some("{}")).0, 404);
+    assert_eq!(server.request("/v1/audio/speech", &[], Some("{}")).0, 404);
     let tokens = server.post("/tokenize", &json!({"content": "né</s>"}), 200);
     assert_eq!(server.post("/detokenize", &tokens, 200)["content"], " né</s>");
 }

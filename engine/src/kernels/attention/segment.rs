@@ -4,6 +4,7 @@
 //! whether one thread folds its segments as it goes or several compute them side by side.
 
 use std::array::from_fn;
+use std::ops::Range;
 
 use super::cache::{Cell, Pairs};
 use super::pages::{BLOCK_VECTORS, SEGMENT, SEGMENT_BLOCKS, Segment};
@@ -143,6 +144,13 @@ fn add_products<S: Simd, C: Cell, const W: usize, const N: usize>(
     }
 }
 
+/// Only a query's first and last segments need this, so it is kept out of the loop over the others.
+#[inline(never)]
+fn hide_all_but(visible: Range<usize>, scores: &mut [f32]) {
+    scores[..visible.start].fill(f32::NEG_INFINITY);
+    scores[visible.end..].fill(f32::NEG_INFINITY);
+}
+
 /// Turns the scores that one query sees into integer weights that include the values' scales, and zeroes the
 /// other weights. Fills in the record's denominator and top score, and returns the weights' step.
 #[inline(always)]
@@ -159,8 +167,9 @@ fn softmax<S: Simd, C: Cell, const N: usize>(
     let visible = start.saturating_sub(segment.start)..end.saturating_sub(segment.start).min(SEGMENT);
     let (hidden, tokens) = if visible.is_empty() { (0, 0) } else { (visible.start, visible.end) };
     let blocks = &mut scores.as_chunks_mut::<BLOCK_VECTORS>().0[..tokens.div_ceil(BLOCK_TOKENS)];
-    blocks.as_flattened_mut().as_flattened_mut()[..hidden].fill(f32::NEG_INFINITY);
-    blocks.as_flattened_mut().as_flattened_mut()[tokens..].fill(f32::NEG_INFINITY);
+    if tokens - hidden < SEGMENT {
+        hide_all_but(hidden..tokens, blocks.as_flattened_mut().as_flattened_mut());
+    }
     let mut top = s.splat(f32::MIN);
     for [a, b, c, d] in &*blocks {
         top = s.max(top, s.max(s.max(s.load(a), s.load(b)), s.max(s.load(c), s.load(d))));

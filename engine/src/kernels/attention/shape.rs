@@ -20,7 +20,9 @@ pub(super) struct Shape {
     pub head_dim: usize,
     /// Vectors in a head, which is padded with zeros to fill them.
     pub vectors: usize,
-    scale: Option<f32>,
+    /// Dot products are multiplied by the one and divided by the other.
+    scale: f32,
+    divisor: f32,
     scaling: Option<RopeScaling>,
 }
 
@@ -32,7 +34,8 @@ impl Shape {
             group: attention.group(),
             head_dim,
             vectors: head_dim.div_ceil(LANES),
-            scale: config.scales.attention,
+            scale: config.scales.attention.unwrap_or(1.0),
+            divisor: config.scales.attention.map_or((head_dim as f32).sqrt(), |_| 1.0),
             scaling: config.rope.scaling,
         }
     }
@@ -46,8 +49,7 @@ impl Shape {
             }
             _ => 1.0,
         };
-        warmth
-            * self.scale.map_or(step * LOG2_E / (self.head_dim as f32).sqrt(), |scale| step * LOG2_E * scale)
+        warmth * (step * LOG2_E * self.scale / self.divisor)
     }
 
     pub fn record(&self) -> usize {

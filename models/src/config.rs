@@ -1,8 +1,7 @@
 //! A model's hyperparameters: a list of layers, and what they have in common.
 
 use crate::family::{Family, LLAMA};
-use crate::layer::Recurrent;
-use crate::layer::{Attention, Experts, FeedForward, Layer, Mixer};
+use crate::layer::{Attention, Experts, FeedForward, Layer, Mixer, Recurrent};
 
 #[derive(Debug, Clone, PartialEq)]
 pub struct Config {

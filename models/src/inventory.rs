@@ -1,12 +1,9 @@
 //! The tensors that a model has, with their names and shapes in a GGUF file.
 
 use crate::config::Config;
-use crate::family::Activation;
-use crate::family::Norms;
+use crate::family::{Activation, Norms};
 use crate::gguf::DType;
-use crate::layer::KvSource;
-use crate::layer::{Attention, Experts, FeedForward, Mixer};
-use crate::layer::{Recurrent, RecurrentKind};
+use crate::layer::{Attention, Experts, FeedForward, KvSource, Mixer, Recurrent, RecurrentKind};
 use crate::tensor::Role::{self, *};
 use crate::tensor::TensorSpec;
 

@@ -3,8 +3,7 @@
 
 use crate::config::{Config, Rope};
 use crate::error::{Result, invalid, unsupported};
-use crate::layer::{Attention, FeedForward, Mixer};
-use crate::layer::{Recurrent, RecurrentKind};
+use crate::layer::{Attention, FeedForward, Mixer, Recurrent, RecurrentKind};
 
 pub const MAX_HEAD_DIM: usize = 512;
 pub const MAX_CONV_KERNEL: usize = 8;

@@ -1,11 +1,10 @@
 use std::path::Path;
 use std::sync::Arc;
 
-use crate::Role;
 use crate::error::{Error, Result, invalid};
 use crate::gguf::{self, Gguf, Metadata, Tensors};
 use crate::rope::Divisors;
-use crate::{Blueprint, ChatTemplate, Config, Part, Rotation, Tokenizer};
+use crate::{Blueprint, ChatTemplate, Config, Part, Role, Rotation, Tokenizer};
 
 /// A checked model whose weights are still in their mapped file.
 pub struct Model {

@@ -1,9 +1,9 @@
 //! A small model of each family, with what sets that family apart.
 
-use crate::Classifier;
-use crate::KvSource;
-use crate::{Config, Experts, Family, FeedForward, Fused, LlamaShape, Rope, RopeScaling, Scales, Yarn};
-use crate::{Mixer, Recurrent, RecurrentKind};
+use crate::{
+    Classifier, Config, Experts, Family, FeedForward, Fused, KvSource, LlamaShape, Mixer, Recurrent,
+    RecurrentKind, Rope, RopeScaling, Scales, Yarn,
+};
 
 /// It is no multiple of a block of the KV cache, and far shorter than a usual prompt.
 const WINDOW: usize = 90;

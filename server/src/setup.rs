@@ -3,15 +3,13 @@
 use std::collections::BTreeSet;
 use std::sync::Arc;
 
-use plateau_engine::ModelKind;
-use plateau_models::Reranker;
-use plateau_models::{ChatTemplate, Specials, TokenId, Tokenizer};
+use plateau_engine::{Engine, ModelKind, Pooling, Sampling};
+use plateau_models::{ChatTemplate, Reranker, Specials, TokenId, Tokenizer};
 use serde_json::{Map, Value};
 
 use super::error::ApiError;
 use super::grammar::Grammars;
 use super::heap::Heap;
-use plateau_engine::{Engine, Pooling, Sampling};
 
 /// A model that is ready to be served.
 pub struct Loaded {

@@ -4,8 +4,7 @@ use std::fs;
 use std::process::Command;
 
 use plateau_models::gguf::{dequantize, type_name};
-use plateau_models::{Blueprint, LlamaShape, Source};
-use plateau_models::{DType, Role, TensorSpec, synthetic};
+use plateau_models::{Blueprint, DType, LlamaShape, Role, Source, TensorSpec, synthetic};
 
 use crate::support::{Folder, Run};
 use crate::{given, llama_cpp_source};

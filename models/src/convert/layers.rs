@@ -3,14 +3,12 @@
 use serde_json::Value as Json;
 
 use super::config::CheckpointConfig;
-use crate::Classifier;
-use crate::KvSource;
 use crate::error::{Error, Result, unsupported};
 use crate::family::ends_period;
 use crate::{
-    Activation, Attention, Config, Experts, Family, FeedForward, Fused, Layer, LlamaShape, Mixer, Scales,
+    Activation, Attention, Classifier, Config, Experts, Family, FeedForward, Fused, KvSource, Layer,
+    LlamaShape, Mixer, Recurrent, RecurrentKind, Scales,
 };
-use crate::{Recurrent, RecurrentKind};
 
 /// Keys that turn on something which the engine lacks.
 const REFUSED: [&str; 7] = [

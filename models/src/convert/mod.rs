@@ -20,12 +20,11 @@ use safetensors::SafeTensors;
 use sha2::{Digest, Sha256};
 use sources::{Source, Stored};
 
-use crate::Classifier;
 use crate::checkpoint::{input_files, weight_files};
 use crate::error::{Error, Result, invalid};
 use crate::gguf::{self, Metadata, TensorEntry};
 use crate::model::POOLINGS;
-use crate::{Blueprint, DType, Outline, Role, TensorSpec, files};
+use crate::{Blueprint, Classifier, DType, Outline, Role, TensorSpec, files};
 
 /// An encoder's activations have outliers that eight bits serve badly, and encoders are small.
 fn usual_type(config: &crate::Config) -> DType {

@@ -1,9 +1,7 @@
 //! The rows of a file's tensors, read from a checkpoint and rearranged as llama.cpp has them.
 
 use super::sources::Source;
-use crate::RecurrentKind;
-use crate::gguf;
-use crate::{Config, Role, RopeLayout, TensorSpec};
+use crate::{Config, RecurrentKind, Role, RopeLayout, TensorSpec, gguf};
 
 /// `bytes` are all of the tensor that `source` is a view of.
 pub(super) fn read(

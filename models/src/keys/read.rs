@@ -1,14 +1,11 @@
 //! Reads hyperparameters.
 
 use super::unknown;
-use crate::config::Classifier;
-use crate::config::{Config, Fused, LlamaShape, Rope, RopeScaling, Scales, Yarn};
+use crate::config::{Classifier, Config, Fused, LlamaShape, Rope, RopeScaling, Scales, Yarn};
 use crate::error::{Result, invalid, unsupported};
 use crate::family::{Family, ends_period};
 use crate::gguf::{Gguf, Metadata, Tensors};
-use crate::layer::KvSource;
-use crate::layer::{Attention, Experts, FeedForward, Layer, Mixer};
-use crate::layer::{Recurrent, RecurrentKind};
+use crate::layer::{Attention, Experts, FeedForward, KvSource, Layer, Mixer, Recurrent, RecurrentKind};
 use crate::limits::layer_count;
 use crate::rope::yarn_gain;
 

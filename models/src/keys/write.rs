@@ -3,8 +3,7 @@
 use crate::config::{Config, Rope};
 use crate::family::ends_period;
 use crate::gguf::{Metadata, Value};
-use crate::layer::Layer;
-use crate::layer::RecurrentKind;
+use crate::layer::{Layer, RecurrentKind};
 use crate::rope::yarn_gain;
 
 /// The keys that begin with an architecture's name.

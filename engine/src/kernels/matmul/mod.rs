@@ -22,7 +22,7 @@ use matrix::with_format;
 pub(crate) use matrix::{Layout, Matrix};
 
 use super::ahead::Ahead;
-use super::math::{activate, silu};
+use super::math::{CLAMP, activate, min, silu};
 use super::{Kernels, Rows, TASKS_PER_THREAD, TILE, with_tile_rows};
 use crate::simd::{Cpu, Kernel, Lanes, Simd, prefetch};
 use crate::threads::Disjoint;
@@ -186,7 +186,7 @@ impl Task<'_> {
         }
         self.cpu.run(Activate { task: self, activation, out });
         let finish = match activation {
-            Activation::ClampedSilu => Finish::MultiplyClamped(super::math::CLAMP),
+            Activation::ClampedSilu => Finish::MultiplyClamped(CLAMP),
             _ => Finish::Multiply,
         };
         up.inspect(|up| self.multiply(up, out, finish));
@@ -314,7 +314,7 @@ fn multiply_vectors<S: Simd, F: Format, const W: usize, const N: usize>(
                 Finish::Multiply => s.mul(s.load(place), product),
                 Finish::MultiplySilu => s.mul(silu(s, s.load(place)), product),
                 Finish::MultiplyClamped(limit) => {
-                    let clamped = super::math::min(s, s.max(product, s.splat(-limit)), limit);
+                    let clamped = min(s, s.max(product, s.splat(-limit)), limit);
                     s.mul(s.load(place), s.add(clamped, s.splat(1.0)))
                 }
             });

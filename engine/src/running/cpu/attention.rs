@@ -1,8 +1,6 @@
 //! The block of a layer whose mixer is attention.
 
-use plateau_models::Activation;
-use plateau_models::KvSource;
-use plateau_models::{Attention, Role};
+use plateau_models::{Activation, Attention, KvSource, Role};
 
 use super::pass::Pass;
 use super::weights::LayerWeights;

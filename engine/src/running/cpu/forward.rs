@@ -1,10 +1,9 @@
 //! The forward pass on the CPU, from a batch of tokens to the logits or hidden states of its output rows.
 
-use plateau_models::Activation;
-use plateau_models::{Mixer, Role, Scales};
+use plateau_models::{Activation, Mixer, Role, Scales};
 
 use super::pass::Pass;
-use crate::batch::Output;
+use crate::batch::{Output, Row};
 use crate::pooling::HiddenState;
 use crate::running::profile::Op;
 use crate::running::runner::TakeStates;
@@ -54,7 +53,7 @@ impl Pass<'_> {
     }
 
     /// Adds a row of a table to each token, if the model has that table.
-    fn add_embedding(&mut self, table: Role, choose: impl Fn(&crate::batch::Row) -> usize + Sync) {
+    fn add_embedding(&mut self, table: Role, choose: impl Fn(&Row) -> usize + Sync) {
         let Some(table) = self.weights.outside_layers().optional_matrix(table) else { return };
         let (rows, s) = (&self.batch.rows, &mut *self.scratch);
         self.kernels

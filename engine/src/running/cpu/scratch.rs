@@ -3,8 +3,7 @@
 //! Each buffer has a row for each token of a batch, and the width of the widest layer that uses it. One that the model does
 //! not use has no width, and takes no memory.
 
-use plateau_models::Recurrent;
-use plateau_models::{Attention, Config, Experts, Norms, Role};
+use plateau_models::{Attention, Config, Experts, Norms, Recurrent, Role};
 
 use super::weights::Weights;
 use crate::batch::{Batch, Row};

@@ -177,6 +177,12 @@ impl Config {
         self.window_rope.filter(|_| attention.window.is_some()).unwrap_or(self.rope)
     }
 
+    /// The last layer that keeps anything for later tokens.
+    pub fn last_storing_layer(&self) -> usize {
+        let stores = |layer: &Layer| layer.attention().is_none_or(|attention| attention.stores_kv());
+        self.layers.iter().rposition(stores).unwrap_or(0)
+    }
+
     /// Whether it predicts tokens. Encoders and rerankers do not.
     pub fn generates(&self) -> bool {
         !self.family.is_encoder() && self.classifier.is_none()

@@ -30,7 +30,7 @@ impl AddAssign for Cost {
     }
 }
 
-/// The matrices of one operation, in all layers.
+/// The matrices of one operation, in some layers.
 #[derive(Debug, Clone, Copy, Default)]
 struct Matrices {
     /// Those that one token meets.
@@ -46,7 +46,10 @@ pub struct CostModel {
     kv_type: KvType,
     /// Of the scales of one token in one head of the cache.
     scale_bytes: usize,
-    matrices: [Matrices; Op::ALL.len()],
+    /// The first layer whose attention is only for the rows that have an output.
+    first_narrow_layer: usize,
+    /// For each operation, those that all rows go through, and those that only the rows with an output do.
+    matrices: [[Matrices; 2]; Op::ALL.len()],
 }
 
 impl CostModel {
@@ -55,7 +58,10 @@ impl CostModel {
     }
 
     pub fn on(device: Device, blueprint: &Blueprint, kv_type: KvType) -> Self {
-        let (config, mut matrices) = (blueprint.config.clone(), [Matrices::default(); _]);
+        let (config, mut matrices) = (blueprint.config.clone(), [[Matrices::default(); 2]; _]);
+        // An encoder's embedding is of all its rows.
+        let first_narrow_layer =
+            if config.family.is_encoder() { config.layers.len() } else { config.last_storing_layer() };
         for tensor in blueprint.parts().map(|part| part.spec).filter(|tensor| !tensor.is_vector()) {
             let op = match tensor.role {
                 Role::Embedding if config.tied && config.generates() => Op::Logits,
@@ -66,8 +72,11 @@ impl CostModel {
                 role if role < Role::OutputNorm => Op::GateUp,
                 _ => Op::Logits,
             };
+            // That layer still makes keys and values for every row.
+            let first_narrow = first_narrow_layer + usize::from(op == Op::Qkv);
+            let is_narrow = op == Op::Logits || tensor.layer.is_some_and(|layer| layer >= first_narrow);
             let (own, used) = (
-                &mut matrices[op as usize],
+                &mut matrices[op as usize][usize::from(is_narrow)],
                 tensor.experts.and(config.experts()).map(|experts| experts.used),
             );
             own.elements += (tensor.rows * tensor.cols * used.unwrap_or(1)) as f64;
@@ -76,43 +85,50 @@ impl CostModel {
         }
         // A GPU's cache is of floats, which need no scales.
         let scale_bytes = if device == Device::Cpu { 2 * size_of::<f32>() } else { 0 };
-        Self { config, kv_type, scale_bytes, matrices }
+        Self { config, kv_type, scale_bytes, first_narrow_layer, matrices }
     }
 
     pub fn cost(&self, op: Op, shape: &StepShape) -> Cost {
         let Config { dim, vocab, .. } = self.config;
         let (layers, rows, outputs) =
             (self.config.layers.len() as f64, shape.rows as f64, shape.outputs as f64);
-        let Matrices { elements, dense_bytes, expert_bytes } = self.matrices[op as usize];
-        // After its keys and values, the last layer goes on only with the rows that have logits.
-        let (has_outputs, kept) = (outputs.min(1.0), (layers - 1.0 + outputs / rows.max(1.0)) / layers);
-        let calls = layers - 1.0 + has_outputs;
-        // Tokens are taken to choose their experts evenly.
-        let missed = self
-            .config
-            .experts()
-            .map_or(0.0, |experts| (1.0 - experts.used as f64 / experts.count as f64).powf(rows));
-        let weight_bytes = dense_bytes + expert_bytes * (1.0 - missed);
+        let (has_outputs, wide_layers) = (outputs.min(1.0), self.first_narrow_layer as f64);
+        let calls = wide_layers + (layers - wide_layers) * has_outputs;
+        let products = self.products(op, [rows, outputs]);
         let (calls, macs, bytes) = match op {
             Op::Schedule => (1.0, 0.0, 0.0),
             Op::Embed => (1.0, 0.0, rows * dim as f64 * FLOAT),
             Op::Encode => (layers + 3.0 * calls + has_outputs, 0.0, rows * self.encoded_values() * FLOAT),
-            Op::Qkv => (layers, rows * elements, weight_bytes),
+            Op::Qkv => (layers.min(calls + 1.0 - has_outputs), products.macs, products.bytes),
             Op::StoreKv => {
                 let storing = self.config.attention_layers().filter(Attention::stores_kv);
                 (layers, 0.0, rows * storing.map(|attention| self.kv_bytes(attention)).sum::<f64>())
             }
             Op::Attention => {
                 let Cost { macs, bytes, .. } = self.mixers(shape);
+                let kept = (wide_layers + (layers - wide_layers) * outputs / rows.max(1.0)) / layers;
                 (calls, macs * kept, bytes * calls / layers)
             }
-            Op::AttentionOutput | Op::GateUp | Op::Down => {
-                (calls, rows * elements * kept, weight_bytes * calls / layers)
-            }
-            Op::Logits => (has_outputs, outputs * elements, has_outputs * weight_bytes),
+            Op::AttentionOutput | Op::GateUp | Op::Down => (calls, products.macs, products.bytes),
+            Op::Logits => (has_outputs, products.macs, products.bytes),
             Op::Sample => (1.0, 0.0, outputs * vocab as f64 * FLOAT),
         };
         Cost { calls, macs, bytes }
+    }
+
+    /// `rows` has all the rows of a step, and those that have an output.
+    fn products(&self, op: Op, rows: [f64; 2]) -> Cost {
+        let mut total = Cost::default();
+        for (matrices, rows) in self.matrices[op as usize].iter().zip(rows).filter(|(_, rows)| *rows > 0.0) {
+            // Tokens are taken to choose their experts evenly.
+            let missed = self
+                .config
+                .experts()
+                .map_or(0.0, |experts| (1.0 - experts.used as f64 / experts.count as f64).powf(rows));
+            total.macs += rows * matrices.elements;
+            total.bytes += matrices.dense_bytes + matrices.expert_bytes * (1.0 - missed);
+        }
+        total
     }
 
     /// Of one token in one layer, with its scales.

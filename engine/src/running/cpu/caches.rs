@@ -23,10 +23,10 @@ pub(crate) struct Caches {
 
 impl Caches {
     pub fn new(memory: &mut Memory, config: &Config, capacity: &Capacity, kv_type: KvType) -> Result<Self> {
-        let (mut places, mut last_storing_layer) = (Vec::new(), 0);
+        let mut places = Vec::new();
         let (mut full_layers, mut windowed_layers) = (0, 0);
         let mut recurrent_layers = 0;
-        for (index, layer) in config.layers.iter().enumerate() {
+        for layer in &config.layers {
             let (count, stores) = match layer.mixer {
                 Mixer::Attention(attention) if attention.window.is_some() => {
                     (&mut windowed_layers, attention.stores_kv())
@@ -35,7 +35,7 @@ impl Caches {
                 Mixer::Recurrent(_) => (&mut recurrent_layers, true),
             };
             if stores {
-                (*count, last_storing_layer) = (*count + 1, index);
+                *count += 1;
             }
             places.push(*count - 1);
         }
@@ -49,7 +49,7 @@ impl Caches {
                 .map(|mixer| States::new(memory, mixer, recurrent_layers, capacity.state_slots()))
                 .transpose()?,
             places,
-            last_storing_layer,
+            last_storing_layer: config.last_storing_layer(),
             is_causal: !config.family.is_encoder(),
         })
     }

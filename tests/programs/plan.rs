@@ -231,3 +231,21 @@ fn the_commands_that_a_calibrated_plan_prints_run() {
     plateau(&arguments("convert")).current_dir(folder.path("")).exits(0);
     assert!(folder.path("model.gguf").is_file());
 }
+
+#[test]
+fn an_encoder_is_planned_without_a_decode() {
+    let text = harness("plan --model synthetic:tiny-bert --prompt-len 100 --profile epyc-9654").exits(0);
+    assert!(text.contains("4 × 100 tokens") && !text.to_lowercase().contains("decode"), "{text}");
+}
+
+/// Of its four layers the last two share the keys and values of the first two.
+#[test]
+fn layers_that_cache_nothing_cost_a_prompt_only_its_last_token() {
+    let down_macs = |tokens: u32| {
+        let options = "--model synthetic:tiny-gemma4 --parallel 1 --profile epyc-9654 --json -";
+        let plan = harness(&format!("plan {options} --prompt-len {tokens}")).json(0);
+        let operations = plan["prefill_operations"].as_array().unwrap();
+        operations.iter().find(|row| row["op"] == "down").unwrap()["macs"].as_f64().unwrap()
+    };
+    assert_eq!(4.0 * (down_macs(101) - down_macs(1)), 100.0 * down_macs(1));
+}

@@ -54,6 +54,7 @@ impl PlanArgs {
         let json = output(&self.json, &self.model.model.files())?;
         let (target, other) = self.hardware()?;
         let (outline, load) = (self.model.model.outline()?, Benchmark::from(self.load));
+        let load = if outline.blueprint.config.generates() { load } else { Benchmark { gen_len: 0, ..load } };
         let outline = self.quant.into_iter().fold(outline, plateau_models::Outline::quantized);
         let draft = self.draft.blueprint(&self.engine.options())?;
         let refusal = [&outline.blueprint]
@@ -171,7 +172,7 @@ impl PlanArgs {
             convert: (file.is_none() && plan.obstacle.is_none()).then(|| format!("plateau convert {model} --out model.gguf")),
             // Its prompt cache would take up to 8 GiB beyond the plan.
             llama_server: format!("llama-server {} {sizes}{theirs}{layers} --kv-unified --cache-ram 0", file.unwrap_or("--model model.gguf".into())),
-            harness: is_runnable.then(|| format!("harness --model {model} {sizes}{ours} --workload documents --prompt-len {prompt_len} --gen-len {gen_len}")),
+            harness: (is_runnable && plan.has_decode()).then(|| format!("harness --model {model} {sizes}{ours} --workload documents --prompt-len {prompt_len} --gen-len {gen_len}")),
         }
     }
 }

@@ -47,11 +47,16 @@ pub(crate) struct Plan {
     /// `None` without a calibration.
     pub(super) empirical: Option<Estimate>,
     pub(super) prefill_operations: Vec<OpRow>,
+    /// Empty for a model that generates nothing.
     pub(super) decode_operations: Vec<OpRow>,
     pub commands: Commands,
 }
 
 impl Plan {
+    pub fn has_decode(&self) -> bool {
+        !self.decode_operations.is_empty()
+    }
+
     pub fn new(question: &Question) -> Result<Self> {
         let Question { outline, load, device, .. } = *question;
         load.check_context(outline.blueprint.config.context)?;
@@ -63,7 +68,10 @@ impl Plan {
             fits: memory.left_bytes >= 0,
             has_headroom: memory.left_bytes >= 0 && memory.has_headroom(),
             model: outline.blueprint.name.clone(),
-            load: format!("{} × ({} + {}) tokens", load.parallel, load.prompt_len, load.gen_len),
+            load: match load.gen_len {
+                0 => format!("{} × {} tokens", load.parallel, load.prompt_len),
+                _ => format!("{} × ({} + {}) tokens", load.parallel, load.prompt_len, load.gen_len),
+            },
             obstacle: outline.obstacle.clone().or_else(|| question.device_obstacle.clone()),
             is_model_supported: outline.obstacle.is_none(),
             predicted: Predicted { peak_rss_bytes: memory.peak_bytes, speed: empirical.unwrap_or(analytic) },

@@ -36,8 +36,11 @@ pub(crate) struct Calibration {
 /// An operation's curve, its place on it, and the amount that the curve gives seconds for.
 fn locate(op: Op, shape: &StepShape, cost: &Cost) -> (&'static str, f64, f64) {
     match op {
-        Op::Qkv | Op::AttentionOutput | Op::GateUp | Op::Down => ("products", shape.rows as f64, cost.bytes),
-        Op::Logits => ("products", shape.outputs as f64, cost.bytes),
+        // The place is how many rows meet each weight, which for an expert is only those that choose it.
+        Op::Qkv | Op::AttentionOutput | Op::GateUp | Op::Down | Op::Logits => {
+            let weights = cost.bytes / DType::Q8_0.type_size() as f64 * DType::Q8_0.block_size() as f64;
+            ("products", (cost.macs / weights).round(), cost.bytes)
+        }
         Op::Attention => {
             let depth = shape.attended as f64 / shape.rows as f64;
             match shape.attended > shape.history {

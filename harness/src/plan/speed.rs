@@ -114,7 +114,7 @@ pub(super) fn estimate(question: &Question) -> ([Vec<OpRow>; 2], Estimate, Optio
     };
     let (analytic, empirical) =
         (by(|row| Some(row.analytic_seconds())).expect("every row has one"), by(|row| row.empirical_seconds));
-    ([prefill, decode], analytic, empirical)
+    ([prefill, if load.gen_len > 0 { decode } else { Vec::new() }], analytic, empirical)
 }
 
 #[cfg(test)]

@@ -63,7 +63,7 @@ impl Plan {
             self.devices(),
             self.speed_table(),
             operations("Prefill", &self.prefill_operations),
-            operations("Decode", &self.decode_operations),
+            if self.has_decode() { operations("Decode", &self.decode_operations) } else { String::new() },
             self.commands.to_text(),
         ];
         printable(&blocks.into_iter().filter(|block| !block.is_empty()).collect::<Vec<_>>().join("\n"))
@@ -144,12 +144,15 @@ impl Plan {
         let row = |name: &str, figure: fn(&Estimate) -> String| {
             [name.into(), figure(&self.analytic), self.empirical.as_ref().map_or("no data".into(), figure)]
         };
-        let rows = [
+        let mut rows = vec![
             row("prefill, tokens/s", |estimate| rate(estimate.prefill_tokens_per_s)),
             row("decode, tokens/s", |estimate| rate(estimate.decode_tokens_per_s)),
             row("first token of the first prompt", |estimate| time(estimate.seconds_to_first_token)),
             row("first token of the last prompt", |estimate| time(estimate.seconds_to_first_token_of_last)),
         ];
+        if !self.has_decode() {
+            rows.truncate(1);
+        }
         let caveat = if self.device.measured { "" } else { " (an unverified estimate from its data sheet)" };
         format!(
             "On {}{caveat}\n{}",
@@ -163,7 +166,7 @@ impl Plan {
 fn operations(phase: &'static str, rows: &[OpRow]) -> String {
     let row = |name: &str, rows: &[&OpRow]| {
         let sum = |of: fn(&OpRow) -> f64| rows.iter().map(|row| of(row)).sum::<f64>();
-        let by_compute = 100.0 * sum(|row| row.compute_bound_seconds) / sum(OpRow::analytic_seconds);
+        let by_compute = 100.0 * (sum(|row| row.compute_bound_seconds) / sum(OpRow::analytic_seconds));
         let empirical = rows.iter().map(|row| row.empirical_seconds).sum::<Option<f64>>().map(time);
         let mark = if rows.iter().all(|row| row.calibrated) { "" } else { " (analytic)" };
         let [macs, bytes] =

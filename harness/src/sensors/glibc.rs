@@ -4,6 +4,7 @@ use std::ops::Range;
 
 use plateau_tracer::sys::page_size;
 
+use super::mappings::HEAP_ALIGNMENT;
 use super::memory::{Memory, WORD};
 use crate::evidence::MappingKind;
 
@@ -12,9 +13,7 @@ const HEADER: usize = 2 * WORD;
 const PREVIOUS_IN_USE: usize = 1;
 const MAPPED: usize = 2;
 const FLAGS: usize = 7;
-/// The heaps of other threads than the main one are aligned to this, and start with their arena's address.
-const HEAP_ALIGNMENT: usize = 64 << 20;
-/// Their first chunk follows a header, and in an arena's first heap the arena itself, whose sizes vary by version.
+/// A thread's heap starts with its arena's address. Its first chunk follows that header, and in an arena's first heap the arena itself, whose sizes vary by version.
 const LONGEST_HEAP_HEADER: usize = 2400;
 
 /// The block in use that starts at `address`, if the words around it say that there is one before `limit`.
@@ -28,8 +27,12 @@ pub(crate) fn block_at(memory: &Memory, address: usize, limit: usize) -> Option<
         return None;
     }
     if head & MAPPED != 0 {
-        return (address % page_size() == HEADER && size.is_multiple_of(page_size()))
-            .then(|| address..address + size - HEADER);
+        // An aligned block starts some way into its mapping, and its first word says how far.
+        let offset = memory.word(address - HEADER);
+        let are_whole_pages = [(address - HEADER).wrapping_sub(offset), size.wrapping_add(offset)]
+            .iter()
+            .all(|bytes| bytes.is_multiple_of(page_size()));
+        return (are_whole_pages && offset < HEAP_ALIGNMENT).then(|| address..address + size - HEADER);
     }
     let next = memory.word(address + size - WORD);
     (next & PREVIOUS_IN_USE != 0 && (HEADER..1 << 40).contains(&next)).then(|| address..address + size - WORD)

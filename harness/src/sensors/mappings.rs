@@ -14,6 +14,8 @@ use crate::evidence::MappingKind;
 
 /// A thread's stack follows an inaccessible guard of no more than this.
 const LARGEST_GUARD: usize = 1 << 20;
+/// glibc aligns the heaps of other threads than the main one to this.
+pub(super) const HEAP_ALIGNMENT: usize = 64 << 20;
 /// Looking at each page of more than this would take seconds.
 const LARGEST_SCAN: usize = 64 << 30;
 
@@ -123,7 +125,8 @@ impl Mappings {
                 _ if is_in_memory(map) => MappingKind::Shared,
                 MMapPath::Path(_) => MappingKind::File,
                 MMapPath::Stack | MMapPath::TStack(_) => MappingKind::Stack,
-                MMapPath::Anonymous if below.is_some_and(is_guard) => MappingKind::Stack,
+                // A thread's heap that is nearly full ends in what looks like a guard, and the next heap follows that.
+                MMapPath::Anonymous if below.is_some_and(is_guard) && !addresses(map).start.is_multiple_of(HEAP_ALIGNMENT) => MappingKind::Stack,
                 // Zero-initialised statics.
                 MMapPath::Anonymous if below.is_some_and(is_library) => MappingKind::Library,
                 _ => MappingKind::Anonymous,

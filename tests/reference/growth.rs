@@ -58,7 +58,8 @@ fn llama_servers_prompt_cache_is_bounded_or_left_open_by_its_cap() {
             "watch --url 127.0.0.1:{port} --workload steady --prompt-len 128 --gen-len 2 --budget 2m --json - --"
         ));
         command.arg(llama_cpp("llama-server").get_program());
-        command.args(format!("-t 1 -c 4096 --port {port}").split(' ')).args(server_options);
+        // On a busy machine the ring of its log doubles, and each new place in it then grows for thousands of requests.
+        command.args(format!("-t 1 -c 4096 --log-disable --port {port}").split(' ')).args(server_options);
         // llama-server answers 500 when random weights make it write invalid text.
         command.args(["--grammar", "root ::= [a-z]+", "-m"]).arg(&model).json(code)
     };

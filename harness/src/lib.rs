@@ -61,6 +61,8 @@ mod process;
 pub mod report;
 #[doc(hidden)]
 pub mod sensors;
+#[cfg(feature = "cli")]
+mod snapshot;
 pub mod subject;
 mod targets;
 mod thresholds;

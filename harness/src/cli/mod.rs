@@ -9,6 +9,7 @@ mod options;
 mod outputs;
 mod plan;
 mod prompts;
+mod snapshot;
 mod sweep;
 mod watch;
 
@@ -35,6 +36,7 @@ enum Command {
     Watch(Box<watch::Watch>),
     #[command(hide = true)]
     Guard(watch::Guard),
+    Snapshot(snapshot::SnapshotArgs),
     Bisect(Box<bisect::Bisect>),
     Compare(compare::Compare),
     Sweep(sweep::Sweep),
@@ -47,6 +49,7 @@ pub fn main() -> ExitCode {
         None => cli.hunt.run(),
         Some(Command::Watch(command)) => command.run(),
         Some(Command::Guard(command)) => command.run(),
+        Some(Command::Snapshot(command)) => command.run(),
         Some(Command::Bisect(command)) => command.run(),
         Some(Command::Compare(command)) => command.run(),
         Some(Command::Plan(command)) => command.run(),

@@ -17,7 +17,8 @@ use super::listener::{Listener, Waiting};
 use super::tree::Tree;
 use crate::halt::{Guard, Halt};
 use crate::named::named_enum;
-use crate::sensors::jvm;
+use crate::sensors::process::Process;
+use crate::sensors::{files, jvm};
 
 const SHIM: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/shim.so"));
 const JEMALLOC: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/jemalloc.so"));
@@ -89,6 +90,7 @@ impl Target {
 
     fn running(pid: u32) -> Result<Self> {
         let stranger = Stranger::open(pid).with_context(|| format!("there is no running process {pid}"))?;
+        files::see_as(&Process::open(pid)?);
         Ok(Self {
             tree: Arc::new(Mutex::new(Tree::new(pid, false))),
             messages: None,
@@ -103,7 +105,6 @@ impl Target {
     fn attach(mut self, drives_itself: bool) -> Result<Self> {
         use super::attach::{attach, wait_for};
         use super::obstacle::{Obstacle, no_table};
-        use crate::sensors::process::Process;
         let listener = Listener::bind()?;
         self.messages = listener.serve(self.tree.clone(), drives_itself)?;
         let attach_to = |pid: u32| {

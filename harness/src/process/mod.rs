@@ -23,6 +23,7 @@ pub(crate) use guarded::Guarded;
 pub(crate) use launch::Target;
 pub(crate) use launch::{Allocator, Program};
 pub(crate) use listener::Waiting;
+pub(crate) use program::unseen_memory;
 pub(crate) use rest::{POLL, SETTLING, START_UP};
 pub(crate) use tree::Tree;
 

@@ -2,6 +2,8 @@
 
 use std::fs::File;
 
+use crate::sensors::image::Image;
+use crate::sensors::memory::Memory;
 use crate::sensors::process::Process;
 
 const ALLOCATORS: [(&str, &str); 4] = [
@@ -25,7 +27,6 @@ pub(super) struct Contents {
     pub allocator: Option<&'static str>,
     pub collector: Option<Collector>,
     pub is_shell: bool,
-    #[cfg_attr(not(target_arch = "x86_64"), expect(dead_code, reason = "attaching is for x86-64"))]
     pub is_python: bool,
 }
 
@@ -70,4 +71,22 @@ impl Collector {
             ),
         }
     }
+}
+
+/// Sentences about the memory of a process that a search from outside cannot see into.
+pub(crate) fn unseen_memory(process: &Process, memory: &Memory) -> Vec<String> {
+    let Contents { allocator, collector, is_python, .. } = Contents::of(process);
+    let libraries = Vec::from_iter(Image::all(memory).map(|image| image.path));
+    let collector = collector.or_else(|| libraries.iter().find_map(|path| Collector::in_library(path)));
+    let in_library = || {
+        let is_loaded = |name: &&str| libraries.iter().any(|path| path.contains(&format!("/lib{name}")));
+        ALLOCATORS.map(|(_, name)| name).into_iter().find(is_loaded)
+    };
+    let allocator = allocator.filter(|_| !is_python).or_else(in_library).filter(|_| collector.is_none());
+    let notes = [
+        collector.map(|collector| format!("Its collected heap is not seen into, and counts as unknown. {}", collector.tools(&process.pid.to_string()))),
+        allocator.map(|name| format!("It allocates with {name}, whose blocks have no size that can be read, so the data of arrays and tensors counts as unknown.")),
+        memory.mappings.open_gpu(process).map(|_| "Memory on its GPU is not counted.".into()),
+    ];
+    notes.into_iter().flatten().collect()
 }

@@ -15,7 +15,10 @@ use crate::sensors::sockets;
 /// Gives the code of its allocator, if that is a library other than glibc.
 pub(super) fn check(process: &Process, memory: &Memory) -> Result<Vec<Range<usize>>> {
     ensure!(!is_static(process)?, "it does not use glibc as a library");
-    ensure!(!sockets::is_in_another_network(process), "it is in another container; run the harness there");
+    ensure!(
+        !sockets::is_in_another_network(process),
+        "it is in another network namespace; run the harness in its container, or in one that shares its network"
+    );
     let variables = fs::read(process.path("environ"))?;
     ensure!(
         memchr::memmem::find(&variables, SOCKET_VARIABLE.to_bytes()).is_none(),

@@ -73,7 +73,7 @@ pub struct Finding {
     pub(super) history: Vec<(f64, f64)>,
 }
 
-#[derive(Debug, Clone, Serialize)]
+#[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct ObjectCount {
     pub r#type: String,
     pub count: u64,

@@ -7,6 +7,7 @@ use std::hash::Hash;
 use super::finding::{CallPath, Finding, Part};
 use crate::evidence::{Code, FrameId, StackId, Stacks};
 use crate::judge::{Case, Share};
+use crate::sensors::files;
 use crate::thresholds::DWARFED;
 
 /// A tensor graph is kept at thousands of sites, most of them tiny.
@@ -31,7 +32,7 @@ fn sum_by<K: Hash + Eq + Ord + Clone>(
 }
 
 fn source_line(file: &str, line: u32) -> Option<String> {
-    let text = std::fs::read(file).ok()?;
+    let text = std::fs::read(files::local(file)).ok()?;
     let line = text.split(|byte| *byte == b'\n').nth(line.checked_sub(1)? as usize)?;
     Some(
         String::from_utf8_lossy(line)

@@ -41,7 +41,7 @@ pub(super) fn in_frames<'a>(
     folders
         .iter()
         .filter(|_| !files.is_empty())
-        .flat_map(fs::read_dir)
+        .flat_map(|folder| fs::read_dir(crate::sensors::files::local(folder)))
         .flatten()
         .flatten()
         .filter_map(package)

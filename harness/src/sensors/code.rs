@@ -5,6 +5,7 @@ use std::fs;
 use std::path::{Path, PathBuf};
 use std::sync::{Mutex, RwLock};
 
+use super::files;
 use crate::evidence::Code;
 use crate::names;
 
@@ -44,7 +45,9 @@ pub(crate) fn declare_own(paths: Vec<PathBuf>) {
 
 fn is_declared_own(file: &str) -> bool {
     let own = OWN_PATHS.read().expect("nothing panics under the lock");
-    !own.is_empty() && fs::canonicalize(file).is_ok_and(|file| own.iter().any(|path| file.starts_with(path)))
+    !own.is_empty()
+        && fs::canonicalize(files::local(file))
+            .is_ok_and(|file| own.iter().any(|path| file.starts_with(path)))
 }
 
 fn is_installed(file: &str) -> bool {
@@ -55,7 +58,8 @@ fn is_installed(file: &str) -> bool {
 /// Wherever pip installs a package, it puts a list of its files beside it, in `NAME-VERSION.dist-info/RECORD`.
 fn is_packaged(file: &Path) -> bool {
     let listed_in = |folder: &PathBuf| {
-        let entries = fs::read_dir(folder).into_iter().flatten().flatten().map(|entry| entry.path());
+        let entries =
+            fs::read_dir(files::local(folder)).into_iter().flatten().flatten().map(|entry| entry.path());
         let metadata = entries.filter(|path| path.extension().is_some_and(|ending| ending == "dist-info"));
         let records =
             Vec::from_iter(metadata.filter_map(|path| fs::read_to_string(path.join("RECORD")).ok()));
@@ -77,7 +81,7 @@ pub(super) fn of_native(function: &str, file: Option<&str>, module: &str) -> Cod
         || file.is_some_and(|file| PLUMBING_FILES.iter().any(|part| file.contains(part)));
     match file {
         _ if is_plumbing => Code::Plumbing,
-        Some(file) if !is_installed(file) && Path::new(file).is_absolute() && Path::new(file).exists() => {
+        Some(file) if !is_installed(file) && Path::new(file).is_absolute() && files::local(file).exists() => {
             Code::Own
         }
         _ => Code::Library,

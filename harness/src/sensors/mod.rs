@@ -5,6 +5,7 @@ pub(crate) mod census;
 pub(crate) mod code;
 #[cfg(feature = "cli")]
 pub(crate) mod copied_pages;
+pub(crate) mod files;
 mod garbage;
 pub(crate) mod glibc;
 pub(crate) mod gpu;

@@ -11,9 +11,9 @@ use foldhash::HashMap;
 use plateau_tracer::Table;
 use plateau_tracer::table::{self, Language, Origin};
 
-use super::code;
 use super::image::Image;
 use super::memory::Memory;
+use super::{code, files};
 use crate::evidence::{Code, Frame, FrameId, StackId, Stacks};
 use crate::names::demangle;
 
@@ -138,7 +138,7 @@ fn with_symbolizer<T>(call: impl FnOnce(&Symbolizer) -> T) -> T {
 /// A rebuild during a hunt replaces this program's file, but the kernel still has the one that runs.
 fn source(file: &Path) -> Source<'static> {
     let is_this_program = std::env::current_exe().is_ok_and(|program| program == file);
-    Source::Elf(Elf::new(if is_this_program { Path::new("/proc/self/exe") } else { file }))
+    Source::Elf(Elf::new(if is_this_program { "/proc/self/exe".into() } else { files::local(file) }))
 }
 
 /// The variable that holds `address`, which is in the data of a program or a library.

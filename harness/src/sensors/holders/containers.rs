@@ -20,7 +20,7 @@ pub(super) struct LengthProbe {
     pub object: usize,
     /// The address of its type.
     kind: usize,
-    offset: usize,
+    pub offset: usize,
 }
 
 impl LengthProbe {

@@ -5,11 +5,15 @@ mod budget;
 mod containers;
 mod contents;
 mod dominator;
+#[cfg(feature = "cli")]
+mod dominator_tree;
 mod fates;
 mod frames;
 mod gpu;
 mod graph;
 mod known;
+#[cfg(feature = "cli")]
+pub(crate) mod largest;
 mod look;
 mod naming;
 mod nodes;
@@ -17,6 +21,8 @@ mod notebook;
 mod python;
 mod roots;
 mod search;
+#[cfg(feature = "cli")]
+mod sizes;
 
 use std::sync::mpsc::{self, Receiver, RecvTimeoutError};
 use std::time::{Duration, Instant};
@@ -28,6 +34,8 @@ use known::Known;
 use look::Found;
 pub(crate) use look::Heap;
 use plateau_tracer::table::{Block, Origin};
+#[cfg(feature = "cli")]
+pub(crate) use python::version as python_version;
 pub(crate) use roots::Places;
 
 use super::census::{Census, Kept, Key};

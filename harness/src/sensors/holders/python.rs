@@ -1,12 +1,15 @@
 //! CPython's objects, read from outside. Offsets are those of its 64-bit builds, 3.8 to 3.14.
 
 use std::cell::{Cell, OnceCell, RefCell};
-use std::ops::Range;
+use std::ops::{Range, RangeInclusive};
 
 use foldhash::HashMap;
 
 use super::nodes::Role;
+use crate::sensors::image::Image;
 use crate::sensors::memory::{Memory, WORD};
+
+const KNOWN_VERSIONS: RangeInclusive<u32> = 8..=14;
 
 const TYPE: usize = 8;
 const SIZE: usize = 16;
@@ -42,6 +45,20 @@ const LONGEST_TEXT: usize = 1024;
 
 pub(super) fn is_interpreter(file: &str) -> bool {
     file.rsplit('/').next().is_some_and(|name| name.trim_start_matches("lib").starts_with("python"))
+}
+
+/// The minor version of a process's CPython, by the name of its program or library. The error is the name of one that is not known.
+pub(crate) fn version(memory: &Memory) -> Result<Option<u32>, String> {
+    let names = Image::all(memory).filter(|image| is_interpreter(image.path)).map(|image| image.name());
+    let Some((name, version)) = names
+        .filter_map(|name| Some((name, name.split_once("python3.")?.1)))
+        .find(|(_, rest)| rest.starts_with(char::is_numeric))
+    else {
+        return Ok(None);
+    };
+    // Letters after the number mark a build with other objects, such as a free-threaded one.
+    let minor = version.split(['.', ' ']).next().and_then(|minor| minor.parse().ok());
+    minor.filter(|minor| KNOWN_VERSIONS.contains(minor)).map(Some).ok_or(name.into())
 }
 
 /// The built-in type that decides how an object is read.
@@ -135,7 +152,7 @@ pub(super) struct Python<'a> {
 impl<'a> Python<'a> {
     pub fn new(memory: &'a Memory, minor: u32) -> Option<Self> {
         let types = || (0..Role::MOST_TYPES).map(|_| OnceCell::new()).collect();
-        (8..=14).contains(&minor).then(|| Self {
+        KNOWN_VERSIONS.contains(&minor).then(|| Self {
             memory,
             minor,
             types: types(),
@@ -177,6 +194,18 @@ impl<'a> Python<'a> {
         let items = if kind.shape == Shape::Tuple { self.length(*address) * kind.item_size } else { 0 };
         address - kind.header
             ..address + if kind.shape == Shape::Text { 3 * WORD } else { kind.basic_size + items }
+    }
+
+    /// What it asked its allocator for, or about that.
+    pub fn size(&self, Object { address, kind }: &Object) -> usize {
+        let (length, text_width) = (self.word(address + SIZE), self.word(address + STATE) >> 2 & 7);
+        let items = match kind.shape {
+            Shape::Text => length.saturating_mul(text_width),
+            Shape::Tuple => self.length(*address) * kind.item_size,
+            _ if kind.name == "bytes" => length,
+            _ => 0,
+        };
+        items.saturating_add(kind.header + kind.basic_size)
     }
 
     fn header(&self, flags: usize) -> usize {

@@ -179,6 +179,11 @@ impl Search {
         (self.from[node as usize] == ROOT).then(|| self.roots.get(&node))?
     }
 
+    /// Whether a global variable points to it, be that its best path or not.
+    pub fn is_in_a_global(&self, node: NodeId) -> bool {
+        matches!(self.roots.get(&node), Some(Root::Global(_)))
+    }
+
     /// The root of a node that is held, and the nodes from there to it.
     pub fn path(&self, node: NodeId) -> (&Root, Vec<NodeId>) {
         let mut path = Vec::from_iter(self.path_back(node));

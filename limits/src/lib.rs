@@ -1,9 +1,13 @@
 //! How much memory this process can still take before the system or its cgroup kills something.
 
+mod cgroup;
+
 use std::path::Path;
 use std::{fmt, fs};
 
 use bytesize::ByteSize;
+use cgroup::field;
+pub use cgroup::{Cgroup, Usage};
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub struct Available {
@@ -26,11 +30,24 @@ impl Available {
         Self::under(Path::new("/"))
     }
 
+    /// The same for a process in another cgroup.
+    pub fn within(cgroup: Option<&Cgroup>) -> Option<Self> {
+        Self::least(Path::new("/"), cgroup)
+    }
+
     fn under(root: &Path) -> Option<Self> {
-        let system = field(&fs::read_to_string(root.join("proc/meminfo")).ok()?, "MemAvailable:")? * 1024;
         let groups = fs::read_to_string(root.join("proc/self/cgroup")).unwrap_or_default();
-        let limited = groups.lines().filter_map(|line| tightest_cgroup(&root.join("sys/fs/cgroup"), line));
-        limited.chain([Self { bytes: system, cgroup_limit: None }]).min_by_key(|available| available.bytes)
+        Self::least(root, Cgroup::of(root, &groups).as_ref())
+    }
+
+    fn least(root: &Path, cgroup: Option<&Cgroup>) -> Option<Self> {
+        let system = field(&fs::read_to_string(root.join("proc/meminfo")).ok()?, "MemAvailable:")? * 1024;
+        let limited =
+            cgroup.and_then(Cgroup::room).map(|(bytes, limit)| Self { bytes, cgroup_limit: Some(limit) });
+        limited
+            .into_iter()
+            .chain([Self { bytes: system, cgroup_limit: None }])
+            .min_by_key(|available| available.bytes)
     }
 }
 
@@ -39,37 +56,9 @@ pub fn peak_rss() -> Option<u64> {
     field(&fs::read_to_string("/proc/self/status").ok()?, "VmHWM:").map(|kib| kib * 1024)
 }
 
-/// The least room in the group that a line of /proc/self/cgroup names, or in any group above it.
-fn tightest_cgroup(mount: &Path, line: &str) -> Option<Available> {
-    let (controllers, path) = line.split_once(':')?.1.split_once(':')?;
-    let (mount, [limit, usage, active, inactive]) = match controllers {
-        "" => (mount.into(), ["memory.max", "memory.current", "active_file", "inactive_file"]),
-        _ if controllers.split(',').any(|name| name == "memory") => (
-            mount.join("memory"),
-            ["memory.limit_in_bytes", "memory.usage_in_bytes", "total_active_file", "total_inactive_file"],
-        ),
-        _ => return None,
-    };
-    let room = |group: &Path| {
-        let read = |name: &str| fs::read_to_string(mount.join(group).join(name)).ok();
-        let number = |name: &str| read(name)?.trim().parse::<u64>().ok();
-        let (limit, stat) = (number(limit)?, read("memory.stat").unwrap_or_default());
-        // The page cache counts as usage, but gives way.
-        let cache = field(&stat, active).unwrap_or(0) + field(&stat, inactive).unwrap_or(0);
-        let used = number(usage)?.saturating_sub(cache);
-        Some(Available { bytes: limit.saturating_sub(used), cgroup_limit: Some(limit) })
-    };
-    Path::new(path.trim_start_matches('/'))
-        .ancestors()
-        .filter_map(room)
-        .min_by_key(|available| available.bytes)
-}
-
-fn field(text: &str, name: &str) -> Option<u64> {
-    let value = |line: &str| {
-        line.strip_prefix(name)?.strip_prefix([' ', '\t'])?.split_whitespace().next()?.parse().ok()
-    };
-    text.lines().find_map(value)
+/// All the memory that the machine has.
+pub fn machine_bytes() -> Option<u64> {
+    field(&fs::read_to_string("/proc/meminfo").ok()?, "MemTotal:").map(|kib| kib * 1024)
 }
 
 #[cfg(test)]

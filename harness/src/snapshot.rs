@@ -85,7 +85,8 @@ impl Snapshot {
         })?;
         let (version, mut notes) = (python_version(&memory), unseen_memory(&process, &memory));
         let holdings = largest::find(&memory, &Table::new()?, version.clone().ok().flatten());
-        let holdings = holdings.context("its heap is too large to search in ten minutes")?;
+        let holdings = holdings
+            .context("its heap is too large to search in ten minutes, or in the memory that is left")?;
         ensure!(process.status().is_some(), "process {pid} ended while it was being read");
         notes.extend(match &version {
             Ok(Some(_)) => None,
@@ -169,7 +170,9 @@ impl Snapshot {
             }
         }
         let growth = |[before, after]: [u64; 2]| after as i64 - before as i64;
-        let mut changes = Vec::from_iter(changes.into_iter().filter(|(_, (sizes, _))| growth(*sizes).abs() >= LEAST_CHANGE));
+        let mut changes = Vec::from_iter(
+            changes.into_iter().filter(|(_, (sizes, _))| growth(*sizes).abs() >= LEAST_CHANGE),
+        );
         changes.sort_by_key(|(_, (sizes, _))| Reverse(growth(*sizes)));
         let line = |(name, (sizes, lengths)): (String, ([u64; 2], [Option<u64>; 2]))| {
             let length = match lengths {

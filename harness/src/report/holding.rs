@@ -81,7 +81,9 @@ pub(super) fn why_unknown(case: &Case) -> Option<&'static str> {
     (!case.sites.is_empty() && !case.source.is_count()).then_some(match case.record.no_search {
         Some(NoSearch::CollectedHeap) => "no holder: pointers in a collected heap cannot be followed",
         Some(NoSearch::TooLarge) => "no holder: the heap has too many blocks to search",
-        Some(NoSearch::TooSlow) => "no holder: the search of the heap took too long, and was given up",
+        Some(NoSearch::TooSlow) => {
+            "no holder: the search of the heap took too long or too much memory, and was given up"
+        }
         Some(NoSearch::Unreadable) => "no holder: the process's memory may not be read",
         None if was_searched => "no holder: the search could not tell what points to most of these",
         _ => "no holder: the process ended before its heap could be searched",

@@ -14,6 +14,7 @@ use super::python::{Object, Python, Shape, Type};
 use crate::evidence::MappingKind;
 use crate::sensors::glibc;
 use crate::sensors::memory::{Memory, WORD};
+use crate::sensors::process::available_memory;
 
 /// How much is read at a pointer into memory of which nothing is known, and how often in a row.
 const GUESSED_BYTES: usize = 256;
@@ -23,6 +24,10 @@ const SAMPLED_BYTES: usize = 256 << 10;
 const SAMPLES: usize = 16;
 /// Most pointers are to a few objects, such as types and names, so the last answers are kept.
 const RECENT_WORDS: usize = 1 << 12;
+/// A search goes on only while this much memory is left, and so much more for each node, for its later stages.
+const LEAST_ROOM: u64 = 24 << 20;
+const BYTES_TO_FINISH: u64 = 40;
+const NODES_BETWEEN_CHECKS: NodeId = 1 << 15;
 
 pub(super) struct Graph<'a> {
     pub memory: &'a Memory<'a>,
@@ -237,12 +242,14 @@ impl<'a> Graph<'a> {
         }
     }
 
-    /// Reads every node, and every one that that finds. `None` if that would pass the deadline.
+    /// Reads every node, and every one that that finds. `None` if that would pass the deadline, or fill the memory.
     pub fn read(&mut self, deadline: Instant) -> Option<()> {
         self.edge_ends.reserve(self.all().len());
         self.references.reserve(self.all().len());
         while let Some(node) = self.all().nth(self.references.len()) {
-            if node % 64 == 0 && Instant::now() > deadline {
+            if node % 64 == 0 && Instant::now() > deadline
+                || node % NODES_BETWEEN_CHECKS == 0 && node > 0 && !self.has_room()
+            {
                 return None;
             }
             let references =
@@ -256,6 +263,11 @@ impl<'a> Graph<'a> {
         }
         self.drop_returned_frames();
         Some(())
+    }
+
+    /// The harness may share a cgroup with the program, and the kernel may kill both if that fills.
+    fn has_room(&self) -> bool {
+        available_memory().is_none_or(|bytes| bytes > LEAST_ROOM + BYTES_TO_FINISH * self.all().len() as u64)
     }
 
     /// Since 3.11 a thread's state has three words in a row: the start of its mapping for frames, the end of those that

@@ -42,7 +42,7 @@ pub(crate) struct Holdings {
     pub reachable_bytes: u64,
 }
 
-/// `python` is the minor version of its CPython. `None` if the search took too long.
+/// `python` is the minor version of its CPython. `None` if the search took too long or too much memory.
 pub(crate) fn find(memory: &Memory, no_blocks: &Table, python: Option<u32>) -> Option<Holdings> {
     let python = python.and_then(|minor| Python::new(memory, minor));
     let mut graph = Graph::new(memory, python.as_ref(), no_blocks, true);
@@ -101,7 +101,9 @@ impl<'a> RetainedTree<'a> {
             let targets =
                 targets.map(|next| places[*next as usize]).filter(|next| parents[*next as usize] != 0);
             edges.extend(targets.map(|next| [place as Place, next]));
-            edges.extend((graph.kind(node).is_none() && search.is_in_a_global(node)).then_some([0, place as Place]));
+            edges.extend(
+                (graph.kind(node).is_none() && search.is_in_a_global(node)).then_some([0, place as Place]),
+            );
         }
         let dominators = immediate_dominators(parents, &mut edges);
         let mut bytes = vec![0; nodes.len()];
@@ -193,5 +195,6 @@ impl<'a> RetainedTree<'a> {
 /// Whether a pointer can be trusted to keep its target alive. Native code often knows a Python object without owning it, and
 /// that would make the object seem shared.
 fn is_a_reference(graph: &Graph, from: NodeId, to: NodeId) -> bool {
-    graph.kind(to).is_none() || graph.kind(from).is_some_and(|kind| !kind.is_foreign && kind.shape != Shape::Code)
+    graph.kind(to).is_none()
+        || graph.kind(from).is_some_and(|kind| !kind.is_foreign && kind.shape != Shape::Code)
 }

@@ -51,6 +51,8 @@ mod evidence;
 mod halt;
 mod investigate;
 mod judge;
+#[cfg(feature = "cli")]
+mod monitor;
 mod named;
 mod names;
 #[cfg(feature = "cli")]

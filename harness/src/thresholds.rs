@@ -135,6 +135,27 @@ pub struct Horizon {
     pub budget_share: f64,
 }
 
+// The monitor, whose readings span days. Its minutes are as long as its interval, if that is shorter.
+
+/// A service's memory drifts by this share of itself as its allocator settles.
+pub const LONG_RUN_SHARE: f64 = 0.01;
+/// Its pools of threads and connections open a few more whenever it is busier than before.
+pub const HANDLES_IN_POOLS: u64 = 16;
+/// The shortest window, which is also how long a look's finding must go on before it is a leak.
+pub const FOLLOW_UP_MINUTES: f64 = 4.0;
+/// Nothing is clean sooner.
+pub const CLEAN_MINUTES: f64 = 10.0;
+/// A steady rise that has no line is a leak after this long, and after the second if a look has searched the heap in vain.
+pub const RISE_MINUTES: f64 = 60.0;
+pub const RISE_AFTER_A_LOOK_MINUTES: f64 = 24.0 * 60.0;
+/// Memory that follows the traffic grows at most in proportion to it, but lags. So traffic that has grown by this share of memory's
+/// own growth explains it.
+pub const FOLLOWS_TRAFFIC: f64 = 0.5;
+/// The share of one CPU that a service with no traffic is taken to use.
+pub const IDLE_LOAD: f64 = 0.001;
+/// A program may take at least this long to exit, freeing its memory as it goes.
+pub const TEARDOWN_SECONDS: f64 = 5.0;
+
 // How often a subject is read.
 
 /// Each reading comes this share of the work so far after the last, so a run of any length takes few.

@@ -11,12 +11,14 @@ mod gpu;
 mod harm;
 mod holders;
 mod hunts;
+mod monitor;
 mod plan;
 mod reports;
 mod run;
 mod sensitivity;
 mod serve;
 mod services;
+mod snapshot;
 #[path = "../support/mod.rs"]
 mod support;
 mod tools;

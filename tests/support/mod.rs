@@ -2,6 +2,7 @@
 #![allow(dead_code, reason = "each test program uses some")]
 
 pub mod families;
+pub mod monitored;
 
 use std::fs::{self, File};
 use std::io::{BufRead, BufReader, Lines};

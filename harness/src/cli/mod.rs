@@ -5,6 +5,7 @@ mod command;
 mod compare;
 mod hunt;
 mod llama_server;
+mod monitor;
 mod options;
 mod outputs;
 mod plan;
@@ -36,6 +37,7 @@ enum Command {
     Watch(Box<watch::Watch>),
     #[command(hide = true)]
     Guard(watch::Guard),
+    Monitor(monitor::MonitorArgs),
     Snapshot(snapshot::SnapshotArgs),
     Bisect(Box<bisect::Bisect>),
     Compare(compare::Compare),
@@ -49,6 +51,7 @@ pub fn main() -> ExitCode {
         None => cli.hunt.run(),
         Some(Command::Watch(command)) => command.run(),
         Some(Command::Guard(command)) => command.run(),
+        Some(Command::Monitor(command)) => command.run(),
         Some(Command::Snapshot(command)) => command.run(),
         Some(Command::Bisect(command)) => command.run(),
         Some(Command::Compare(command)) => command.run(),

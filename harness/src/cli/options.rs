@@ -7,7 +7,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicU64};
 use std::time::{Duration, Instant};
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 use clap::Args;
 use clap::builder::{PossibleValuesParser, TypedValueParser};
 use plateau_cli::shared::positive;
@@ -17,6 +17,7 @@ use signal_hook::low_level;
 
 use super::command::{CommandLine, command_with};
 use crate::report::{Report, Rerun};
+use crate::sensors::code;
 use crate::targets::Hunt;
 use crate::workload::{Lengths, Pattern, Workload};
 
@@ -78,7 +79,7 @@ pub fn names<T: Copy + Send + Sync + 'static>(
 }
 
 /// `90`, `90s`, `1.5m` or `1h 30m`.
-fn time(text: &str) -> Result<Duration, String> {
+pub fn time(text: &str) -> Result<Duration, String> {
     let seconds = text.parse().ok().and_then(|seconds| Duration::try_from_secs_f64(seconds).ok());
     let time = seconds.or_else(|| humantime::parse_duration(text).ok()).filter(|time| *time <= LONGEST_TIME);
     time.ok_or_else(|| "expected a time of up to a year, such as 90s, 10m or 2h".into())
@@ -157,8 +158,15 @@ impl LoadArgs {
     }
 }
 
+pub fn declare_own_code(paths: &[PathBuf]) -> Result<()> {
+    let own = |path: &PathBuf| {
+        path.canonicalize().with_context(|| format!("cannot find --own-code {}", path.display()))
+    };
+    paths.iter().map(own).collect::<Result<_>>().map(code::declare_own)
+}
+
 /// `timeout` signals a process and then its group, so a signal within a second of the first is the same one.
-fn interrupt_flag() -> io::Result<Arc<AtomicBool>> {
+pub fn interrupt_flag() -> io::Result<Arc<AtomicBool>> {
     let (flag, start) = (Arc::new(AtomicBool::new(false)), Instant::now());
     let first = Arc::new(AtomicU64::new(u64::MAX));
     for signal in [SIGINT, SIGTERM, SIGHUP] {

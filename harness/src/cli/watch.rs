@@ -11,12 +11,11 @@ use plateau_models::read_text;
 
 use super::command::CommandLine;
 use super::llama_server::PromptCache;
-use super::options::{LoadArgs, names};
+use super::options::{LoadArgs, declare_own_code, names};
 use super::outputs::ReportArgs;
 use super::prompts;
 use crate::process::{Allocator, Program, guardian};
 use crate::report::Report;
-use crate::sensors::code;
 use crate::targets::address::Address;
 use crate::targets::server::{self, Body, Client, VOCABULARY};
 use crate::targets::{Hunt, loaded, script};
@@ -155,10 +154,7 @@ impl Watched {
         let (address, client) = (self.address()?, self.client()?);
         let words = Vec::from_iter(self.command.iter().map(|word| word.to_string_lossy().into_owned()));
         verbose::set(self.verbose);
-        let own = |path: &PathBuf| {
-            path.canonicalize().with_context(|| format!("cannot find --own-code {}", path.display()))
-        };
-        code::declare_own(self.own_code.iter().map(own).collect::<Result<_>>()?);
+        declare_own_code(&self.own_code)?;
         let (program, subject) = match self.pid {
             Some(pid) => (
                 if self.attach { Program::Attach(pid) } else { Program::Pid(pid) },

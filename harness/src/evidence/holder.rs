@@ -61,6 +61,9 @@ pub(crate) struct Holder {
     pub cap: Option<u64>,
     /// Its number of entries at each reading since it was found.
     pub lengths: Vec<Length>,
+    /// Where the monitor can go on reading it.
+    #[serde(skip)]
+    pub probes: Vec<LengthProbe>,
     /// The other holders of the same record that have its entries too, by their indices.
     pub shares_entries_with: Vec<usize>,
 }
@@ -77,6 +80,15 @@ impl Holder {
 pub(crate) struct Length {
     pub reading: u32,
     pub entries: u64,
+}
+
+/// Where to read a container's length again, without another search.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(crate) struct LengthProbe {
+    pub object: usize,
+    /// The address of its type.
+    pub kind: usize,
+    pub offset: usize,
 }
 
 /// What the last search counted among a site's blocks.

@@ -2,6 +2,7 @@
 
 mod holder;
 mod ledger;
+pub(crate) mod long_series;
 mod record;
 mod sample;
 pub(crate) mod series;
@@ -9,7 +10,7 @@ mod stacks;
 mod trial;
 mod work;
 
-pub(crate) use holder::{Container, Contents, Holder, Holding, Length, NoSearch};
+pub(crate) use holder::{Container, Contents, Holder, Holding, Length, LengthProbe, NoSearch};
 pub use ledger::{Buffer, KvSize, Ledger, LedgerEntry, MappingKind, MappingTotal, Stage};
 pub(crate) use record::{
     Birth, Boundary, Cohort, Footprint, Gauge, Quantity, Reading, Record, Retention, Runtime, Site,

@@ -214,6 +214,9 @@ pub(crate) enum Runtime {
 pub(crate) struct Record {
     /// Its name and id, where there is more than the subject.
     pub process: Option<String>,
+    /// 0 for the subject.
+    #[serde(skip)]
+    pub pid: u32,
     /// Whether its blocks on the heap are seen, one by one or as an exact total.
     pub sees_heap: bool,
     /// Whether it is there only to start other programs.

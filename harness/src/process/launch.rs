@@ -123,7 +123,7 @@ impl Target {
         let refused = Vec::from_iter(pids.iter().filter_map(|pid| Some((*pid, attach_to(*pid).err()?))));
         if let Some((pid, cause)) = refused.first().filter(|_| refused.len() == pids.len()) {
             anyhow::bail!(
-                "cannot attach to process {pid}: {cause:#}. Without --attach it can still be watched from /proc"
+                "cannot attach to process {pid}: {cause:#}. It can still be watched from /proc alone"
             );
         }
         refused

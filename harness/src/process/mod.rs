@@ -15,6 +15,7 @@ mod remote_call;
 mod rest;
 #[cfg(target_arch = "x86_64")]
 mod safety;
+pub(crate) mod supervisor;
 mod tree;
 mod watched;
 

@@ -417,6 +417,7 @@ impl WatchedProcess {
             package_folders: self.package_folders.iter().cloned().collect(),
             heap_tools: self.contents.collector.map(|collector| collector.tools(&pid)),
             process: Some(format!("{} (process {})", self.name, self.process.pid)),
+            pid: self.process.pid,
             sees_heap,
             is_launcher: self.contents.is_shell,
             no_table: if let Some(Obstacle::NoTable(cause)) = &self.obstacle {

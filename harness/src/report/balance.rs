@@ -24,8 +24,8 @@ pub struct BalanceEntry {
 }
 
 /// The bytes of each kind at one moment.
-#[derive(Debug, Clone)]
-pub(super) struct Moment {
+#[derive(Debug, Clone, Serialize)]
+pub(crate) struct Moment {
     pub seconds: f64,
     pub bytes: BTreeMap<Kind, u64>,
 }

@@ -80,6 +80,8 @@ pub(super) fn finding(case: &Case, evidence: &Evidence, available_bytes: Option<
             .filter(|_| runs_out)
             .map(|room| (room as f64 * case.seconds / case.steady_bytes) as u64),
         history: case.progress.iter().copied().zip(case.kept.iter().copied()).collect(),
+        pid: case.record.pid,
+        probes: holder.map(|holder| holder.probes.clone()).unwrap_or_default(),
         ..locate(case, &evidence.stacks)
     }
 }

@@ -2,6 +2,7 @@
 
 use super::account::Account;
 use super::finding::Finding;
+use super::monitoring::Monitoring;
 use super::result::Report;
 use super::run::Run;
 use crate::judge::Verdict;
@@ -127,6 +128,7 @@ impl Report {
             .map(|gap| ("Not clean", Some(gap.clone())));
         let all = facts
             .into_iter()
+            .chain(self.monitor.iter().flat_map(Monitoring::facts))
             .chain(gaps)
             .chain([("To settle", shown(&self.private.next_command, &self.next_command))]);
         all.filter_map(|(label, text)| Some((label, text?))).collect()

@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use crate::evidence::{Phase, Unit};
+use crate::evidence::{LengthProbe, Phase, Unit};
 use crate::judge::{Cause, Verdict};
 
 #[derive(Debug, Clone, Default, Serialize)]
@@ -11,7 +11,7 @@ pub struct Finding {
     pub cause: Option<Cause>,
     /// `None` is inconclusive. A cause that is usually a leak may not have been settled as one.
     #[serde(skip)]
-    pub(super) verdict: Option<Verdict>,
+    pub(crate) verdict: Option<Verdict>,
     /// Whether it may be a cache that has yet to reach a declared cap.
     #[serde(skip)]
     pub(crate) is_under_cap: bool,
@@ -39,7 +39,7 @@ pub struct Finding {
     pub held_by: Option<Vec<String>>,
     /// The same in a line, or why it is not known.
     #[serde(skip)]
-    pub(super) holder: Option<String>,
+    pub(crate) holder: Option<String>,
     /// The holder's length at the end, and its cap.
     pub entries: Option<u64>,
     pub cap_entries: Option<u64>,
@@ -64,13 +64,18 @@ pub struct Finding {
     pub seconds_until_out_of_memory: Option<u64>,
     /// The lines of libraries under the location that hold most, with their bytes.
     #[serde(skip)]
-    pub(super) library_lines: Vec<(String, u64)>,
+    pub(crate) library_lines: Vec<(String, u64)>,
     /// The line that adds entries to its holder, if that is not the location.
     #[serde(skip)]
-    pub(super) container: Option<String>,
+    pub(crate) container: Option<String>,
     /// What it had kept by each share of the run that judged it.
     #[serde(skip)]
-    pub(super) history: Vec<(f64, f64)>,
+    pub(crate) history: Vec<(f64, f64)>,
+    /// The process of its largest part, and where the length of its holder can be read in that.
+    #[serde(skip)]
+    pub(crate) pid: u32,
+    #[serde(skip)]
+    pub(crate) probes: Vec<LengthProbe>,
 }
 
 #[derive(Debug, Clone, Serialize, Deserialize)]

@@ -14,7 +14,12 @@ mod holding;
 mod html;
 mod location;
 mod markdown;
+#[cfg(feature = "cli")]
+mod metrics;
+mod monitoring;
 mod packages;
+#[cfg(feature = "cli")]
+mod pprof;
 mod provenance;
 mod result;
 mod run;
@@ -24,7 +29,11 @@ pub(crate) mod text;
 mod wording;
 
 pub use balance::BalanceEntry;
+pub(crate) use balance::Moment;
 pub use finding::{CallPath, Finding, ObjectCount, Part};
+pub use monitoring::{CgroupMemory, Monitoring};
+#[cfg(feature = "cli")]
+pub(crate) use pprof::HeapProfile;
 pub use provenance::Provenance;
 pub(crate) use result::Rerun;
 pub use result::{Report, Requests, SCHEMA_VERSION, Sensitivity, Steps};

@@ -34,6 +34,10 @@ pub struct Provenance {
 }
 
 impl Provenance {
+    pub(crate) fn date_now() -> String {
+        humantime::format_rfc3339_seconds(std::time::SystemTime::now()).to_string()
+    }
+
     pub fn here() -> Self {
         let read = |path: &str| std::fs::read_to_string(path).unwrap_or_default();
         let cpuinfo = read("/proc/cpuinfo");
@@ -49,7 +53,7 @@ impl Provenance {
             .collect();
         Self {
             version: env!("CARGO_PKG_VERSION").into(),
-            date: humantime::format_rfc3339_seconds(std::time::SystemTime::now()).to_string(),
+            date: Self::date_now(),
             cpu: cpu.join(", "),
             cores: std::thread::available_parallelism().map_or(1, usize::from),
             kernel: read("/proc/sys/kernel/osrelease").trim().into(),

@@ -6,6 +6,7 @@ use serde::{Deserialize, Serialize};
 
 use super::balance::{BalanceEntry, Moment};
 use super::finding::Finding;
+use super::monitoring::Monitoring;
 use super::provenance::Provenance;
 use super::run::Run;
 use crate::evidence::{Evidence, KvSize, Ledger, Stage, Throughput, Unit};
@@ -74,10 +75,10 @@ pub struct Report {
     /// The kernel's count of the same.
     pub balance_total_bytes: u64,
     #[serde(skip)]
-    pub(super) balance_history: Vec<Moment>,
+    pub(crate) balance_history: Vec<Moment>,
     /// Whether everything was seen and run, so that only its findings can keep it from being clean.
     #[serde(skip)]
-    pub(super) is_complete: bool,
+    pub(crate) is_complete: bool,
     /// Why the subject failed, if it did.
     pub failure: Option<String>,
     pub interrupted: bool,
@@ -110,6 +111,9 @@ pub struct Report {
     pub skipped: Vec<Pattern>,
     /// The load that was asked for comes first.
     pub runs: Vec<Run>,
+    /// Only `harness monitor` has this.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub monitor: Option<Monitoring>,
     /// Always null. Schema 1 has it.
     system_allocator: (),
     #[serde(skip)]
@@ -151,6 +155,7 @@ impl Report {
             skipped: Vec::new(),
             runs: Vec::new(),
             requests: None,
+            monitor: None,
             system_allocator: (),
             private: Private::default(),
             recording: None,

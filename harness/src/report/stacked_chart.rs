@@ -62,14 +62,18 @@ impl StackedChart {
         };
         let is_present = |kind: &&Kind| history.iter().any(|moment| moment.bytes.get(kind) > Some(&0));
 
-        let least_step = (last.seconds - first.seconds) / INTERVALS;
+        let units = [(86_400.0, "d"), (3600.0, "h"), (60.0, "min")];
+        let (unit, symbol) =
+            units.into_iter().find(|(unit, _)| last.seconds >= 4.0 * unit).unwrap_or((1.0, "s"));
+        let least_step = (last.seconds - first.seconds) / unit / INTERVALS;
         let power = 10f64.powf(least_step.log10().floor());
         let time_step = [1.0, 2.0, 5.0, 10.0]
             .map(|factor| factor * power)
             .into_iter()
             .find(|step| *step >= least_step)?;
         let decimals = (-time_step.log10().floor()).max(0.0) as usize;
-        let times = ((first.seconds / time_step).ceil() as u64..=(last.seconds / time_step) as u64)
+        let times = ((first.seconds / unit / time_step).ceil() as u64
+            ..=(last.seconds / unit / time_step) as u64)
             .map(|count| count as f64 * time_step);
         Some(Self {
             bands: Kind::ALL.iter().filter(is_present).map(band).collect(),
@@ -77,7 +81,7 @@ impl StackedChart {
                 .map(|count| Tick { at: y(count * size_step), label: size(count * size_step) })
                 .collect(),
             times: times
-                .map(|seconds| Tick { at: x(seconds), label: format!("{seconds:.decimals$} s") })
+                .map(|time| Tick { at: x(time * unit), label: format!("{time:.decimals$} {symbol}") })
                 .collect(),
         })
     }

@@ -91,13 +91,13 @@ impl Jemalloc {
             })
         })
     }
+}
 
-    /// Returns every freed page to the kernel.
-    pub fn purge(&self) {
-        let none = std::ptr::null_mut();
-        // SAFETY: the command takes no value. 4096 is `MALLCTL_ARENAS_ALL`.
-        in_allocator(|| unsafe {
-            tikv_jemalloc_sys::mallctl(c"arena.4096.purge".as_ptr(), none, none.cast(), none, 0)
-        });
-    }
+/// Returns every freed page to the kernel.
+pub(crate) fn purge() {
+    let none = std::ptr::null_mut();
+    // SAFETY: the command takes no value. 4096 is `MALLCTL_ARENAS_ALL`.
+    in_allocator(|| unsafe {
+        tikv_jemalloc_sys::mallctl(c"arena.4096.purge".as_ptr(), none, none.cast(), none, 0)
+    });
 }

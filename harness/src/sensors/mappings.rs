@@ -126,7 +126,12 @@ impl Mappings {
                 MMapPath::Path(_) => MappingKind::File,
                 MMapPath::Stack | MMapPath::TStack(_) => MappingKind::Stack,
                 // A thread's heap that is nearly full ends in what looks like a guard, and the next heap follows that.
-                MMapPath::Anonymous if below.is_some_and(is_guard) && !addresses(map).start.is_multiple_of(HEAP_ALIGNMENT) => MappingKind::Stack,
+                MMapPath::Anonymous
+                    if below.is_some_and(is_guard)
+                        && !addresses(map).start.is_multiple_of(HEAP_ALIGNMENT) =>
+                {
+                    MappingKind::Stack
+                }
                 // Zero-initialised statics.
                 MMapPath::Anonymous if below.is_some_and(is_library) => MappingKind::Library,
                 _ => MappingKind::Anonymous,

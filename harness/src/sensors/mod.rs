@@ -12,7 +12,7 @@ pub(crate) mod gpu;
 pub(crate) mod holders;
 pub(crate) mod image;
 pub mod install;
-mod jemalloc;
+pub(crate) mod jemalloc;
 #[cfg(feature = "cli")]
 pub(crate) mod jvm;
 pub(crate) mod ledger;

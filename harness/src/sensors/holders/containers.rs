@@ -4,7 +4,7 @@ use std::fs::File;
 use std::os::unix::fs::FileExt;
 
 use super::python::{Collection, Object, Python};
-use crate::evidence::Container;
+use crate::evidence::{Container, LengthProbe};
 use crate::sensors::memory::WORD;
 
 /// Offsets in the objects, which are the same from 3.8 to 3.14.
@@ -14,23 +14,16 @@ const DEQUE_MAXLEN: usize = 64;
 const LRU_CACHE_DICT: usize = 72;
 const LRU_CACHE_MAXSIZE: usize = 96;
 
-/// Where to read a container's length again, without another search.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub(super) struct LengthProbe {
-    pub object: usize,
-    /// The address of its type.
-    kind: usize,
-    pub offset: usize,
-}
-
-impl LengthProbe {
-    /// `memory` is the process's /proc/PID/mem. `None` if the container has been freed.
-    pub fn read(&self, memory: &File) -> Option<u64> {
+/// The entries that some containers of a process have together. `None` if there are none, or one has been freed.
+pub(crate) fn read_length(pid: u32, probes: &[LengthProbe]) -> Option<u64> {
+    let memory = probes.first().and_then(|_| File::open(format!("/proc/{pid}/mem")).ok())?;
+    let length = |probe: &LengthProbe| {
         let mut words = [0usize; 4];
-        memory.read_exact_at(bytemuck::cast_slice_mut(&mut words), self.object as u64).ok()?;
+        memory.read_exact_at(bytemuck::cast_slice_mut(&mut words), probe.object as u64).ok()?;
         let [references, kind, ..] = words;
-        (references as u32 != 0 && kind == self.kind).then_some(words[self.offset / WORD] as u64)
-    }
+        (references as u32 != 0 && kind == probe.kind).then_some(words[probe.offset / WORD] as u64)
+    };
+    probes.iter().map(length).sum()
 }
 
 pub(super) struct Description {

@@ -3,14 +3,13 @@
 use foldhash::{HashMap, HashSet};
 use plateau_tracer::table::Origin;
 
-use super::containers::LengthProbe;
 use super::graph::Graph;
 use super::naming::{Namer, PathElement};
 use super::nodes::{NodeId, Role};
 use super::python::{Collection, Shape};
 use super::roots::Root;
 use super::search::Search;
-use crate::evidence::Container;
+use crate::evidence::{Container, LengthProbe};
 
 /// How many of a container's entries are followed to see whether another container has them too, and how far.
 const SAMPLED_ENTRIES: usize = 8;

@@ -1,18 +1,17 @@
 //! What the searches of one process have found so far, and the lengths of its holders since.
 
 use std::collections::BTreeMap;
-use std::fs::File;
 
 use foldhash::{HashMap, HashSet};
 use plateau_tracer::table::Origin;
 
-use super::containers::LengthProbe;
+use super::containers::read_length;
 use super::contents::ObjectType;
 use super::dominator::Identity;
 use super::fates::Fate;
 use super::look::Answer;
 use super::naming::PathElement;
-use crate::evidence::{Contents, Holder, Holding, Length, Site};
+use crate::evidence::{Contents, Holder, Holding, Length, LengthProbe, Site};
 use crate::sensors::census::Key;
 use crate::sensors::symbols::Resolver;
 
@@ -109,12 +108,8 @@ impl Known {
     }
 
     pub fn read_lengths(&mut self, pid: u32, reading: u32) {
-        let mut followed = self.holders.values_mut().filter(|holder| !holder.probes.is_empty()).peekable();
-        let Some(memory) = followed.peek().and_then(|_| File::open(format!("/proc/{pid}/mem")).ok()) else {
-            return;
-        };
-        for holder in followed {
-            match holder.probes.iter().map(|probe| probe.read(&memory)).sum() {
+        for holder in self.holders.values_mut() {
+            match read_length(pid, &holder.probes) {
                 Some(entries) => {
                     holder.lengths.retain(|length| length.reading < reading);
                     holder.lengths.push(Length { reading, entries });
@@ -134,6 +129,7 @@ impl Known {
                 grown_at: known.table.map(|origin| resolver.stack(origin).0),
                 cap: *cap,
                 lengths: known.lengths.clone(),
+                probes: known.probes.clone(),
                 shares_entries_with: known.shares_entries_with.iter().copied().collect(),
             };
         }

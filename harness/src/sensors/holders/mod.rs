@@ -29,6 +29,8 @@ use std::time::{Duration, Instant};
 
 use budget::Budget;
 pub(crate) use budget::Moment;
+#[cfg(feature = "cli")]
+pub(crate) use containers::read_length;
 use foldhash::{HashMap, HashMapExt};
 use known::Known;
 use look::Found;

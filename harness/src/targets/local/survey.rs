@@ -8,6 +8,7 @@ use super::totals::Totals;
 use crate::evidence::{Evidence, Experiment, KvSize, Trial};
 use crate::halt::{Guard, Halt};
 use crate::report::{Report, Run};
+use crate::sensors::jemalloc;
 use crate::sensors::{Probe, ledger};
 use crate::subject::{Holding, Owner, Subject};
 use crate::targets::driven::next_reading;
@@ -35,7 +36,7 @@ impl Survey<'_, '_> {
         let (probe, rounds, index) = (self.probe, judged.saturating_add(1), self.evidence.trials.len());
         let mut samples = Samples::new(probe, workload, duration.is_none().then_some(rounds));
         let mut driver = Driver::new(workload);
-        probe.jemalloc.purge();
+        jemalloc::purge();
         samples.stage("start");
         let harness_bytes = probe.heap().allocated_bytes;
         driver.load(self.loader, &mut |name| samples.stage(name))?;

@@ -7,6 +7,7 @@ use crate::evidence::series::resident;
 use crate::evidence::{
     Boundary, Footprint, Gauge, MappingKind, Quantity, Reading, Record, Retention, RoundEnd, Work,
 };
+use crate::sensors::jemalloc;
 use crate::sensors::ledger::resident_bytes;
 use crate::sensors::mappings::Mappings;
 use crate::sensors::{Probe, install};
@@ -97,7 +98,7 @@ impl<'a> Totals<'a> {
         }
         let mut totals =
             Self { probe, readings: resident(MAX_READINGS), gauges, fragmented_at_start: 0, is_reloaded };
-        probe.jemalloc.purge();
+        jemalloc::purge();
         totals.fragmented_at_start = fragmented_bytes(probe);
         totals.push(
             &RoundEnd { gpu_bytes: gpu.bytes(), ..RoundEnd::default() },
@@ -136,7 +137,7 @@ impl<'a> Totals<'a> {
     /// Purges the allocator, to see what it was keeping.
     pub fn into_record(self) -> Record {
         let before = self.probe.status().anonymous_bytes;
-        self.probe.jemalloc.purge();
+        jemalloc::purge();
         let purged = before.saturating_sub(self.probe.status().anonymous_bytes);
         let trapped = fragmented_bytes(self.probe).saturating_sub(self.fragmented_at_start);
         let exact = |(_, gauge): (Meter, Gauge)| Gauge { values: gauge.values.clone(), ..gauge };

@@ -7,8 +7,8 @@ mod schedule;
 
 use std::time::{Duration, Instant};
 
-use anyhow::{Result, bail};
-use observer::Observer;
+use anyhow::{Result, bail, ensure};
+use observer::{Manner, Observer};
 use pulse::Pulse;
 
 use super::hunt::Hunt;
@@ -29,14 +29,26 @@ const DEFAULT_PID_TIME: Duration = Duration::from_secs(60);
 const DEFAULT_ATTACH_TIME: Duration = Duration::from_secs(40);
 
 pub(crate) fn watch(program: &Program, hunt: &Hunt) -> Result<Report> {
+    run(program, hunt, if let Program::Attach(_) = program { Manner::Gentle } else { Manner::Thorough })
+}
+
+/// Attaches for the monitor. It shows no progress, and once interrupted it does no more work.
+pub(crate) fn watch_in_background(pid: u32, hunt: &Hunt) -> Result<Report> {
+    run(&Program::Attach(pid), hunt, Manner::Background)
+}
+
+fn run(program: &Program, hunt: &Hunt, manner: Manner) -> Result<Report> {
     let (mut target, is_pid) = (Target::open(program, true)?, !matches!(program, Program::Command(..)));
-    let (guard, mut pulse) = (hunt.guard(target.tree().totals().status.rss_bytes), Pulse::new(is_pid));
+    let (guard, mut pulse) = (
+        hunt.guard(target.tree().totals().status.rss_bytes),
+        (manner != Manner::Background).then(|| Pulse::new(is_pid)),
+    );
     let duration = hunt.duration.or(match program {
         Program::Command(..) => None,
         Program::Pid(_) => Some(DEFAULT_PID_TIME),
         Program::Attach(_) => Some(DEFAULT_ATTACH_TIME),
     });
-    let (mut observer, start) = (Observer::new(matches!(program, Program::Attach(_))), Instant::now());
+    let (mut observer, start) = (Observer::new(manner), Instant::now());
 
     let (mut next_tick, mut costs) = (start + TICK, [Duration::ZERO; 3]);
     let halt = loop {
@@ -72,10 +84,14 @@ pub(crate) fn watch(program: &Program, hunt: &Hunt) -> Result<Report> {
             _ if duration.is_some_and(|duration| start.elapsed() >= duration) => break None,
             _ => observer.tick(totals.sample(), &mut target.tree()),
         }
-        pulse.show(&target.tree(), totals.status.rss_bytes);
+        pulse.iter_mut().for_each(|pulse| pulse.show(&target.tree(), totals.status.rss_bytes));
     };
     let (seconds, end) = (start.elapsed().as_secs_f64(), target.end());
     drop(pulse);
+    ensure!(
+        manner != Manner::Background || !hunt.is_interrupted(),
+        "it was cut short, since memory was running out"
+    );
     // No process is to wait for an answer during the last search.
     target.messages = None;
     if halt.is_none() {

@@ -34,10 +34,19 @@ struct Follower {
     preparing: Option<Mark>,
 }
 
+/// How much the processes may be kept waiting.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Manner {
+    Thorough,
+    /// They have users of their own. One thread waits for each reading, and none for a search.
+    Gentle,
+    /// That thread only gets the heap ready, and runs on while it is read.
+    Background,
+}
+
 pub(super) struct Observer {
     followers: HashMap<u32, Follower>,
-    /// Whether the processes have users of their own, who must not be kept waiting.
-    is_attached: bool,
+    manner: Manner,
     has_marks: bool,
     work: Work,
     largest_call: u64,
@@ -85,9 +94,9 @@ fn is_ending(tree: &mut Tree, pid: u32) -> bool {
 }
 
 impl Observer {
-    pub fn new(is_attached: bool) -> Self {
+    pub fn new(manner: Manner) -> Self {
         Self {
-            is_attached,
+            manner,
             followers: HashMap::new(),
             has_marks: false,
             work: Work::default(),
@@ -108,7 +117,7 @@ impl Observer {
         let serial = 2 * serial + u64::from(is_traced);
         if self.followers.get(&pid).is_none_or(|follower| follower.serial != serial) {
             let schedule = Schedule::new(progress(tree, pid))
-                .gentle(self.is_attached)
+                .gentle(self.manner != Manner::Thorough)
                 .after_a_moment(serial / 2 > FEW_PROCESSES);
             let (marks, preparing) = self
                 .followers
@@ -121,7 +130,8 @@ impl Observer {
     }
 
     pub fn hear(&mut self, waiting: Waiting, tree: &mut Tree) {
-        let (pid, has_marks) = (waiting.pid, self.has_marks);
+        let (pid, has_marks, is_in_background) =
+            (waiting.pid, self.has_marks, self.manner == Manner::Background);
         let Some(follower) = self.follower(tree, pid) else { return };
         match waiting.message.topic() {
             Some(Topic::Call | Topic::Round) => self.on_mark(waiting, tree),
@@ -133,6 +143,10 @@ impl Observer {
             }
             Some(Topic::Paused) => pause_at(tree, pid, follower.schedule.next_pause()),
             Some(Topic::Ending) => self.read_at_exit(pid, waiting.message.number == 1, tree),
+            Some(Topic::Prepared) if is_in_background && !has_marks => {
+                drop(waiting);
+                self.read_unmarked(pid, tree);
+            }
             Some(Topic::Prepared) => {
                 match follower.preparing.take() {
                     Some(mark) => self.read_at_mark(mark, pid, tree),
@@ -178,12 +192,15 @@ impl Observer {
     }
 
     fn read_unmarked(&mut self, pid: u32, tree: &mut Tree) {
-        let began = tree.seconds();
+        let (began, manner) = (tree.seconds(), self.manner);
         tree.read(&[pid], Reading::default());
         self.note_ledger(tree);
         if let Some(Follower { schedule, .. }) = self.follower(tree, pid) {
             let stood_still = schedule.on_reading(began, progress(tree, pid));
-            tree.process(pid).into_iter().for_each(|watched| watched.stopped_seconds += stood_still);
+            tree.process(pid)
+                .filter(|_| manner != Manner::Background)
+                .into_iter()
+                .for_each(|watched| watched.stopped_seconds += stood_still);
             pause_at(tree, pid, schedule.next_pause());
         }
     }

@@ -9,6 +9,7 @@ mod clients;
 mod encoders;
 mod family;
 mod growth;
+mod production;
 mod replicas;
 #[path = "../support/mod.rs"]
 mod support;

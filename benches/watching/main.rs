@@ -1,7 +1,9 @@
 //! What watching costs, beside memray in the same run: `cargo bench --bench watching -- TOOLS CASES`.
 //!
-//! TOOLS is a folder from `.ci/install-tools`, and CASES has the programs that `tests/reference` runs.
+//! TOOLS is a folder from `.ci/install-tools`, and CASES has the programs that `tests/reference` runs. With `monitor`
+//! after them, it measures that command instead.
 
+mod monitor;
 mod service;
 
 use std::ffi::OsString;
@@ -109,12 +111,15 @@ fn main() {
     let arguments = Vec::from_iter(std::env::args().skip(1).filter(|argument| argument != "--bench"));
     let [tools, cases] = match &arguments[..] {
         [command, port, log] if command == "load" => return service::load(port, log.as_ref()),
-        [tools, cases] => {
+        [tools, cases, ..] => {
             [tools, cases].map(|path| PathBuf::from(path).canonicalize().expect("the folder is there"))
         }
-        _ => return eprintln!("usage: cargo bench --bench watching -- TOOLS CASES"),
+        _ => return eprintln!("usage: cargo bench --bench watching -- TOOLS CASES [monitor]"),
     };
     let (python, folder) = (tools.join("torch/bin/python"), tempfile::tempdir().expect("a temporary folder"));
+    if arguments.len() > 2 {
+        return monitor::compare(&tools, &cases, folder.path());
+    }
     cpu_time(&python, &cases, folder.path());
     large_heaps(&python);
     service::compare(&tools.join("service/bin/uvicorn"), &cases, folder.path());

@@ -67,3 +67,34 @@ fn the_pytest_plugin_fails_only_the_test_that_leaks() {
         assert!(screen.contains(text), "no {text}:\n{screen}");
     }
 }
+
+/// The embedded libraries are loaded into a program that runs on that glibc, and maturin does not see them.
+#[test]
+#[ignore = "needs the wheel, and glibc 2.28"]
+fn it_runs_on_glibc_2_28_and_so_do_the_libraries_that_it_preloads() {
+    let prefix = given("PLATEAU_TEST_TOOLS", "glibc-2.28").display().to_string();
+    let glibc = format!("{prefix}/x86_64-conda-linux-gnu/sysroot/lib64");
+    let (loader, libraries) = (format!("{glibc}/ld-2.28.so"), format!("{glibc}:{prefix}/lib"));
+    for program in ["harness", "plateau"] {
+        let mut command = Command::new(&loader);
+        command.args(["--library-path", &libraries]).arg(installed(program, "").get_program());
+        command.arg("--version").env("LD_BIND_NOW", "1").exits(0);
+    }
+
+    let folder = Folder::new();
+    let source = "#include <stdlib.h>\nvoid *volatile last;\nint main(void) { for (int i = 0; i < 20000; i++) last = malloc(1000); }";
+    Command::new(concat!(env!("CARGO_MANIFEST_DIR"), "/.ci/cc-glibc-2.28"))
+        .args(["-g", &format!("-Wl,--dynamic-linker={loader},--disable-new-dtags,-rpath={libraries}"), "-o"])
+        .args([folder.path("old"), folder.write("old.c", source)])
+        .exits(0);
+    for allocator in ["system", "jemalloc"] {
+        let ran =
+            installed("harness", &format!("watch --allocator {allocator} --")).arg(folder.path("old")).run();
+        assert!(
+            ran.code == 1 && ran.out.contains("old.c:3") && ran.errors.is_empty(),
+            "{}{}",
+            ran.out,
+            ran.errors
+        );
+    }
+}

@@ -36,7 +36,7 @@ use watchlist::Watchlist;
 
 use crate::judge::Verdict;
 use crate::process::{End, Program, Target};
-use crate::report::{HeapProfile, Monitoring, Provenance, Report};
+use crate::report::{Finding, Monitoring, Provenance, Report, heap_profile};
 use crate::sensors::process::Process;
 use crate::sensors::{files, holders, jemalloc};
 use crate::units::{count, size};
@@ -79,7 +79,7 @@ pub(crate) struct Monitor {
     looks: Looks,
     look: Option<Look>,
     /// What the last look gave besides its findings, or why there was none.
-    profile: HeapProfile,
+    profile: Vec<u8>,
     look_notes: Vec<String>,
 
     folder: Folder,
@@ -108,7 +108,7 @@ impl Monitor {
             }),
             looks: Looks::default(),
             look: None,
-            profile: HeapProfile::default(),
+            profile: heap_profile(None),
             look_notes: Vec::new(),
             folder: Folder::new(&settings.folder),
             pages: Pages::default(),
@@ -216,7 +216,7 @@ impl Monitor {
         match look.finish() {
             Ok(report) => {
                 verbose::verbose!("the look gave:\n{}", report.to_text());
-                self.profile = HeapProfile::of(&report);
+                self.profile = heap_profile(Some(&report));
                 let has_seen_heap = report.is_complete && report.tracer_bytes.is_some();
                 self.watchlist.learn(
                     [report.findings, report.undecided].concat(),
@@ -268,9 +268,8 @@ impl Monitor {
         let growth = Some(self.watchlist.growth()).filter(|growth| *growth > 0.0 && end.is_none());
         let seconds_until_limit =
             self.room.zip(growth).map(|(room, growth)| (room.left_bytes as f64 / growth) as u64);
-        let is_of_memory = |finding: &&mut crate::report::Finding| {
-            finding.verdict() == Verdict::Leak && finding.bytes_per.is_some()
-        };
+        let is_of_memory =
+            |finding: &&mut Finding| finding.verdict() == Verdict::Leak && finding.bytes_per.is_some();
         report
             .findings
             .iter_mut()
@@ -331,7 +330,7 @@ impl Monitor {
     }
 
     fn publish(&mut self, report: &Report) {
-        let profile = self.profile.encode(self.watchlist.last.resident_bytes);
+        let profile = self.profile.clone();
         let json = serde_json::to_vec_pretty(report).expect("a report is plain data");
         let written = self
             .folder

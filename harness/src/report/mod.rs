@@ -33,7 +33,7 @@ pub(crate) use balance::Moment;
 pub use finding::{CallPath, Finding, ObjectCount, Part};
 pub use monitoring::{CgroupMemory, Monitoring};
 #[cfg(feature = "cli")]
-pub(crate) use pprof::HeapProfile;
+pub(crate) use pprof::heap_profile;
 pub use provenance::Provenance;
 pub(crate) use result::Rerun;
 pub use result::{Report, Requests, SCHEMA_VERSION, Sensitivity, Steps};

@@ -11,7 +11,6 @@ use crate::evidence::{Frame, Site};
 
 /// The largest sites that a profile has.
 const MOST_SITES: usize = 4096;
-const UNTRACED: &str = "(memory from outside the last look)";
 
 #[derive(Clone, Message)]
 struct Profile {
@@ -86,18 +85,14 @@ struct Builder {
 }
 
 impl Builder {
-    /// Its first sample is of the untraced memory, and has no size yet.
     fn new() -> Self {
         let mut builder = Self::default();
         builder.string("");
         let types = [["inuse_objects", "count"], ["inuse_space", "bytes"], ["space", "bytes"]];
         let [objects, space, period] =
             types.map(|[name, unit]| ValueType { name: builder.string(name), unit: builder.string(unit) });
-        let samples =
-            vec![Sample { location_ids: vec![builder.location(UNTRACED, "", 0)], values: vec![0, 0] }];
         builder.profile = Profile {
             sample_types: vec![objects, space],
-            samples,
             period_type: Some(period),
             period: 1,
             ..builder.profile
@@ -112,8 +107,9 @@ impl Builder {
         })
     }
 
-    fn location(&mut self, function: &str, file: &str, line: u32) -> u64 {
-        let key @ [name, file] = [self.string(function), self.string(file)];
+    fn location(&mut self, frame: &Frame) -> u64 {
+        let line = frame.source.as_ref().map_or(0, |(_, line)| *line);
+        let key @ [name, file] = [self.string(&frame.function), self.string(frame.file())];
         let Profile { functions, locations, .. } = &mut self.profile;
         let function_id = *self.functions.entry(key).or_insert_with(|| {
             functions.push(Function { id: functions.len() as u64 + 1, name, file });
@@ -127,54 +123,36 @@ impl Builder {
             locations.len() as u64
         })
     }
-
-    fn frame(&mut self, frame: &Frame) -> u64 {
-        self.location(&frame.function, frame.file(), frame.source.as_ref().map_or(0, |(_, line)| *line))
-    }
 }
 
-/// The blocks that were made during a look and were still there at its end.
-pub(crate) struct HeapProfile(Profile);
-
-impl Default for HeapProfile {
-    fn default() -> Self {
-        Self(Builder::new().profile)
-    }
-}
-
-impl HeapProfile {
-    pub fn of(report: &Report) -> Self {
-        let Some(evidence) = &report.recording else { return Self::default() };
-        let live = |site: &Site| {
-            let cohorts = site.cohorts.iter().filter(|cohort| cohort.died.is_none());
-            let resident =
-                cohorts.map(|cohort| [cohort.blocks, cohort.bytes.saturating_sub(cohort.untouched_bytes)]);
-            resident.fold([0; 2], |sum, next| [sum[0] + next[0] as i64, sum[1] + next[1] as i64])
-        };
+/// The blocks that were made during a look and were still there at its end. With no report there are none.
+///
+/// The rest of RSS is left out. Beside that, pprof would drop a slow leak as too small to show.
+pub(crate) fn heap_profile(look: Option<&Report>) -> Vec<u8> {
+    let mut builder = Builder::new();
+    if let Some(evidence) = look.and_then(|report| report.recording.as_ref()) {
         let sites = evidence.trials.iter().flat_map(|trial| &trial.records).flat_map(|record| &record.sites);
         let mut sites =
             Vec::from_iter(sites.map(|site| (site.stack, live(site))).filter(|(_, [_, bytes])| *bytes > 0));
         sites.sort_by_key(|(_, [_, bytes])| -bytes);
-        let (mut builder, stacks) = (Builder::new(), &evidence.stacks);
         for (stack, values) in sites.into_iter().take(MOST_SITES) {
-            let location_ids =
-                stacks.shown(stack).into_iter().map(|frame| builder.frame(stacks.frame(frame))).collect();
+            let frames = evidence.stacks.shown(stack).into_iter().map(|frame| evidence.stacks.frame(frame));
+            let location_ids = frames.map(|frame| builder.location(frame)).collect();
             builder.profile.samples.push(Sample { location_ids, values: values.into() });
         }
-        Self(builder.profile)
     }
+    builder.profile.time_nanos =
+        SystemTime::now().duration_since(UNIX_EPOCH).map_or(0, |time| time.as_nanos() as i64);
+    let mut compressed = flate2::write::GzEncoder::new(Vec::new(), flate2::Compression::default());
+    compressed
+        .write_all(&builder.profile.encode_to_vec())
+        .and_then(|()| compressed.finish())
+        .expect("a vector takes any write")
+}
 
-    /// One more sample makes the total up to `resident_bytes`.
-    pub fn encode(&mut self, resident_bytes: u64) -> Vec<u8> {
-        let profile = &mut self.0;
-        let traced: i64 = profile.samples[1..].iter().map(|sample| sample.values[1]).sum();
-        profile.samples[0].values[1] = (resident_bytes as i64 - traced).max(0);
-        profile.time_nanos =
-            SystemTime::now().duration_since(UNIX_EPOCH).map_or(0, |time| time.as_nanos() as i64);
-        let mut compressed = flate2::write::GzEncoder::new(Vec::new(), flate2::Compression::fast());
-        compressed
-            .write_all(&profile.encode_to_vec())
-            .and_then(|()| compressed.finish())
-            .expect("a vector takes any write")
-    }
+/// Its blocks, and their resident bytes.
+fn live(site: &Site) -> [i64; 2] {
+    let cohorts = site.cohorts.iter().filter(|cohort| cohort.died.is_none());
+    let resident = cohorts.map(|cohort| [cohort.blocks, cohort.bytes.saturating_sub(cohort.untouched_bytes)]);
+    resident.fold([0; 2], |sum, next| [sum[0] + next[0] as i64, sum[1] + next[1] as i64])
 }

@@ -10,7 +10,7 @@ use std::time::Duration;
 use crate::{HARNESS, cpu_seconds, medians, run};
 
 const REQUESTS: usize = 500;
-const ROUNDS: usize = 15;
+const ROUNDS: usize = 25;
 
 struct Service {
     process: Child,
@@ -116,14 +116,22 @@ pub fn compare(tools: &Path, cases: &Path, folder: &Path) {
         command
     };
     println!("\n| Search service | CPU for a request, ms | p99, ms | Longest, ms |\n|---|--:|--:|--:|");
-    let services = [Command::new(tools.join("search/bin/uvicorn")), monitor("1m", "search/bin/uvicorn")]
-        .map(|mut command| Service::start(&mut command, cases, ""));
+    // Two copies of the service differ by more than the monitor costs, so one serves throughout, and the monitor is stopped for every
+    // other round. It then does all its work in the rounds that count against it.
+    let service = Service::start(&mut monitor("1m", "search/bin/uvicorn"), cases, "");
+    let children =
+        fs::read_to_string(format!("/proc/{0}/task/{0}/children", service.process.id())).expect("it runs");
+    let round_after = |signal| {
+        // SAFETY: the process is the monitor, which lasts as long as the service.
+        unsafe { libc::kill(children.trim().parse().expect("it has one child"), signal) };
+        service.round(cases)
+    };
     let rounds =
-        Vec::from_iter((0..=ROUNDS).map(|_| services.each_ref().map(|service| service.round(cases))).skip(1));
+        Vec::from_iter((0..=ROUNDS).map(|_| [libc::SIGSTOP, libc::SIGCONT].map(round_after)).skip(1));
     for (index, name) in ["Alone", "`monitor`"].into_iter().enumerate() {
         print_row(name, &Vec::from_iter(rounds.iter().map(|round| round[index])));
     }
-    drop(services);
+    drop(service);
 
     let (leaking, mut during) =
         (Service::start(&mut monitor("15s", "search/bin/uvicorn"), cases, "slow"), Vec::new());

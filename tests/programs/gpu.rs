@@ -5,10 +5,12 @@ use serde_json::Value;
 use crate::support::{Folder, Run, causes, finding, harness, line_of};
 
 /// Its arguments are its id, the MiB that it takes in each round, and the round at which it stops taking them.
+/// With the quirk `u` it leaves the device unopened.
 const PROGRAM: &str = "
 import ctypes, os, sys
 pid, step, last = (int(word.replace('PID', str(os.getpid()))) for word in sys.argv[1:])
 ctypes.CDLL('libcuda.so.1')
+device = 'u' in os.environ['GPU_QUIRKS'] or open(os.environ['LD_LIBRARY_PATH'] + '/dev/nvidia0')
 for number in range(16):
     with open(os.environ['GPU_STATE'], 'w') as state:
         state.write(f'{pid} {min(number, last) * step << 20}')
@@ -16,7 +18,13 @@ for number in range(16):
 ";
 
 fn watch(libraries: &[&str], arguments: &str, code: i32) -> Value {
+    watch_with_quirks(libraries, "", arguments, code)
+}
+
+fn watch_with_quirks(libraries: &[&str], quirks: &str, arguments: &str, code: i32) -> Value {
     let folder = Folder::new();
+    std::fs::create_dir(folder.path("dev")).unwrap();
+    folder.write("dev/nvidia0", "");
     let source = folder.write("nvml.c", include_str!("stand_in_nvml.c"));
     for name in libraries {
         folder.compile(source.clone(), &["-shared", "-fPIC"], name);
@@ -27,7 +35,7 @@ fn watch(libraries: &[&str], arguments: &str, code: i32) -> Value {
     }
     let mut command = harness("watch --json - -- python3 -c");
     command.env("LD_LIBRARY_PATH", folder.path("")).env("GPU_STATE", folder.path("state"));
-    command.arg(PROGRAM).args(arguments.split(' ')).json(code)
+    command.env("GPU_QUIRKS", quirks).arg(PROGRAM).args(arguments.split(' ')).json(code)
 }
 
 const DRIVER: &[&str] = &["libcuda.so.1", "libnvidia-ml.so.1"];
@@ -39,6 +47,26 @@ fn growth_on_the_device_has_a_cause_of_its_own_even_in_a_container() {
         let leak = finding(&report, "gpu-leak");
         assert!(leak["bytes_per"] == 8 << 20 && leak["object"] == object, "{leak:#}");
     }
+}
+
+/// The quirks are in stand_in_nvml.c.
+#[test]
+fn growth_is_seen_whatever_nvml_leaves_out() {
+    for (quirks, object) in [("t", "GPU memory"), ("ms", "GPU memory"), ("fs", "GPU memory of all processes")]
+    {
+        let report = watch_with_quirks(DRIVER, quirks, "PID 8 99", 1);
+        let leak = finding(&report, "gpu-leak");
+        assert!(
+            leak["bytes_per"] == 8 << 20 && leak["object"].as_str().unwrap().starts_with(object),
+            "{quirks}: {leak:#}"
+        );
+    }
+    assert!(watch_with_quirks(DRIVER, "tf", "PID 0 0", 3)["gaps"][0].as_str().unwrap().contains("neither"));
+}
+
+#[test]
+fn a_program_that_has_only_loaded_the_driver_is_not_charged_for_the_device() {
+    assert_eq!(causes(&watch_with_quirks(DRIVER, "u", "0 8 99", 0)), [""; 0]);
 }
 
 #[test]

@@ -19,8 +19,9 @@ pub(super) const HEAP_ALIGNMENT: usize = 64 << 20;
 /// Looking at each page of more than this would take seconds.
 const LARGEST_SCAN: usize = 64 << 30;
 
-/// NVIDIA's come first, and then those of AMD's ROCm, WSL and Vulkan.
-const GPU_FILES: [&str; 5] = ["/dev/nvidia", "/libcuda.so", "/dev/kfd", "/dev/dxg", "/dev/dri/renderD"];
+/// NVIDIA's come first, and then those of WSL, AMD's ROCm and Vulkan. A driver's library alone shows nothing: PyTorch loads
+/// CUDA's whether or not it uses a GPU.
+const GPU_FILES: [&str; 4] = ["/dev/nvidia", "/dev/dxg", "/dev/kfd", "/dev/dri/renderD"];
 
 #[derive(Debug, Clone)]
 pub(crate) struct Mapping {
@@ -173,7 +174,7 @@ impl Mappings {
         files
     }
 
-    /// The file of a GPU or of its driver that the process has open or mapped, if there is one.
+    /// The file of a GPU that the process has open or mapped, if there is one.
     pub fn open_gpu(&self, process: &Process) -> Option<String> {
         let open = process
             .entries("fd")

@@ -107,9 +107,8 @@ impl Recorder {
     pub fn note_gpu(&mut self, gpu: Use) {
         if let Some((bytes, object)) = gpu.figure() {
             self.set(Quantity::Device, Of::Process, bytes as i64).object = Some(object.into());
-        } else if let Use::Unread(reason) = gpu {
-            self.unread_gpu = Some(reason);
         }
+        self.unread_gpu = gpu.gap().or(self.unread_gpu.take());
     }
 
     /// All that searches have found to be garbage.

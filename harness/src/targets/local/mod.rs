@@ -77,11 +77,10 @@ impl Hunt {
 
 fn why_gpu_is_unread(probe: &Probe) -> Option<String> {
     match probe.gpu() {
-        Use::Unread(reason) => Some(reason),
-        Use::Own(_) | Use::Shared(_) => None,
         Use::None => {
             let file = Mappings::read(&probe.process).open_gpu(&probe.process)?;
             Some(format!("it has {file} open, and a hunt reads only what is used through CUDA"))
         }
+        used => used.gap(),
     }
 }

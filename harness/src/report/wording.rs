@@ -4,7 +4,7 @@ use super::describe::finding;
 use super::packages;
 use super::result::{Report, Rerun, Sensitivity};
 use super::run::Run;
-use crate::evidence::{Evidence, Experiment, InconclusiveReason, Unit};
+use crate::evidence::{Evidence, Experiment, InconclusiveReason, Runtime, Unit};
 use crate::judge::{self, Direction, Judgement, Verdict};
 use crate::thresholds::{LEAST_READINGS, PAGE_TOLERANCE};
 use crate::units::{count, size};
@@ -63,8 +63,10 @@ impl Report {
             let place = small.location.unwrap_or_default();
             format!("Within the tolerance, {place} kept {}. --tolerance 0 would judge it.", small.summary)
         }));
-        self.notes.extend(self.advice_on_symbols());
         let records = || evidence.trials.iter().flat_map(|trial| &trial.records);
+        // Whoever runs an interpreter or a collected runtime did not build it.
+        let is_built_here = records().all(|record| record.runtime == Runtime::Native);
+        self.notes.extend(self.advice_on_symbols().filter(|_| is_built_here));
         let frames = self
             .findings
             .iter()
@@ -95,7 +97,7 @@ impl Report {
                  harness where the server runs, or give the server's own --pid and --url"
             ),
             InconclusiveReason::UnreadGpu(reason) => {
-                format!("the program has a GPU open, whose memory could not be read; {reason}")
+                format!("the program has a GPU open, whose memory could not all be read; {reason}")
             }
             InconclusiveReason::Unbalanced(bytes) => format!(
                 "the balance misses what was counted by {}; this is a fault of the harness, so please report it",

@@ -169,6 +169,8 @@ pub(crate) enum Quantity {
     Survivors,
     /// The pages that a forked process shared with its parent, and now has its own copy of.
     Copied,
+    /// The resident pages of an allocator inside the program or a library.
+    Arena,
 }
 
 impl Quantity {
@@ -224,6 +226,8 @@ pub(crate) struct Record {
     /// Whether it stood at the same point of its work for each reading.
     pub is_paused: bool,
     pub runtime: Runtime,
+    /// Whether, beside a collected heap, it has a C heap that is freed by hand.
+    pub has_own_c_heap: bool,
     /// How long it was watched, and the allocations that it made in that time.
     pub seconds: f64,
     pub allocations: u64,
@@ -261,6 +265,20 @@ impl Record {
 
     pub fn holder_of(&self, site: &Site) -> Option<&Holder> {
         site.holder.map(|index| &self.holders[index])
+    }
+
+    /// A path through a collected heap shows that a block is held, and names only the collector's own variables.
+    pub fn forget_holders(&mut self) {
+        self.holders.clear();
+        for site in &mut self.sites {
+            let held = Holding::Held { steps: Vec::new(), is_chain: false };
+            site.holding = site
+                .holding
+                .take()
+                .filter(|_| !site.is_mapping)
+                .map(|holding| if holding.is_reachable() { held } else { holding });
+            site.holder = None;
+        }
     }
 
     /// Whether it has the allocator's exact total in place of blocks.

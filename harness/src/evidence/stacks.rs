@@ -96,6 +96,11 @@ impl Stacks {
         &self.frames[frame.0 as usize]
     }
 
+    /// The frame that called the allocator or the kernel, plumbing or not.
+    pub fn innermost(&self, stack: StackId) -> Option<&Frame> {
+        self.stacks[stack.0 as usize].first().map(|frame| self.frame(*frame))
+    }
+
     fn filtered(&self, stack: StackId, keep: fn(&Frame) -> bool) -> impl Iterator<Item = FrameId> {
         self.stacks[stack.0 as usize].iter().copied().filter(move |frame| keep(self.frame(*frame)))
     }

@@ -219,7 +219,7 @@ impl Sums {
 
     /// Adds what is not blocks. Each gauge takes what it counts, and the rest of RSS is start-up's as far as that had it.
     fn add_pages(&mut self, record: &Record, timeline: &Timeline, cases: &[Case], first: usize) {
-        use Quantity::{Copied, FreeChunks, Heap, Resident, Survivors, Touched, Unexplained};
+        use Quantity::{Arena, Copied, FreeChunks, Heap, Resident, Survivors, Touched, Unexplained};
         let case_of = |quantities: &[Quantity], stack: Option<StackId>| {
             let is_of_it = |case: &Case| {
                 matches!(case.source, Source::Gauge(quantity) if quantities.contains(&quantity))
@@ -237,6 +237,7 @@ impl Sums {
                 Touched | Copied if gauge.stack.is_some() => {
                     gauges.push((case_of(&[gauge.quantity], gauge.stack), gauge))
                 }
+                Arena => gauges.push((case_of(&[Arena], gauge.stack), gauge)),
                 FreeChunks => gauges.push((Place::new(Kind::Free, Rule::Sensor), gauge)),
                 _ => {}
             }

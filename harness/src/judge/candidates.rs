@@ -17,6 +17,8 @@ use crate::thresholds::{
 pub(crate) struct Tolerance {
     /// For what is seen block by block.
     pub blocks: u64,
+    /// The same for the blocks of `malloc`, which is less where those lie beside a collected heap.
+    pub heap: u64,
     /// For what only the kernel counts.
     pub pages: u64,
     /// For what is counted exactly on a device or by a collector.
@@ -42,7 +44,9 @@ impl Tolerance {
         };
         let counted =
             if record.runtime == Runtime::Collected { given.unwrap_or(PAGE_TOLERANCE) } else { pages };
-        Self { blocks, pages, counted, handles: if record.is_paused { 0 } else { HANDLES_IN_FLIGHT } }
+        let heap =
+            if record.has_own_c_heap && record.sees_heap { given.unwrap_or(BLOCK_TOLERANCE) } else { blocks };
+        Self { blocks, heap, pages, counted, handles: if record.is_paused { 0 } else { HANDLES_IN_FLIGHT } }
     }
 
     pub(super) fn for_source(self, source: Source) -> f64 {
@@ -50,6 +54,7 @@ impl Tolerance {
             Source::Gauge(quantity) if quantity.is_count() => self.handles as f64,
             Source::Gauge(Quantity::Survivors | Quantity::Device) => self.counted as f64,
             _ if source.is_of_pages() => self.pages as f64,
+            Source::Heap => self.heap as f64,
             _ => self.blocks as f64,
         }
     }
@@ -84,10 +89,10 @@ impl Source {
     }
 
     pub fn is_of_pages(self) -> bool {
-        use Quantity::{Device, Peaks, Resident, StrayFiles, Survivors, Touched, Unexplained};
+        use Quantity::{Arena, Device, Peaks, Resident, StrayFiles, Survivors, Touched, Unexplained};
         matches!(
             self,
-            Self::Gauge(Resident | Peaks | Unexplained | Touched | StrayFiles | Device | Survivors)
+            Self::Gauge(Arena | Resident | Peaks | Unexplained | Touched | StrayFiles | Device | Survivors)
         )
     }
 }

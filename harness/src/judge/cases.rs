@@ -251,11 +251,13 @@ impl<'a> Context<'a, '_> {
 
     /// A case for what rose and then stopped, if that is worth telling.
     fn bounded(&self, source: Source, mut candidates: Vec<Candidate<'a>>) -> Option<Case<'a>> {
-        use Quantity::{Device, MappedFile, Resident, SharedFiles, Survivors, Touched};
+        use Quantity::{Arena, Device, MappedFile, Resident, SharedFiles, Survivors, Touched};
         let least = match source {
             // A fault on a mapped file brings in its neighbours too.
             Source::Gauge(MappedFile) if self.record.is_survey() => NOTABLE * BLOCK_TOLERANCE,
-            Source::Gauge(Resident | Touched | Device | Survivors | MappedFile) => self.tolerance.pages,
+            Source::Gauge(Arena | Resident | Touched | Device | Survivors | MappedFile) => {
+                self.tolerance.pages
+            }
             Source::Gauge(quantity) if quantity != SharedFiles => return None,
             _ => (NOTABLE * self.tolerance.blocks).max(NOTABLE_BYTES),
         };
@@ -350,6 +352,14 @@ impl<'a> Context<'a, '_> {
                     live_at(last_reading).max(candidate.level)
                 }
                 Direction::Level if candidate.evicts => candidate.level,
+                // It has no blocks by which to tell what it kept before the window, or after.
+                Direction::Rising
+                    if let Some(arena) =
+                        candidate.gauge.filter(|gauge| gauge.quantity == Quantity::Arena) =>
+                {
+                    let first = arena.values.iter().find(|bytes| **bytes > 0).unwrap_or(&0);
+                    candidate.bytes().max((arena.values[self.end] - first) as f64)
+                }
                 _ if direction == Direction::Level || !is_searched => candidate.bytes(),
                 _ => candidate.bytes().max(
                     live_at(last_reading) - if self.unit == Unit::Second { 0.0 } else { live_at(first) },

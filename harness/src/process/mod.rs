@@ -1,5 +1,6 @@
 //! Another program and its children, started under the shim or already running.
 
+mod arenas;
 #[cfg(target_arch = "x86_64")]
 mod attach;
 mod coverage;

@@ -12,6 +12,7 @@ use std::time::{Duration, Instant};
 use plateau_tracer::protocol::{Flag, Message, Shared};
 use plateau_tracer::sys::page_size;
 
+use super::arenas;
 use super::obstacle::{Obstacle, no_table};
 use super::program::{Collector, Contents};
 use crate::evidence::{
@@ -20,7 +21,7 @@ use crate::evidence::{
 };
 use crate::sensors::calls::Calls;
 use crate::sensors::gpu::Use;
-use crate::sensors::holders::{Heap, Moment, Places};
+use crate::sensors::holders::{Heap, Moment, Places, is_interpreter};
 use crate::sensors::jvm::Jvm;
 use crate::sensors::mappings::Mappings;
 use crate::sensors::memory::Memory;
@@ -28,7 +29,7 @@ use crate::sensors::process::{Process, Status};
 use crate::sensors::recorder::{Of, Recorder};
 use crate::sensors::shared_files::{Held, SharedFiles, StrayFiles};
 use crate::sensors::symbols::{Resolved, Resolver, Symbols};
-use crate::sensors::{copied_pages, glibc, ledger};
+use crate::sensors::{copied_pages, files, glibc, ledger};
 use crate::thresholds::{BLOCK_TOLERANCE, LARGE_BLOCK, NOTABLE, PAGE_TOLERANCE};
 
 /// The memory that a shim shares.
@@ -322,9 +323,10 @@ impl WatchedProcess {
         }
     }
 
-    /// A collected heap is not made of blocks, so pointers in it cannot be followed.
+    /// Most collectors store pointers in forms of their own, which cannot be followed.
     fn search(&mut self, moment: Moment, least_bytes: u64) {
-        let is_searchable = self.traced().is_some() && self.contents.collector.is_none();
+        let is_searchable =
+            self.traced().is_some() && self.contents.collector.is_none_or(Collector::leaves_c_heap_alone);
         let Some(Attached { shared, .. }) = self.attached.as_ref().filter(|_| is_searchable) else { return };
         let places = Places {
             thread: shared.main_thread.load(Relaxed) as usize,
@@ -377,6 +379,21 @@ impl WatchedProcess {
         }
     }
 
+    /// Names the allocator that a loaded file has inside it. CPython has mimalloc, and does not use it.
+    fn arena_in(&self, module: &str) -> Option<String> {
+        let mappings = &self.last_mappings.as_ref()?.0.all;
+        let path = mappings
+            .iter()
+            .filter_map(|mapping| mapping.path.as_deref())
+            .find(|path| path.rsplit('/').next() == Some(module))?;
+        match Contents::of_file(&files::local(path)) {
+            Contents { collector: Some(Collector::Go), .. } => Some("Go's heap".into()),
+            Contents { allocator, .. } => {
+                allocator.filter(|_| !is_interpreter(path)).map(|_| format!("the allocator inside {module}"))
+            }
+        }
+    }
+
     pub(super) fn add_to(&self, ledger: &mut Ledger) {
         if !self.contents.is_shell {
             ledger::add_process(ledger, &self.mappings, self.heap);
@@ -395,6 +412,7 @@ impl WatchedProcess {
         });
         let mut record = self.recorder.record(resolver, &self.calls);
         self.add_collected_garbage(&mut record.sites, symbols);
+        arenas::fold(&mut record, &symbols.stacks, |module| self.arena_in(module));
         if !sees_heap {
             // Python's own allocator shows only once it has started.
             record.gauges.retain(|gauge| gauge.quantity != Quantity::Unexplained);
@@ -409,13 +427,19 @@ impl WatchedProcess {
             _ if self.traced().is_some_and(|shared| shared.has(Flag::Python)) => Runtime::Interpreted,
             _ => Runtime::Native,
         };
-        let pid = if was_started_here { "$(pgrep -n java)".into() } else { self.process.pid.to_string() };
+        let has_own_c_heap = self.contents.collector.is_some_and(Collector::leaves_c_heap_alone);
+        if has_own_c_heap {
+            record.forget_holders();
+        }
         Record {
             python: self.shared().filter(|shared| shared.has(Flag::Python)).map(|shared| {
                 format!("CPython 3.{}.{}", shared.python[0].load(Relaxed), shared.python[1].load(Relaxed))
             }),
             package_folders: self.package_folders.iter().cloned().collect(),
-            heap_tools: self.contents.collector.map(|collector| collector.tools(&pid)),
+            heap_tools: self
+                .contents
+                .collector
+                .map(|collector| collector.tools(Some(self.process.pid).filter(|_| !was_started_here))),
             process: Some(format!("{} (process {})", self.name, self.process.pid)),
             pid: self.process.pid,
             sees_heap,
@@ -426,7 +450,13 @@ impl WatchedProcess {
                 None
             },
             is_paused: self.makes_marks,
-            no_search: self.contents.collector.map(|_| NoSearch::CollectedHeap).or(record.no_search),
+            no_search: self
+                .contents
+                .collector
+                .filter(|_| !has_own_c_heap)
+                .map(|_| NoSearch::CollectedHeap)
+                .or(record.no_search),
+            has_own_c_heap,
             runtime,
             seconds: self.seconds[1] - self.seconds[0],
             allocations: self.traced().map_or(0, |shared| shared.table.allocations()),

@@ -67,6 +67,10 @@ fn of_cause(case: &Case) -> String {
     }
     match case.cause {
         Some(Cause::Leak) if case.source == Source::Gauge(Quantity::SharedFiles) => "Unlink or truncate each one when the work that made it ends.",
+        Some(Cause::Leak) | None if case.source == Source::Gauge(Quantity::Arena) => {
+            "This library has an allocator of its own, so its blocks and their holder are not seen. Look for its objects that are kept; a small \
+             slice or view can pin a large buffer."
+        }
         Some(Cause::GpuLeak) if matches!(case.source, Source::Gpu(_)) => {
             "Free it, or stop keeping it, when the work that made it ends. Of a PyTorch tensor, keep .item() or \
              .detach().cpu() instead."

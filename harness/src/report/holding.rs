@@ -78,16 +78,17 @@ pub(super) fn words(holding: &Holding) -> String {
 /// Why a finding of blocks has no holder.
 pub(super) fn why_unknown(case: &Case) -> Option<&'static str> {
     let was_searched = case.record.sites.iter().any(|site| site.holding.is_some());
-    (!case.sites.is_empty() && !case.source.is_count()).then_some(match case.record.no_search {
-        Some(NoSearch::CollectedHeap) => "no holder: pointers in a collected heap cannot be followed",
-        Some(NoSearch::TooLarge) => "no holder: the heap has too many blocks to search",
-        Some(NoSearch::TooSlow) => {
-            "no holder: the search of the heap took too long or too much memory, and was given up"
-        }
-        Some(NoSearch::Unreadable) => "no holder: the process's memory may not be read",
-        None if was_searched => "no holder: the search could not tell what points to most of these",
-        _ => "no holder: the process ended before its heap could be searched",
-    })
+    (!case.sites.is_empty() && !case.source.is_count() && case.source != Source::Gauge(Quantity::Arena))
+        .then_some(match case.record.no_search {
+            Some(NoSearch::CollectedHeap) => "no holder: pointers in a collected heap cannot be followed",
+            Some(NoSearch::TooLarge) => "no holder: the heap has too many blocks to search",
+            Some(NoSearch::TooSlow) => {
+                "no holder: the search of the heap took too long or too much memory, and was given up"
+            }
+            Some(NoSearch::Unreadable) => "no holder: the process's memory may not be read",
+            None if was_searched => "no holder: the search could not tell what points to most of these",
+            _ => "no holder: the process ended before its heap could be searched",
+        })
 }
 
 /// A search may have counted a site when it was smaller, so its counts are scaled to what it has kept in the end.

@@ -9,7 +9,8 @@ use super::files;
 use crate::evidence::Code;
 use crate::names;
 
-const PLUMBING_FILES: [&str; 4] = ["/rustc/", "/rust/deps/", "/lib/rustlib/", "/include/c++/"];
+const PLUMBING_FILES: [&str; 5] =
+    ["/rustc/", "/src/runtime/cgo/", "/rust/deps/", "/lib/rustlib/", "/include/c++/"];
 const PLUMBING_MODULES: [&str; 10] = [
     "libc.so",
     "libc-",
@@ -77,6 +78,7 @@ fn is_packaged(file: &Path) -> bool {
 /// Native code is the user's if its source is on this machine, outside any package.
 pub(super) fn of_native(function: &str, file: Option<&str>, module: &str) -> Code {
     let is_plumbing = names::is_plumbing(function)
+        || function.starts_with("runtime.")
         || PLUMBING_MODULES.iter().any(|prefix| module.starts_with(prefix))
         || file.is_some_and(|file| PLUMBING_FILES.iter().any(|part| file.contains(part)));
     match file {

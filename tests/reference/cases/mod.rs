@@ -7,7 +7,7 @@ mod watch;
 use std::process::{Child, Command, Stdio};
 use std::time::{Duration, Instant};
 
-use watch::{CLEAN, LEAK, NOT_CLEAN, NOT_LEAK, Seen, Watch, case, compile, line_of, tool};
+use watch::{CLEAN, LEAK, MIB, NOT_CLEAN, NOT_LEAK, Seen, Watch, case, compile, line_of, tool};
 
 use crate::outside_file;
 use crate::support::{Folder, Run, finding, free_port, harness};
@@ -215,6 +215,45 @@ fn a_collected_heap_gets_a_verdict() {
     let watch = |arguments| Watch::new("").program("node", "").program(case("sessions.js"), arguments);
     watch("").ends(LEAK).shows("--heapsnapshot-signal");
     watch("flat").ends(CLEAN);
+}
+
+#[test]
+#[ignore = "needs polars"]
+fn growth_in_a_librarys_own_allocator_is_one_finding_of_its_whole_size() {
+    let seen = Watch::new("").python("frames", "polars_head.py", "").ends(LEAK);
+    seen.leads_with("leak", 450 * MIB)
+        .is_located_at(&line_of("polars_head.py", "frame = "))
+        .shows("the allocator inside polars");
+    assert!(
+        seen.report["findings"][0]["held_by"].is_null() && !seen.screen.contains("Unmap"),
+        "{}",
+        seen.screen
+    );
+}
+
+#[test]
+#[ignore = "needs Go"]
+fn the_c_heap_of_a_go_program_is_traced() {
+    let source = std::fs::read_to_string(case("cgo.go")).unwrap();
+    let watch = |call: &str| {
+        let (watch, mut go) = (Watch::new(""), Command::new(tool("observability/bin/go")));
+        let source = source.replace("C.CString(prompt)", call).replace("\"time\"", "\"time\"\n\"unsafe\"")
+            + "var kept []unsafe.Pointer\n";
+        go.args(["build", "-o", "program"])
+            .arg(watch.folder.write("main.go", source))
+            .current_dir(watch.folder.path(""));
+        go.env("CGO_ENABLED", "1").env("CC", "cc").env("GOCACHE", tool("observability/cache")).exits(0);
+        let program = watch.folder.path("program");
+        watch.program(program, "")
+    };
+    let lost = watch("C.CString(prompt)").ends(LEAK);
+    lost.has_leaks(1).leads_with("leak", 5_005_000).shows("lost: nothing points to these").shows("Cmalloc");
+    assert!(!lost.screen.contains("pprof"), "{}", lost.screen);
+    watch("kept = append(kept, unsafe.Pointer(C.CString(prompt)))")
+        .ends(LEAK)
+        .has_leaks(1)
+        .shows("still reachable");
+    watch("C.free(unsafe.Pointer(C.CString(prompt)))").ends(CLEAN);
 }
 
 #[test]

@@ -37,7 +37,7 @@ use look::Found;
 pub(crate) use look::Heap;
 use plateau_tracer::table::{Block, Origin};
 #[cfg(feature = "cli")]
-pub(crate) use python::version as python_version;
+pub(crate) use python::{is_interpreter, version as python_version};
 pub(crate) use roots::Places;
 
 use super::census::{Census, Kept, Key};

@@ -43,7 +43,7 @@ const IS_METATYPE: usize = 1 << 31;
 const MAX_ITEMS: usize = 1 << 27;
 const LONGEST_TEXT: usize = 1024;
 
-pub(super) fn is_interpreter(file: &str) -> bool {
+pub(crate) fn is_interpreter(file: &str) -> bool {
     file.rsplit('/').next().is_some_and(|name| name.trim_start_matches("lib").starts_with("python"))
 }
 

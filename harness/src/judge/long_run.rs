@@ -71,6 +71,15 @@ fn has_traffic_risen(window: &[Point]) -> bool {
     more_load > 0.0 && more_load >= FOLLOWS_TRAFFIC * more_memory
 }
 
+/// Whether a rise of this much over a window is more than it ever falls, and has lifted its peaks too. A few troughs line up by chance.
+fn outweighs_swings(window: &[Point], rise: f64) -> bool {
+    let [warm, last] =
+        [WARM_UP, WARM_UP.midpoint(1.0)].map(|share| from_share(window, share, |point| point.work));
+    let expected = rise * (1.0 - WARM_UP) / 2.0;
+    rise > trend::deepest_dip(&Vec::from_iter(warm.iter().map(|point| point.value)))
+        && highest(last) - highest(&warm[..warm.len() - last.len()]) >= expected / 2.0
+}
+
 impl<'a> LongRun<'a> {
     /// A fall in the last `teardown_seconds` does not count yet, since the program may be letting go of everything to exit.
     pub fn new(points: &'a [Point], tolerance: f64, shortest_seconds: f64, teardown_seconds: f64) -> Self {
@@ -141,11 +150,7 @@ impl<'a> LongRun<'a> {
         let [by_clock, by_work] = trends(window);
         let trend = Some(if by_work.direction > by_clock.direction { by_work } else { by_clock })
             .filter(|trend| trend.rate > self.tolerance)?;
-        // A few troughs line up by chance, so it must have risen by more than it ever falls.
-        let warm = Vec::from_iter(
-            from_share(window, WARM_UP, |point| point.seconds).iter().map(|point| point.value),
-        );
-        let is_steady = trend.direction == Direction::Rising && trend.rate > trend::deepest_dip(&warm);
+        let is_steady = trend.direction == Direction::Rising && outweighs_swings(window, trend.rate);
         let follows_traffic = is_steady && and_longer.iter().any(|longer| has_traffic_risen(longer));
         let (since, seconds) = (window[0].seconds, window[window.len() - 1].seconds - window[0].seconds);
         Some(Course {

@@ -1,6 +1,7 @@
 // Stands in for libcuda.so.1 and libnvidia-ml.so.1, with one small GPU that runs the engine's kernels from their source.
 // It checks their indexing and the host's code where there is no GPU. It says nothing of races, rounding or speed.
 
+#include <sys/mman.h>
 #include <unistd.h>
 
 #include <cstring>
@@ -154,7 +155,8 @@ Result cuLaunchKernel(const Function* function, unsigned across, unsigned down, 
 struct MemoryInfo { unsigned version; unsigned long long total, reserved, free, used; };
 struct ProcessInfo { unsigned pid; unsigned long long used; unsigned gpu_instance, compute_instance; };
 
-int nvmlInit_v2() { return 0; }
+// In a container, the harness believes a listed id only of a process that has a file of this name open.
+int nvmlInit_v2() { return memfd_create("/dev/nvidia0", MFD_CLOEXEC) < 0; }
 int nvmlDeviceGetCount_v2(unsigned* count) { return *count = 1, 0; }
 int nvmlDeviceGetHandleByIndex_v2(unsigned, void** device) { return *device = &gpu, 0; }
 int nvmlDeviceGetMemoryInfo_v2(void*, MemoryInfo* memory) { return memory->used = used_bytes, 0; }

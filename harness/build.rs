@@ -73,7 +73,8 @@ fn link_jemalloc(out: &Path) {
     linker.args(["-shared", "-s", "-pthread", "-o"]).arg(out.join("jemalloc.so"));
     linker.args(aliases.map(|(name, own)| format!("-Wl,-u,_rjem_{own},--defsym={name}=_rjem_{own}")));
     linker.arg(PathBuf::from(variable("DEP_JEMALLOC_ROOT")).join("lib/libjemalloc_pic.a"));
-    run(linker.arg("-lm"));
+    // Before glibc 2.34, `dlsym` is in a library of its own.
+    run(linker.args(["-lm", "-ldl"]));
 }
 
 fn main() {

@@ -199,8 +199,9 @@ fn start_thread_if_overdue() {
         serve_request(std::ptr::null_mut());
         std::ptr::null_mut()
     }
+    // glibc has `gettid` only from 2.30.
     // SAFETY: it only asks the kernel.
-    let is_main = || unsafe { libc::gettid() == libc::getpid() };
+    let is_main = || unsafe { libc::syscall(libc::SYS_gettid) == libc::c_long::from(libc::getpid()) };
     // A thread that holds the interpreter's lock is in Python's code or an extension's, not in pthread's.
     if running().is_none_or(|interpreter| (interpreter.holds_lock)() == 0) {
         return;

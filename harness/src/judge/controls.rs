@@ -59,7 +59,17 @@ fn rises_in(case: &Case, control: &Trial, stacks: &Stacks) -> Option<bool> {
             // A slower rise may be a leak under a cache, or another cache filling. Only a control as long
             // as the first trial tells.
             let is_creeping = grown().any(|candidate| candidate.trend.direction == Direction::Rising);
-            (grown().any(has_risen), if is_creeping { 1.0 } else { needed })
+            // The repeated prompts may be the shortest. A leak of prompts then keeps few bytes, but as many blocks, in every round.
+            let keeps_blocks = |candidate: &Candidate| {
+                candidate.blocks > MANY_STEPS as f64
+                    && candidate.blocks >= RATE_IN_CONTROL * case.blocks as f64 * share
+                    && candidate.kept.len() > 2
+                    && candidate.kept.is_sorted_by(|before, after| before < after)
+            };
+            (
+                grown().any(|candidate| has_risen(candidate) || keeps_blocks(candidate)),
+                if is_creeping { 1.0 } else { needed },
+            )
         }
         // A buffer may double once more for a batch that is one token larger. A cache fills by steps.
         (_, Direction::Level) => {

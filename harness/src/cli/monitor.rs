@@ -9,11 +9,10 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::Result;
-use clap::builder::NonEmptyStringValueParser;
 use clap::{ArgGroup, Args};
 
 use super::command::{CommandLine, command_line};
-use super::options::{declare_own_code, interrupt_flag, time};
+use super::options::{FindingArgs, interrupt_flag, time};
 use crate::monitor::{Monitor, Settings};
 use crate::process::supervisor;
 use crate::report::Provenance;
@@ -40,12 +39,8 @@ pub struct MonitorArgs {
     /// Never load the tracer into the service; findings then have no line and no holder
     #[arg(long)]
     no_attach: bool,
-    /// Accept a known finding with this text in a frame or its holder, where * stands for anything; may be repeated
-    #[arg(long, value_name = "PATTERN", value_parser = NonEmptyStringValueParser::new())]
-    accept: Vec<String>,
-    /// A file or folder that is your own code, though it is installed as a package; may be repeated
-    #[arg(long, value_name = "PATH")]
-    own_code: Vec<PathBuf>,
+    #[command(flatten)]
+    findings: FindingArgs,
     /// Say when it looks closer, and what each look gave
     #[arg(short, long)]
     verbose: bool,
@@ -72,7 +67,7 @@ fn address(text: &str) -> Result<SocketAddr, String> {
 impl MonitorArgs {
     pub fn run(self) -> Result<ExitCode> {
         verbose::set(self.verbose);
-        declare_own_code(&self.own_code)?;
+        self.findings.declare_own_code()?;
         let words = self.command.iter().map(|word| word.to_string_lossy().into_owned()).collect();
         let subject =
             self.pid.map_or_else(|| CommandLine::of(words).redacted, |pid| format!("process {pid}"));
@@ -81,7 +76,7 @@ impl MonitorArgs {
             interval: self.interval,
             listen: self.listen,
             may_attach: !self.no_attach,
-            accepted: self.accept,
+            accepted: self.findings.accept,
             provenance: Provenance {
                 command: Some(command_line()),
                 subject: Some(subject),

@@ -9,7 +9,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
 use clap::Args;
-use clap::builder::{PossibleValuesParser, TypedValueParser};
+use clap::builder::{NonEmptyStringValueParser, PossibleValuesParser, TypedValueParser};
 use plateau_cli::shared::positive;
 use plateau_models::Bytes;
 use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM};
@@ -158,11 +158,24 @@ impl LoadArgs {
     }
 }
 
-pub fn declare_own_code(paths: &[PathBuf]) -> Result<()> {
-    let own = |path: &PathBuf| {
-        path.canonicalize().with_context(|| format!("cannot find --own-code {}", path.display()))
-    };
-    paths.iter().map(own).collect::<Result<_>>().map(code::declare_own)
+// Shared by `watch` and `monitor`. clap would show a doc comment here as their description.
+#[derive(Args, Clone)]
+pub struct FindingArgs {
+    /// Accept a known finding with this text in a frame or its holder, where * stands for anything; may be repeated
+    #[arg(long, value_name = "PATTERN", value_parser = NonEmptyStringValueParser::new())]
+    pub accept: Vec<String>,
+    /// A file or folder that is your own code, though it is installed as a package; may be repeated
+    #[arg(long, value_name = "PATH")]
+    own_code: Vec<PathBuf>,
+}
+
+impl FindingArgs {
+    pub fn declare_own_code(&self) -> Result<()> {
+        let own = |path: &PathBuf| {
+            path.canonicalize().with_context(|| format!("cannot find --own-code {}", path.display()))
+        };
+        self.own_code.iter().map(own).collect::<Result<_>>().map(code::declare_own)
+    }
 }
 
 /// `timeout` signals a process and then its group, so a signal within a second of the first is the same one.

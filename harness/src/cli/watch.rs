@@ -5,13 +5,12 @@ use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
 use anyhow::{Context, Result, anyhow, ensure};
-use clap::builder::NonEmptyStringValueParser;
 use clap::{ArgGroup, Args};
 use plateau_models::read_text;
 
 use super::command::CommandLine;
 use super::llama_server::PromptCache;
-use super::options::{LoadArgs, declare_own_code, names};
+use super::options::{FindingArgs, LoadArgs, names};
 use super::outputs::ReportArgs;
 use super::prompts;
 use crate::process::{Allocator, Program, guardian};
@@ -67,12 +66,8 @@ pub(super) struct Watched {
     /// Load the tracer into that process, for stacks and holders; for --duration or 40 s
     #[arg(long, requires = "pid", conflicts_with = "command")]
     attach: bool,
-    /// Accept a known finding with this text in a frame or its holder, where * stands for anything; may be repeated
-    #[arg(long, value_name = "PATTERN", value_parser = NonEmptyStringValueParser::new())]
-    accept: Vec<String>,
-    /// A file or folder that is your own code, though it is installed as a package; may be repeated
-    #[arg(long, value_name = "PATH")]
-    own_code: Vec<PathBuf>,
+    #[command(flatten)]
+    findings: FindingArgs,
     /// Say what is hooked, attached to and skipped, and which rule placed each part of the balance
     #[arg(short, long)]
     verbose: bool,
@@ -154,7 +149,7 @@ impl Watched {
         let (address, client) = (self.address()?, self.client()?);
         let words = Vec::from_iter(self.command.iter().map(|word| word.to_string_lossy().into_owned()));
         verbose::set(self.verbose);
-        declare_own_code(&self.own_code)?;
+        self.findings.declare_own_code()?;
         let (program, subject) = match self.pid {
             Some(pid) => (
                 if self.attach { Program::Attach(pid) } else { Program::Pid(pid) },
@@ -169,7 +164,7 @@ impl Watched {
             }
             _ => script::watch(&program, hunt)?,
         };
-        report.accept(&self.accept);
+        report.accept(&self.findings.accept);
         let is_timed = self.pid.is_some() || hunt.duration.is_some() || self.own_load.is_some();
         self.load.suggest_next_command(&mut report, is_timed);
         self.prompt_cache().inspect(|cache| cache.explain(&mut report));

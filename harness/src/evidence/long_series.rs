@@ -13,6 +13,10 @@ pub(crate) struct Point {
     pub peak: f64,
 }
 
+pub(crate) fn from_time(points: &[Point], seconds: f64) -> &[Point] {
+    &points[points.partition_point(|point| point.seconds < seconds)..]
+}
+
 #[derive(Debug, Clone, Default)]
 pub(crate) struct LongSeries(Vec<Point>);
 
@@ -39,7 +43,7 @@ impl LongSeries {
     }
 
     pub fn since(&self, seconds: f64) -> &[Point] {
-        &self.0[self.0.partition_point(|point| point.seconds < seconds)..]
+        from_time(&self.0, seconds)
     }
 
     /// The value of the first point from this time on, or of the last. 0 if there is none.

@@ -4,7 +4,7 @@
 //! clock and by the program's work, by which a night without traffic is no plateau.
 
 use super::trend::{self, Direction, TrendParameters};
-use crate::evidence::long_series::Point;
+use crate::evidence::long_series::{Point, from_time};
 use crate::thresholds::{DWARFED, FOLLOWS_TRAFFIC, LEAST_UNMARKED_READINGS, LONGEST_WAITS, WARM_UP};
 
 /// What a figure has been doing lately.
@@ -37,10 +37,6 @@ fn lowest(points: &[Point]) -> f64 {
 
 fn highest(points: &[Point]) -> f64 {
     points.iter().map(|point| point.peak).fold(f64::NEG_INFINITY, f64::max)
-}
-
-fn from_time(points: &[Point], seconds: f64) -> &[Point] {
-    &points[points.partition_point(|point| point.seconds < seconds)..]
 }
 
 /// The points from a share of the way through some of them on, by one measure.

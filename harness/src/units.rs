@@ -2,6 +2,9 @@
 
 use bytesize::ByteSize;
 
+/// In seconds.
+pub(crate) const HOUR: f64 = 3600.0;
+
 pub fn size(bytes: u64) -> String {
     ByteSize(bytes).to_string()
 }

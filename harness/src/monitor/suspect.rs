@@ -9,9 +9,7 @@ use crate::evidence::Unit;
 use crate::judge::{Cause, Course, Verdict};
 use crate::report::Finding;
 use crate::thresholds::{DWARFED, HANDLES_IN_FLIGHT, NOTABLE, PAGE_TOLERANCE};
-use crate::units::{number, rough_time, size};
-
-const HOUR: f64 = 3600.0;
+use crate::units::{HOUR, number, rough_time, size};
 
 pub(super) struct Suspect {
     pub finding: Finding,

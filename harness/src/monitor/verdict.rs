@@ -10,9 +10,8 @@ use crate::evidence::Unit;
 use crate::judge::{Cause, Course, Kind, Rule, Verdict};
 use crate::report::{BalanceEntry, Finding, Moment, Report, Sensitivity};
 use crate::thresholds::{CLEAN_MINUTES, FOLLOW_UP_MINUTES, IDLE_LOAD};
-use crate::units::{count, rough_time, size};
+use crate::units::{HOUR, count, rough_time, size};
 
-const HOUR: f64 = 3600.0;
 /// The moments in the chart of the balance.
 const MOMENTS: usize = 190;
 

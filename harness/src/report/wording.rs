@@ -7,9 +7,7 @@ use super::run::Run;
 use crate::evidence::{Evidence, Experiment, InconclusiveReason, Runtime, Unit};
 use crate::judge::{self, Direction, Judgement, Verdict};
 use crate::thresholds::{LEAST_READINGS, PAGE_TOLERANCE};
-use crate::units::{count, size};
-
-const HOUR: f64 = 3600.0;
+use crate::units::{HOUR, count, size};
 
 impl Report {
     /// `available_bytes` is the memory that a leak has left to fill.

@@ -203,7 +203,7 @@ impl Responses {
         out.event(&format!("response.{name}"), members.with("sequence_number", json!(number)));
     }
 
-    /// Says that the response is in progress, and first that it has been created if that is token_event.
+    /// Says that the response is in progress, and first that it has been created if that is news.
     fn send_status(&self, answer: &Answer, members: Value, out: &mut Output) {
         if self.events.get() == 0 {
             self.send("created", json!({}).with("response", self.response(answer, false)), out);

@@ -40,7 +40,7 @@ pub(crate) enum Container {
     Sequence,
     /// A dict or a set.
     Table,
-    /// A function under `functools.cache` or `lru_cache`, or a cache of cachetools.
+    /// A function under `functools.cache` or `lru_cache`, a cache of cachetools, or oneDNN's.
     Cache,
     Queue,
     /// A library's static array, which points to the blocks directly.
@@ -86,7 +86,7 @@ pub(crate) struct Length {
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub(crate) struct LengthProbe {
     pub object: usize,
-    /// The address of its type.
+    /// Its second word, which shows that it is still there. In a Python object that is the address of its type.
     pub kind: usize,
     pub offset: usize,
 }

@@ -25,11 +25,12 @@ fn is_within_holder(case: &Case, main: &Case) -> bool {
 }
 
 /// Whether `small` is part of what makes `large` grow, going by where their calls part. Two containers of the user's
-/// are two things to mend, wherever their entries are made.
+/// are two things to mend, wherever their entries are made, and two caches each have their own cap.
 fn share_a_cause(large: &Case, small: &Case, stacks: &Stacks) -> bool {
     let is_own_container =
         |case: &Case| case.holder.is_some_and(|holder| holder.is_own && !holder.lengths.is_empty());
-    if is_own_container(large) && is_own_container(small) {
+    let has_cap = |case: &Case| case.holder.is_some_and(|holder| holder.cap.is_some());
+    if is_own_container(large) && is_own_container(small) || has_cap(large) && has_cap(small) {
         return false;
     }
     let (own, other) = (path(large, stacks), path(small, stacks));

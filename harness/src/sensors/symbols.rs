@@ -141,18 +141,24 @@ fn source(file: &Path) -> Source<'static> {
     Source::Elf(Elf::new(if is_this_program { "/proc/self/exe".into() } else { files::local(file) }))
 }
 
-/// The variable that holds `address`, which is in the data of a program or a library.
+/// The name and the start of the variable that holds `address`, which is in the data of a program or a library.
+pub(super) fn global_at(memory: &Memory, address: usize) -> Option<(String, usize)> {
+    let image = Image::all(memory).find(|image| image.contains(address))?;
+    let (file, offset) = (Path::new(image.path), Input::VirtOffset(address.wrapping_sub(image.bias) as u64));
+    with_symbolizer(|symbolizer| match symbolizer.symbolize_single(&source(file), offset) {
+        Ok(Symbolized::Sym(symbol)) if Some(symbol.offset) < symbol.size => {
+            Some((demangle(&symbol.name), address - symbol.offset))
+        }
+        _ => None,
+    })
+}
+
+/// The same variable in words, with its file.
 pub(super) fn name_global(memory: &Memory, address: usize) -> String {
     let Some(image) = Image::all(memory).find(|image| image.contains(address)) else {
         return "a global".into();
     };
-    let (file, offset) = (Path::new(image.path), Input::VirtOffset(address.wrapping_sub(image.bias) as u64));
-    let name = with_symbolizer(|symbolizer| match symbolizer.symbolize_single(&source(file), offset) {
-        Ok(Symbolized::Sym(symbol)) if Some(symbol.offset) < symbol.size => {
-            format!("`{}`, ", demangle(&symbol.name))
-        }
-        _ => String::new(),
-    });
+    let name = global_at(memory, address).map_or(String::new(), |(name, _)| format!("`{name}`, "));
     format!("{name}a global of {}", image.name())
 }
 

@@ -64,7 +64,10 @@ fn watch_search(bug: &str, codes: &[i32]) -> Seen {
 #[ignore = "needs PyTorch, FastAPI, faiss and a model"]
 fn a_search_service_is_clean_and_its_capped_cache_is_bounded() {
     watch_search("", CLEAN);
-    assert_eq!(finding(&watch_search("lru", CLEAN).report, "bounded-cache")["cap_entries"], 10_000);
+    let seen = watch_search("lru", CLEAN);
+    let is_the_cache =
+        |finding: &Value| finding["cause"] == "bounded-cache" && finding["cap_entries"] == 10_000;
+    assert!(seen.report["findings"].as_array().unwrap().iter().any(is_the_cache), "{}", seen.screen);
 }
 
 #[test]

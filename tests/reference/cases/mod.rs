@@ -62,6 +62,21 @@ fn onednns_cache_is_bounded() {
 }
 
 #[test]
+#[ignore = "needs PyTorch"]
+fn onednns_cache_is_bounded_while_it_fills() {
+    let watch = Watch::new("").env("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "900");
+    let source = "import ctypes, torch
+for length in range(100, 140):
+    torch.nn.functional.gelu(torch.ones(length, 64))
+    ctypes.CDLL(None).plateau_round()
+";
+    let script = watch.folder.write("lengths.py", source);
+    let seen = watch.program(tool("torch/bin/python"), "").program(script, "").ends(CLEAN);
+    let cache = finding(&seen.report, "bounded-cache");
+    assert_eq!([&cache["entries"], &cache["cap_entries"]], [40, 900], "{}", seen.screen);
+}
+
+#[test]
 #[ignore = "needs two releases of pydantic"]
 fn pydantic_leaks_type_adapters_until_2_5_3() {
     let watch = |environment| Watch::new("").python(environment, "type_adapter.py", "");

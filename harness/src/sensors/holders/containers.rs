@@ -18,8 +18,9 @@ const LRU_CACHE_MAXSIZE: usize = 96;
 pub(crate) fn read_length(pid: u32, probes: &[LengthProbe]) -> Option<u64> {
     let memory = probes.first().and_then(|_| File::open(format!("/proc/{pid}/mem")).ok())?;
     let length = |probe: &LengthProbe| {
-        let mut words = [0usize; 4];
-        memory.read_exact_at(bytemuck::cast_slice_mut(&mut words), probe.object as u64).ok()?;
+        let mut words = [0usize; 8];
+        let up_to_length = &mut words[..=probe.offset / WORD];
+        memory.read_exact_at(bytemuck::cast_slice_mut(up_to_length), probe.object as u64).ok()?;
         let [references, kind, ..] = words;
         (references as u32 != 0 && kind == probe.kind).then_some(words[probe.offset / WORD] as u64)
     };

@@ -6,6 +6,7 @@ use plateau_tracer::table::Origin;
 use super::graph::Graph;
 use super::naming::{Namer, PathElement};
 use super::nodes::{NodeId, Role};
+use super::onednn;
 use super::python::{Collection, Shape};
 use super::roots::Root;
 use super::search::Search;
@@ -52,6 +53,9 @@ pub(super) fn common_start<T: PartialEq + Clone>(mut paths: Vec<&[T]>) -> Vec<T>
 pub(super) fn of(graph: &Graph, namer: &mut Namer, paths: &[(&Root, Vec<NodeId>)]) -> Option<Dominator> {
     let mut shared = common_start(paths.iter().map(|(_, path)| &path[..]).collect());
     let (root, _) = paths.iter().find(|(_, path)| path.starts_with(&shared))?;
+    if let Some(cache) = native_cache(graph, namer, paths) {
+        return Some(cache);
+    }
     // Each output is made by a cell of its own, so no site's paths part at `Out`.
     if matches!(root, Root::Outputs) {
         shared.truncate(1);
@@ -118,6 +122,19 @@ pub(super) fn of(graph: &Graph, namer: &mut Namer, paths: &[(&Root, Vec<NodeId>)
         node: shared.last().copied(),
         length: description.map(|found| found.length),
     })
+}
+
+/// A library's cache whose cap can be read, if most of the paths begin in one.
+fn native_cache(graph: &Graph, namer: &mut Namer, paths: &[(&Root, Vec<NodeId>)]) -> Option<Dominator> {
+    let is_the_cache =
+        |step: &PathElement| matches!(step, PathElement::Named(name) if name.contains(onednn::CACHE));
+    let starts = paths.iter().map(|(root, _)| (*root, namer.steps(root, &[])));
+    let mut in_cache = Vec::from_iter(starts.filter(|(_, steps)| steps.iter().any(is_the_cache)));
+    (2 * in_cache.len() > paths.len()).then_some(())?;
+    let (root, steps) = in_cache.pop()?;
+    let (cap, length) = onednn::describe(graph.memory, root)?;
+    let identity = Identity { steps, is_own: false, container: Container::Cache, cap: Some(cap) };
+    Some(Dominator { identity, node: None, length: Some(length), table: None })
 }
 
 /// The pairs of holders that have the same entries, as a set of tasks and the event loop's weak set of them do.

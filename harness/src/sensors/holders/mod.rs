@@ -18,6 +18,7 @@ mod look;
 mod naming;
 mod nodes;
 mod notebook;
+mod onednn;
 mod python;
 mod roots;
 mod search;

@@ -13,7 +13,7 @@ mod work;
 pub(crate) use holder::{Container, Contents, Holder, Holding, Length, LengthProbe, NoSearch};
 pub use ledger::{Buffer, KvSize, Ledger, LedgerEntry, MappingKind, MappingTotal, Stage};
 pub(crate) use record::{
-    Birth, Boundary, Cohort, Footprint, Gauge, Quantity, Reading, Record, Retention, Runtime, Site,
+    Birth, Boundary, Cohort, Domain, Footprint, Gauge, Quantity, Reading, Record, Retention, Runtime, Site,
 };
 pub use sample::{ClassChange, HeapStats, RoundEnd, Sample, SizeClass, Throughput};
 pub(crate) use stacks::{Code, Frame, FrameId, StackId, Stacks};

@@ -106,14 +106,29 @@ pub(crate) struct Birth {
     pub blocks: u64,
 }
 
+/// The kind of memory that a block is in.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+pub(crate) enum Domain {
+    /// That of `malloc`, or of an interpreter's pools.
+    #[default]
+    Heap,
+    Mapping,
+    /// The GPU of this number.
+    Gpu(u8),
+}
+
+impl Domain {
+    pub fn gpu(self) -> Option<u8> {
+        if let Self::Gpu(number) = self { Some(number) } else { None }
+    }
+}
+
 /// Everything that one stack allocated and a reading saw.
 #[derive(Debug, Clone, Default, Serialize, Deserialize)]
 #[serde(default)]
 pub(crate) struct Site {
     pub stack: StackId,
-    pub is_mapping: bool,
-    /// The number of the GPU that its blocks are on.
-    pub gpu: Option<u8>,
+    pub domain: Domain,
     /// Whether it is made in starting a thread.
     pub is_of_a_thread: bool,
     pub cohorts: Vec<Cohort>,
@@ -275,7 +290,7 @@ impl Record {
             site.holding = site
                 .holding
                 .take()
-                .filter(|_| !site.is_mapping)
+                .filter(|_| site.domain != Domain::Mapping)
                 .map(|holding| if holding.is_reachable() { held } else { holding });
             site.holder = None;
         }

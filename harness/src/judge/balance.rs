@@ -80,7 +80,7 @@ pub(super) fn draw_up<'a>(
 
     let mut sums = Sums { readings: record.readings.len(), entries: BTreeMap::new() };
     let in_flight = Place::new(Kind::InFlight, Rule::ShortLived);
-    for site in record.sites.iter().filter(|site| site.gpu.is_none()) {
+    for site in record.sites.iter().filter(|site| site.domain.gpu().is_none()) {
         let (owner, place) = (owners.get(&std::ptr::from_ref(site)), places.get(&std::ptr::from_ref(site)));
         for cohort in &site.cohorts {
             let age = cohort.died.map_or(usize::MAX, |died| (died - cohort.born) as usize);

@@ -6,7 +6,7 @@ use super::cause::{Cause, Rule};
 use super::history::History;
 use super::trend::{self, Direction, Trend, TrendParameters};
 use super::window::{Window, Windows};
-use crate::evidence::{Boundary, Gauge, Quantity, Record, Runtime, Site, StackId, Stacks};
+use crate::evidence::{Boundary, Domain, Gauge, Quantity, Record, Runtime, Site, StackId, Stacks};
 use crate::thresholds::{
     BLOCK_TOLERANCE, COLLECTED_TOLERANCE, HANDLES_IN_FLIGHT, LEAST_COLLECTIONS, LEAST_READINGS, MANY_STEPS,
     NEGLIGIBLE, PAGE_TOLERANCE, WARM_UP,
@@ -72,7 +72,11 @@ pub(crate) enum Source {
 
 impl Source {
     pub fn of(site: &Site) -> Self {
-        site.gpu.map_or(if site.is_mapping { Self::Mapping } else { Self::Heap }, Self::Gpu)
+        match site.domain {
+            Domain::Heap => Self::Heap,
+            Domain::Mapping => Self::Mapping,
+            Domain::Gpu(number) => Self::Gpu(number),
+        }
     }
 
     pub fn is_on_a_gpu(self) -> bool {
@@ -246,7 +250,7 @@ pub(super) fn sites<'a>(record: &'a Record, windows: &Windows, stacks: &Stacks) 
     let mut swinging: BTreeMap<Option<u8>, Vec<&Site>> = BTreeMap::new();
     for site in level.iter().flat_map(|candidate| &candidate.sites) {
         if History::new(&[site], window).has_freed() {
-            swinging.entry(site.gpu).or_default().push(site);
+            swinging.entry(site.domain.gpu()).or_default().push(site);
         }
     }
     let together = swinging.values().filter(|sites| sites.len() > 1).map(|sites| of_sites(sites, window));

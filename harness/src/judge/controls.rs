@@ -28,7 +28,8 @@ fn counterparts<'a>(
             // Entries of a cache move between the callers that store them, so those count together.
             _ => {
                 let is_alike = |site: &&Site| {
-                    site.gpu.is_some() == case.source.is_on_a_gpu() && places.contains(&place(site.stack))
+                    site.domain.gpu().is_some() == case.source.is_on_a_gpu()
+                        && places.contains(&place(site.stack))
                 };
                 let sites = Vec::from_iter(record.sites.iter().filter(is_alike));
                 (!sites.is_empty()).then(|| candidates::of_sites(&sites, windows.for_sites()))

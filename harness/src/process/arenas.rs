@@ -5,12 +5,13 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use crate::evidence::{Code, Gauge, Quantity, Record, StackId, Stacks};
+use crate::evidence::{Code, Domain, Gauge, Quantity, Record, StackId, Stacks};
 
 /// `arena_of` names the allocator in the program or library of this name, if it has one.
 pub(super) fn fold(record: &mut Record, stacks: &Stacks, mut arena_of: impl FnMut(&str) -> Option<String>) {
-    let of_malloc =
-        BTreeSet::from_iter(record.sites.iter().filter(|site| !site.is_mapping).map(|site| site.stack));
+    let of_malloc = BTreeSet::from_iter(
+        record.sites.iter().filter(|site| site.domain != Domain::Mapping).map(|site| site.stack),
+    );
     let mut names: BTreeMap<String, Option<String>> = BTreeMap::new();
     let mut name_of = |stack: StackId| {
         let module = &stacks.innermost(stack).filter(|_| !of_malloc.contains(&stack))?.module;

@@ -10,7 +10,7 @@ use plateau_tracer::table::{Block, Kind, Origin};
 
 use super::garbage::Garbage;
 use super::mappings::Mappings;
-use crate::evidence::Cohort;
+use crate::evidence::{Cohort, Domain};
 use crate::thresholds::LARGE_BLOCK;
 
 /// What glibc adds to a block, on average.
@@ -26,13 +26,17 @@ const ON_GPU: u32 = 1 << 31;
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Hash)]
 pub(crate) struct Key {
     pub origin: Origin,
-    pub is_mapping: bool,
-    pub gpu: Option<u8>,
+    pub domain: Domain,
 }
 
 impl Key {
     pub fn of(block: &Block) -> Self {
-        Self { origin: block.origin, is_mapping: block.kind == Kind::Mapping, gpu: block.kind.gpu() }
+        let domain = match block.kind {
+            Kind::Heap | Kind::Pooled => Domain::Heap,
+            Kind::Mapping => Domain::Mapping,
+            Kind::Gpu(number) => Domain::Gpu(number),
+        };
+        Self { origin: block.origin, domain }
     }
 }
 
@@ -119,7 +123,7 @@ struct CohortSums(HashMap<(u32, Option<u32>), Cohort>);
 
 impl CohortSums {
     fn add(&mut self, group: &Group, died: Option<u32>) {
-        if group.key.gpu.is_none() {
+        if group.key.domain.gpu().is_none() {
             let sum = self.0.entry((group.born, died)).or_insert(group.emptied().cohort(died));
             sum.bytes += group.bytes;
             sum.blocks += group.blocks;

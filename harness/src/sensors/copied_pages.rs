@@ -9,6 +9,7 @@ use procfs::process::{MemoryPageFlags, PageInfo};
 use super::census::{Census, Key};
 use super::mappings::Pagemap;
 use super::process::Process;
+use crate::evidence::Domain;
 use crate::thresholds::PAGE_TOLERANCE;
 
 /// So many of the parent's small blocks are looked up, and so many pages of each large one.
@@ -46,6 +47,6 @@ pub(crate) fn of(child: &Process, parent: &Census, table: &Table) -> Vec<(Origin
             .filter(|(_, bytes)| *bytes > PAGE_TOLERANCE)
     };
     // A mapping may be an allocator's arena, whose free pages a child uses for blocks of its own.
-    let on_heap = parent.live_bytes().into_iter().filter(|(key, _)| !key.is_mapping && key.gpu.is_none());
+    let on_heap = parent.live_bytes().into_iter().filter(|(key, _)| key.domain == Domain::Heap);
     on_heap.filter_map(estimate).collect()
 }

@@ -13,7 +13,7 @@ use super::holders::{Heap, Holders, Moment};
 use super::mappings::Mappings;
 use super::process::{Process, Status};
 use super::symbols::Resolver;
-use crate::evidence::{Footprint, Gauge, Quantity, Reading, Record, Site, StackId};
+use crate::evidence::{Domain, Footprint, Gauge, Quantity, Reading, Record, Site, StackId};
 use crate::thresholds::novelty;
 use crate::units::size;
 
@@ -62,7 +62,7 @@ impl Recorder {
         for (key, &(touched, bytes)) in &count.touched {
             let of = Of::Site(key.origin);
             if touched != 0 || self.gauges.contains_key(&(Quantity::Touched, of.clone())) {
-                let kind = if key.is_mapping { "a mapping" } else { "a buffer" };
+                let kind = if key.domain == Domain::Mapping { "a mapping" } else { "a buffer" };
                 self.set(Quantity::Touched, of, touched).object = Some(format!("{kind} of {}", size(bytes)));
             }
         }
@@ -157,8 +157,7 @@ impl Recorder {
             let (stack, is_of_a_thread) = resolver.stack(key.origin);
             record.sites.push(Site {
                 stack,
-                is_mapping: key.is_mapping,
-                gpu: key.gpu,
+                domain: key.domain,
                 is_of_a_thread,
                 cohorts: in_use,
                 garbage,

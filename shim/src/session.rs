@@ -132,9 +132,10 @@ fn begin_with_new_table(is_late: bool) {
 /// `fd` is the file of `shared`, which is empty.
 pub fn begin(shared: &'static Shared, fd: RawFd, flags: &[(Flag, bool)]) -> io::Result<()> {
     let python = PYTHON_VERSION.get().copied().flatten();
+    let is_unknown = python.is_some() && !python::frames::can_be_read();
     flags
         .iter()
-        .chain([&(Flag::Python, python.is_some())])
+        .chain(&[(Flag::Python, python.is_some()), (Flag::UnknownPython, is_unknown)])
         .for_each(|(flag, is_set)| shared.assign(*flag, *is_set));
     shared.python.iter().zip(python.unwrap_or_default()).for_each(|(place, part)| place.store(part, Relaxed));
     shared.main_thread.store(MAIN_THREAD.load(Relaxed) as u64, Relaxed);

@@ -94,6 +94,8 @@ impl Message {
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Flag {
     Python,
+    /// Its Python is free-threaded, or of a version whose frames and objects cannot be read.
+    UnknownPython,
     /// The program defines `malloc` itself.
     OwnMalloc,
     /// Python's small objects are not seen.

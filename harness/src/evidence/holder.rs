@@ -110,4 +110,5 @@ pub(crate) enum NoSearch {
     TooSlow,
     Unreadable,
     CollectedHeap,
+    UnknownPython,
 }

@@ -257,6 +257,8 @@ pub(crate) struct Record {
     /// Its interpreter's name and version, and where it has loaded packages from.
     pub python: Option<String>,
     pub package_folders: Vec<String>,
+    /// What the user should know of how it was watched.
+    pub notes: Vec<String>,
     /// Whether the run went on without it.
     pub has_ended_early: bool,
     /// Whether it ended by itself, and was not stopped or left running.

@@ -8,6 +8,7 @@ use super::obstacle::{Obstacle, no_table};
 #[cfg(target_arch = "x86_64")]
 use super::program::Contents;
 use super::watched::WatchedProcess;
+use crate::evidence::NoSearch;
 use crate::sensors::process::Process;
 
 impl WatchedProcess {
@@ -55,6 +56,29 @@ impl WatchedProcess {
         })
     }
 
+    /// Why its heap is not searched for holders. Most collectors store pointers in forms of their own.
+    pub(super) fn why_unsearched(&self) -> Option<NoSearch> {
+        match self.contents.collector {
+            Some(collector) if !collector.leaves_c_heap_alone() => Some(NoSearch::CollectedHeap),
+            _ => self.shared()?.has(Flag::UnknownPython).then_some(NoSearch::UnknownPython),
+        }
+    }
+
+    pub(super) fn python(&self) -> Option<String> {
+        let [minor, micro] = &self.shared().filter(|shared| shared.has(Flag::Python))?.python;
+        Some(format!("CPython 3.{}.{}", minor.load(Relaxed), micro.load(Relaxed)))
+    }
+
+    pub(super) fn notes(&self) -> Vec<String> {
+        let unknown = self.python().filter(|_| self.why_unsearched() == Some(NoSearch::UnknownPython));
+        Vec::from_iter(unknown.map(|python| {
+            format!(
+                "This {python} is free-threaded, or not one of 3.8 to 3.15, so its frames and objects cannot be read. Every block is \
+                 traced, with its native stack. For Python's lines and holders, run it once on a default build of one of those."
+            )
+        }))
+    }
+
     /// What is seen of it, for `--verbose`.
     pub(super) fn describe(&self, was_started_here: bool) -> String {
         let Self { name, process: Process { pid, .. }, .. } = self;
@@ -70,8 +94,7 @@ impl WatchedProcess {
         };
         let others =
             (!shared.has(Flag::Attached)).then_some(", C++'s new, CUDA's allocations and files in memory");
-        let python = shared
-            .has(Flag::Python)
+        let python = (shared.has(Flag::Python) && !shared.has(Flag::UnknownPython))
             .then(|| format!(", and the objects and lines of CPython 3.{}", shared.python[0].load(Relaxed)));
         format!(
             "process {pid} ({name}) is traced: the malloc and mmap families{}{}",

@@ -16,8 +16,7 @@ use super::arenas;
 use super::obstacle::{Obstacle, no_table};
 use super::program::{Collector, Contents};
 use crate::evidence::{
-    Boundary, Footprint, Ledger, MappingKind, NoSearch, Quantity, Reading, Record, Retention, Runtime, Site,
-    StackId,
+    Boundary, Footprint, Ledger, MappingKind, Quantity, Reading, Record, Retention, Runtime, Site, StackId,
 };
 use crate::sensors::calls::Calls;
 use crate::sensors::gpu::Use;
@@ -323,10 +322,8 @@ impl WatchedProcess {
         }
     }
 
-    /// Most collectors store pointers in forms of their own, which cannot be followed.
     fn search(&mut self, moment: Moment, least_bytes: u64) {
-        let is_searchable =
-            self.traced().is_some() && self.contents.collector.is_none_or(Collector::leaves_c_heap_alone);
+        let is_searchable = self.traced().is_some() && self.why_unsearched().is_none();
         let Some(Attached { shared, .. }) = self.attached.as_ref().filter(|_| is_searchable) else { return };
         let places = Places {
             thread: shared.main_thread.load(Relaxed) as usize,
@@ -432,9 +429,8 @@ impl WatchedProcess {
             record.forget_holders();
         }
         Record {
-            python: self.shared().filter(|shared| shared.has(Flag::Python)).map(|shared| {
-                format!("CPython 3.{}.{}", shared.python[0].load(Relaxed), shared.python[1].load(Relaxed))
-            }),
+            python: self.python(),
+            notes: self.notes(),
             package_folders: self.package_folders.iter().cloned().collect(),
             heap_tools: self
                 .contents
@@ -450,12 +446,7 @@ impl WatchedProcess {
                 None
             },
             is_paused: self.makes_marks,
-            no_search: self
-                .contents
-                .collector
-                .filter(|_| !has_own_c_heap)
-                .map(|_| NoSearch::CollectedHeap)
-                .or(record.no_search),
+            no_search: self.why_unsearched().or(record.no_search),
             has_own_c_heap,
             runtime,
             seconds: self.seconds[1] - self.seconds[0],

@@ -81,6 +81,7 @@ pub(super) fn why_unknown(case: &Case) -> Option<&'static str> {
     (!case.sites.is_empty() && !case.source.is_count() && case.source != Source::Gauge(Quantity::Arena))
         .then_some(match case.record.no_search {
             Some(NoSearch::CollectedHeap) => "no holder: pointers in a collected heap cannot be followed",
+            Some(NoSearch::UnknownPython) => "no holder: this Python's objects cannot be read",
             Some(NoSearch::TooLarge) => "no holder: the heap has too many blocks to search",
             Some(NoSearch::TooSlow) => {
                 "no holder: the search of the heap took too long or too much memory, and was given up"

@@ -1,5 +1,7 @@
 //! A judgement in words.
 
+use std::collections::BTreeSet;
+
 use super::describe::finding;
 use super::packages;
 use super::result::{Report, Rerun, Sensitivity};
@@ -62,6 +64,8 @@ impl Report {
             format!("Within the tolerance, {place} kept {}. --tolerance 0 would judge it.", small.summary)
         }));
         let records = || evidence.trials.iter().flat_map(|trial| &trial.records);
+        self.notes
+            .extend(BTreeSet::from_iter(records().flat_map(|record| &record.notes)).into_iter().cloned());
         // Whoever runs an interpreter or a collected runtime did not build it.
         let is_built_here = records().all(|record| record.runtime == Runtime::Native);
         self.notes.extend(self.advice_on_symbols().filter(|_| is_built_here));

@@ -62,7 +62,7 @@ fn layout(minor: u32) -> Option<Layout> {
             Some(Layout { to_frame: (56, Some(8)), previous: 48, instruction: 56, is_object: false, ..old })
         }
         12 => Some(Layout { to_frame: (56, Some(0)), ..new }),
-        13 | 14 => Some(new),
+        13..=15 => Some(new),
         _ => None,
     }
 }
@@ -122,6 +122,10 @@ pub fn start(minor: u32) -> Option<usize> {
     };
     PYTHON.get_or_init(|| python);
     address(c"_PyEval_EvalFrameDefault")
+}
+
+pub fn can_be_read() -> bool {
+    PYTHON.get().is_some()
 }
 
 #[inline]

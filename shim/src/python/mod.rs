@@ -31,10 +31,12 @@ fn is_free_threaded() -> bool {
     version().is_some_and(|version| version.contains("free-threading"))
 }
 
+/// Any CPython's objects are traced, since its interface for allocators is public. Its frames are not.
 pub fn start() {
-    if let Some(minor) = part_of_version(1).filter(|_| !is_free_threaded()) {
-        frames::start(minor).into_iter().for_each(unwind::hide_interpreter);
-        objects::start();
+    let Some(minor) = part_of_version(1) else { return };
+    objects::start(!is_free_threaded());
+    if let Some(evaluator) = Some(minor).filter(|_| !is_free_threaded()).and_then(frames::start) {
+        unwind::hide_interpreter(evaluator);
         safe_point::start();
     }
 }

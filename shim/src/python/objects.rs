@@ -53,6 +53,8 @@ struct Arenas {
 
 /// Each of these may be called before the interpreter starts.
 struct Interface {
+    /// A free-threaded build has mimalloc in its place, which takes no arenas from the interpreter.
+    has_pymalloc: bool,
     is_initialized: extern "C" fn() -> c_int,
     get: extern "C" fn(c_int, *mut Allocator),
     set: extern "C" fn(c_int, &Allocator),
@@ -65,10 +67,11 @@ static INTERFACE: OnceLock<Interface> = OnceLock::new();
 static MAY_BE_REPLACED: AtomicBool = AtomicBool::new(false);
 
 impl Interface {
-    fn find() -> Option<Self> {
+    fn find(has_pymalloc: bool) -> Option<Self> {
         // SAFETY: these are the documented signatures.
         unsafe {
             Some(Self {
+                has_pymalloc,
                 is_initialized: function(address(c"Py_IsInitialized"))?,
                 get: function(address(c"PyMem_GetAllocator"))?,
                 set: function(address(c"PyMem_SetAllocator"))?,
@@ -97,7 +100,7 @@ impl Interface {
         for domain in MEMORY_AND_OBJECTS {
             let Allocator { context, functions } = self.allocator(domain);
             if !WRAPPERS.iter().any(|wrapper| wrapper.is(&functions)) {
-                let own = Wrapped { functions, has_pools: !functions.is(&raw) };
+                let own = Wrapped { functions, has_pools: self.has_pymalloc && !functions.is(&raw) };
                 let layer =
                     WRAPPED.iter().position(|layer| layer.get_or_init(|| own).functions.is(&functions))?;
                 (self.set)(domain, &Allocator { context, functions: WRAPPERS[layer] });
@@ -112,8 +115,8 @@ impl Interface {
     }
 }
 
-pub fn start() {
-    Interface::find().map(|interface| INTERFACE.set(interface));
+pub fn start(has_pymalloc: bool) {
+    Interface::find(has_pymalloc).map(|interface| INTERFACE.set(interface));
 }
 
 /// `None` if its objects will not be seen.

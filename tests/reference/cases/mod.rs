@@ -2,6 +2,7 @@
 
 mod holders;
 mod phases;
+mod pythons;
 mod watch;
 
 use std::process::{Child, Command, Stdio};

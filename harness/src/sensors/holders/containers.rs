@@ -7,7 +7,7 @@ use super::python::{Collection, Object, Python};
 use crate::evidence::{Container, LengthProbe};
 use crate::sensors::memory::WORD;
 
-/// Offsets in the objects, which are the same from 3.8 to 3.14.
+/// Offsets in the objects, which are the same from 3.8 to 3.15.
 const LENGTH: usize = 16;
 const SET_LENGTH: usize = 24;
 const DEQUE_MAXLEN: usize = 64;

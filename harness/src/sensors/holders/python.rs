@@ -1,4 +1,4 @@
-//! CPython's objects, read from outside. Offsets are those of its 64-bit builds, 3.8 to 3.14.
+//! CPython's objects, read from outside. Offsets are those of its 64-bit builds, 3.8 to 3.15.
 
 use std::cell::{Cell, OnceCell, RefCell};
 use std::ops::{Range, RangeInclusive};
@@ -9,7 +9,7 @@ use super::nodes::Role;
 use crate::sensors::image::Image;
 use crate::sensors::memory::{Memory, WORD};
 
-const KNOWN_VERSIONS: RangeInclusive<u32> = 8..=14;
+const KNOWN_VERSIONS: RangeInclusive<u32> = 8..=15;
 
 const TYPE: usize = 8;
 const SIZE: usize = 16;

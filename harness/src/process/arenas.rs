@@ -1,59 +1,72 @@
-//! Allocators inside a program or a library, such as Go's heap or the jemalloc in polars.
+//! Allocators inside a program or a library, such as Go's heap, the jemalloc in polars or ONNX Runtime's arena.
 //!
-//! Their mappings are no blocks of the program's. Each is filled long after it was made, by other lines, and only the allocator points
-//! to it. So all of one allocator's are judged together, by their resident size.
+//! The regions that they take are no blocks of the program's. Each is filled long after it was made, by other lines, and only the
+//! allocator points to it. So all of one allocator's are judged together, by their resident size.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 
-use crate::evidence::{Code, Domain, Gauge, Quantity, Record, StackId, Stacks};
+use crate::evidence::{Code, Domain, Gauge, Quantity, Record, Site, StackId, Stacks};
 
-/// `arena_of` names the allocator in the program or library of this name, if it has one.
-pub(super) fn fold(record: &mut Record, stacks: &Stacks, mut arena_of: impl FnMut(&str) -> Option<String>) {
-    let of_malloc = BTreeSet::from_iter(
-        record.sites.iter().filter(|site| site.domain != Domain::Mapping).map(|site| site.stack),
-    );
-    let mut names: BTreeMap<String, Option<String>> = BTreeMap::new();
-    let mut name_of = |stack: StackId| {
-        let module = &stacks.innermost(stack).filter(|_| !of_malloc.contains(&stack))?.module;
-        names.entry(module.clone()).or_insert_with(|| arena_of(module)).clone()
+/// pyarrow, and any other user of Arrow's library, takes its buffers from `malloc` under this setting.
+pub(super) const ARROW_POOL: [&str; 2] = ["ARROW_DEFAULT_MEMORY_POOL", "system"];
+pub(super) const ARROW_LIBRARY: &str = "/libarrow.so";
+
+/// ONNX Runtime's arena takes regions of this size times a power of two from `malloc`, each with a few bytes of padding.
+const REGION_BYTES: u64 = 1 << 20;
+const MOST_PADDING: u64 = 64;
+
+/// An allocator, and where it takes its regions from.
+#[derive(Clone)]
+pub(super) struct Arena {
+    pub name: String,
+    pub domain: Domain,
+}
+
+fn has_only_regions(site: &Site) -> bool {
+    let mut cohorts = site.cohorts.iter().chain(&site.garbage);
+    cohorts.all(|cohort| {
+        cohort.bytes >= cohort.blocks * REGION_BYTES
+            && cohort.bytes % REGION_BYTES <= cohort.blocks * MOST_PADDING
+    })
+}
+
+/// `arena_of` gives the allocator in the program or library of this name, if it has one.
+pub(super) fn fold(record: &mut Record, stacks: &Stacks, mut arena_of: impl FnMut(&str) -> Option<Arena>) {
+    let mut modules: BTreeMap<String, Option<Arena>> = BTreeMap::new();
+    let mut name_of = |site: &Site| {
+        let may_be_regions =
+            site.domain == Domain::Mapping || site.domain == Domain::Heap && has_only_regions(site);
+        let module = &stacks.innermost(site.stack).filter(|_| may_be_regions)?.module;
+        let arena = modules.entry(module.clone()).or_insert_with(|| arena_of(module)).as_ref()?;
+        (arena.domain == site.domain).then(|| arena.name.clone())
     };
-    // For each allocator, the resident bytes of each stack at each reading.
-    let mut arenas: BTreeMap<String, BTreeMap<StackId, Vec<i64>>> = BTreeMap::new();
-    let readings = record.readings.len();
-    let mut add = |name: String, stack: StackId, bytes_at: &dyn Fn(usize) -> i64| {
-        let values = arenas.entry(name).or_default().entry(stack).or_insert_with(|| vec![0; readings]);
-        values.iter_mut().enumerate().for_each(|(reading, value)| *value += bytes_at(reading));
-    };
-    record.sites.retain(|site| {
-        let live = |reading| {
-            site.cohorts
-                .iter()
-                .chain(&site.garbage)
-                .filter(|cohort| cohort.is_live_at(reading))
-                .map(|cohort| (cohort.bytes - cohort.untouched_bytes) as i64)
-                .sum()
+    let mut arenas: BTreeMap<String, Vec<Site>> = BTreeMap::new();
+    for site in std::mem::take(&mut record.sites) {
+        match name_of(&site) {
+            Some(name) => arenas.entry(name).or_default().push(site),
+            None => record.sites.push(site),
+        }
+    }
+
+    for (name, sites) in arenas {
+        let mut values = vec![0; record.readings.len()];
+        for cohort in sites.iter().flat_map(|site| site.cohorts.iter().chain(&site.garbage)) {
+            let life = cohort.born as usize..cohort.died.map_or(values.len(), |died| died as usize);
+            values[life]
+                .iter_mut()
+                .for_each(|value| *value += (cohort.bytes - cohort.untouched_bytes) as i64);
+        }
+        let is_of_a_region = |gauge: &mut Gauge| {
+            gauge.quantity == Quantity::Touched && sites.iter().any(|site| gauge.stack == Some(site.stack))
         };
-        name_of(site.stack).map(|name| add(name, site.stack, &live)).is_none()
-    });
-    record.gauges.retain(|gauge| {
-        let stack = gauge.stack.filter(|_| gauge.quantity == Quantity::Touched);
-        let named = stack.and_then(|stack| Some((name_of(stack)?, stack)));
-        named.map(|(name, stack)| add(name, stack, &|reading| gauge.values[reading])).is_none()
-    });
-
-    for (name, by_stack) in arenas {
-        let values = Vec::from_iter(
-            (0..readings).map(|reading| by_stack.values().map(|values| values[reading]).sum::<i64>().max(0)),
-        );
-        for (reading, value) in record.readings.iter_mut().zip(&values) {
+        for touched in record.gauges.extract_if(.., is_of_a_region) {
+            values.iter_mut().zip(touched.values).for_each(|(value, bytes)| *value += bytes);
+        }
+        for (reading, value) in record.readings.iter_mut().zip(&mut values) {
+            *value = 0.max(*value);
             reading.footprint.block_bytes = reading.footprint.block_bytes.saturating_sub(*value as u64);
         }
-        // The line that most often made it grow is most likely the one that fills it.
-        let is_of_the_user =
-            |stack: &StackId| stacks.line(*stack).is_some_and(|line| stacks.frame(line).code == Code::Own);
-        let of_the_user = by_stack.iter().filter(|(stack, _)| is_of_the_user(stack));
-        let stack =
-            of_the_user.max_by_key(|(_, values)| values.iter().max().copied()).map(|(stack, _)| *stack);
+        let stack = filling_stack(&sites, stacks);
         record.gauges.push(Gauge {
             quantity: Quantity::Arena,
             object: Some(name),
@@ -62,4 +75,14 @@ pub(super) fn fold(record: &mut Record, stacks: &Stacks, mut arena_of: impl FnMu
             values,
         });
     }
+}
+
+/// The user's line that made the allocator grow most, and late, is most likely the one that fills it.
+fn filling_stack(sites: &[Site], stacks: &Stacks) -> Option<StackId> {
+    let is_of_the_user =
+        |site: &&Site| stacks.line(site.stack).is_some_and(|line| stacks.frame(line).code == Code::Own);
+    let weight = |site: &&Site| {
+        site.cohorts.iter().map(|cohort| cohort.bytes * u64::from(cohort.born + 1)).sum::<u64>()
+    };
+    sites.iter().filter(is_of_the_user).max_by_key(weight).map(|site| site.stack)
 }

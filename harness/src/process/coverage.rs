@@ -4,6 +4,7 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use plateau_tracer::protocol::{Flag, Shared};
 
+use super::arenas::{ARROW_LIBRARY, ARROW_POOL};
 use super::obstacle::{Obstacle, no_table};
 #[cfg(target_arch = "x86_64")]
 use super::program::Contents;
@@ -27,7 +28,7 @@ impl WatchedProcess {
     /// CPython contains mimalloc, and does not use it.
     #[cfg(target_arch = "x86_64")]
     pub(super) fn is_traceable(&self) -> bool {
-        let Contents { allocator, is_shell, collector, is_python } = self.contents;
+        let Contents { allocator, is_shell, collector, is_python, .. } = self.contents;
         (allocator.is_none() || is_python) && !is_shell && collector.is_none()
     }
 
@@ -69,14 +70,25 @@ impl WatchedProcess {
         Some(format!("CPython 3.{}.{}", minor.load(Relaxed), micro.load(Relaxed)))
     }
 
-    pub(super) fn notes(&self) -> Vec<String> {
+    pub(super) fn notes(&self, was_started_here: bool) -> Vec<String> {
         let unknown = self.python().filter(|_| self.why_unsearched() == Some(NoSearch::UnknownPython));
-        Vec::from_iter(unknown.map(|python| {
+        let unknown = unknown.map(|python| {
             format!(
                 "This {python} is free-threaded, or not one of 3.8 to 3.15, so its frames and objects cannot be read. Every block is \
                  traced, with its native stack. For Python's lines and holders, run it once on a default build of one of those."
             )
-        }))
+        });
+        let [variable, value] = ARROW_POOL;
+        let mut mappings = self.last_mappings.iter().flat_map(|(mappings, _)| &mappings.all);
+        let has_arrow =
+            mappings.any(|mapping| mapping.path.as_ref().is_some_and(|path| path.contains(ARROW_LIBRARY)));
+        let arrow = (has_arrow && was_started_here && std::env::var_os(variable).is_none()).then(|| {
+            format!(
+                "Arrow ran with {variable}={value}, so that its buffers have lines and holders. To see what its own \
+                 allocator keeps, set that to mimalloc or jemalloc."
+            )
+        });
+        unknown.into_iter().chain(arrow).collect()
     }
 
     /// What is seen of it, for `--verbose`.

@@ -11,6 +11,7 @@ use std::sync::{Arc, Mutex, MutexGuard};
 use anyhow::{Context, Result};
 use plateau_tracer::protocol::{PYTHONMALLOC_MARK, SOCKET_VARIABLE};
 
+use super::arenas::ARROW_POOL;
 use super::ending::{End, Stranger};
 use super::guarded::Guarded;
 use super::listener::{Listener, Waiting};
@@ -76,6 +77,8 @@ impl Target {
         if std::env::var_os("PYTHONMALLOC").is_none() {
             command.env("PYTHONMALLOC", "malloc").env(PYTHONMALLOC_MARK.to_str()?, "1");
         }
+        let [variable, value] = ARROW_POOL;
+        command.env(variable, std::env::var_os(variable).unwrap_or(value.into()));
         let java = std::env::var_os("JAVA_TOOL_OPTIONS").unwrap_or_default();
         command.env("JAVA_TOOL_OPTIONS", [jvm::OPTIONS.as_ref(), java.as_os_str()].join(" ".as_ref()));
         if drives_itself {

@@ -25,6 +25,8 @@ pub(super) struct Contents {
     pub collector: Option<Collector>,
     pub is_shell: bool,
     pub is_python: bool,
+    /// Whether it has ONNX Runtime's allocator, which cuts tensors from large blocks of `malloc`'s.
+    pub has_arena: bool,
 }
 
 impl Contents {
@@ -44,6 +46,7 @@ impl Contents {
         };
         Self {
             allocator: ALLOCATORS.into_iter().find(|(sign, _)| holds(sign)).map(|(_, name)| name),
+            has_arena: holds("onnxruntime::BFCArena"),
             is_shell: false,
             is_python: holds("Py_GetVersion"),
             collector: COLLECTORS.into_iter().find(|(sign, _)| holds(sign)).map(|(_, collector)| collector),

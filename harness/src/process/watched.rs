@@ -12,11 +12,12 @@ use std::time::{Duration, Instant};
 use plateau_tracer::protocol::{Flag, Message, Shared};
 use plateau_tracer::sys::page_size;
 
-use super::arenas;
+use super::arenas::{self, Arena};
 use super::obstacle::{Obstacle, no_table};
 use super::program::{Collector, Contents};
 use crate::evidence::{
-    Boundary, Footprint, Ledger, MappingKind, Quantity, Reading, Record, Retention, Runtime, Site, StackId,
+    Boundary, Domain, Footprint, Ledger, MappingKind, Quantity, Reading, Record, Retention, Runtime, Site,
+    StackId,
 };
 use crate::sensors::calls::Calls;
 use crate::sensors::gpu::Use;
@@ -79,7 +80,7 @@ pub(crate) struct WatchedProcess {
     mappings: Vec<(MappingKind, u64)>,
     heap: Option<[u64; 2]>,
     /// With its status when they were read.
-    last_mappings: Option<(Mappings, Status)>,
+    pub(super) last_mappings: Option<(Mappings, Status)>,
     jvm: Jvm,
     package_folders: BTreeSet<String>,
     /// glibc's share of its memory, and the seconds spent on counting that.
@@ -376,19 +377,22 @@ impl WatchedProcess {
         }
     }
 
-    /// Names the allocator that a loaded file has inside it. CPython has mimalloc, and does not use it.
-    fn arena_in(&self, module: &str) -> Option<String> {
+    /// The allocator that a loaded file has inside it. CPython has mimalloc, and does not use it.
+    fn arena_in(&self, module: &str) -> Option<Arena> {
         let mappings = &self.last_mappings.as_ref()?.0.all;
         let path = mappings
             .iter()
             .filter_map(|mapping| mapping.path.as_deref())
             .find(|path| path.rsplit('/').next() == Some(module))?;
-        match Contents::of_file(&files::local(path)) {
-            Contents { collector: Some(Collector::Go), .. } => Some("Go's heap".into()),
-            Contents { allocator, .. } => {
-                allocator.filter(|_| !is_interpreter(path)).map(|_| format!("the allocator inside {module}"))
+        let (name, domain) = match Contents::of_file(&files::local(path)) {
+            Contents { collector: Some(Collector::Go), .. } => ("Go's heap".into(), Domain::Mapping),
+            Contents { has_arena: true, .. } => ("ONNX Runtime's arena".into(), Domain::Heap),
+            Contents { allocator: Some(_), .. } if !is_interpreter(path) => {
+                (format!("the allocator inside {module}"), Domain::Mapping)
             }
-        }
+            _ => return None,
+        };
+        Some(Arena { name, domain })
     }
 
     pub(super) fn add_to(&self, ledger: &mut Ledger) {
@@ -430,7 +434,7 @@ impl WatchedProcess {
         }
         Record {
             python: self.python(),
-            notes: self.notes(),
+            notes: self.notes(was_started_here),
             package_folders: self.package_folders.iter().cloned().collect(),
             heap_tools: self
                 .contents

@@ -1,6 +1,7 @@
 //! Unmodified programs with known answers, under `harness watch` with its default options.
 
 mod holders;
+mod other_heaps;
 mod phases;
 mod pythons;
 mod watch;
@@ -8,7 +9,7 @@ mod watch;
 use std::process::{Child, Command, Stdio};
 use std::time::{Duration, Instant};
 
-use watch::{CLEAN, LEAK, MIB, NOT_CLEAN, NOT_LEAK, Seen, Watch, case, compile, line_of, tool};
+use watch::{CLEAN, LEAK, NOT_CLEAN, NOT_LEAK, Seen, Watch, case, compile, line_of, tool};
 
 use crate::outside_file;
 use crate::support::{Folder, Run, finding, free_port, harness};
@@ -71,8 +72,7 @@ for length in range(100, 140):
     torch.nn.functional.gelu(torch.ones(length, 64))
     ctypes.CDLL(None).plateau_round()
 ";
-    let script = watch.folder.write("lengths.py", source);
-    let seen = watch.program(tool("torch/bin/python"), "").program(script, "").ends(CLEAN);
+    let seen = watch.script("torch", source, "").ends(CLEAN);
     let cache = finding(&seen.report, "bounded-cache");
     assert_eq!([&cache["entries"], &cache["cap_entries"]], [40, 900], "{}", seen.screen);
 }
@@ -223,63 +223,6 @@ fn a_service_is_settled_by_one_command() {
     };
     watch().ends(LEAK).has_leaks(1).is_located_at("service.py:12").is_held_by("`audit`");
     watch().env("FIXED", "1").ends(CLEAN);
-}
-
-#[test]
-#[ignore = "needs Node.js"]
-fn a_collected_heap_gets_a_verdict() {
-    let watch = |arguments| Watch::new("").program("node", "").program(case("sessions.js"), arguments);
-    watch("").ends(LEAK).shows("--heapsnapshot-signal");
-    watch("flat").ends(CLEAN);
-}
-
-#[test]
-#[ignore = "needs polars"]
-fn growth_in_a_librarys_own_allocator_is_one_finding_of_its_whole_size() {
-    let seen = Watch::new("").python("frames", "polars_head.py", "").ends(LEAK);
-    seen.leads_with("leak", 450 * MIB)
-        .is_located_at(&line_of("polars_head.py", "frame = "))
-        .shows("the allocator inside polars");
-    assert!(
-        seen.report["findings"][0]["held_by"].is_null() && !seen.screen.contains("Unmap"),
-        "{}",
-        seen.screen
-    );
-}
-
-#[test]
-#[ignore = "needs Go"]
-fn the_c_heap_of_a_go_program_is_traced() {
-    let source = std::fs::read_to_string(case("cgo.go")).unwrap();
-    let watch = |call: &str| {
-        let (watch, mut go) = (Watch::new(""), Command::new(tool("observability/bin/go")));
-        let source = source.replace("C.CString(prompt)", call).replace("\"time\"", "\"time\"\n\"unsafe\"")
-            + "var kept []unsafe.Pointer\n";
-        go.args(["build", "-o", "program"])
-            .arg(watch.folder.write("main.go", source))
-            .current_dir(watch.folder.path(""));
-        go.env("CGO_ENABLED", "1").env("CC", "cc").env("GOCACHE", tool("observability/cache")).exits(0);
-        let program = watch.folder.path("program");
-        watch.program(program, "")
-    };
-    let lost = watch("C.CString(prompt)").ends(LEAK);
-    lost.has_leaks(1).leads_with("leak", 5_005_000).shows("lost: nothing points to these").shows("Cmalloc");
-    assert!(!lost.screen.contains("pprof"), "{}", lost.screen);
-    watch("kept = append(kept, unsafe.Pointer(C.CString(prompt)))")
-        .ends(LEAK)
-        .has_leaks(1)
-        .shows("still reachable");
-    watch("C.free(unsafe.Pointer(C.CString(prompt)))").ends(CLEAN);
-}
-
-#[test]
-#[ignore = "needs a JDK"]
-fn a_jvm_is_judged_by_what_its_collections_leave() {
-    let source = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/reference/Garbage.java");
-    let watch =
-        |bytes| Watch::new("").program(tool("java/bin/java"), "-Xms512m -Xmx512m").program(source, bytes);
-    watch("10000").ends(LEAK).shows("GC.class_histogram");
-    watch("0").ends(CLEAN);
 }
 
 #[test]

@@ -2,7 +2,7 @@
 
 use std::process::Command;
 
-use super::watch::{CLEAN, LEAK, MIB, NOT_CLEAN, NOT_LEAK, Watch, case, compile, line_of, tool};
+use super::watch::{CLEAN, LEAK, MIB, NOT_CLEAN, NOT_LEAK, Watch, case, compile, line_of, onnx_model, tool};
 use crate::support::{Folder, Run, causes, harness};
 
 fn script(name: &str, arguments: &str) -> Watch {
@@ -98,10 +98,8 @@ fn free_chunks_in_a_forked_worker_are_no_leak() {
 #[test]
 #[ignore = "needs onnxruntime 1.20.1 and a model"]
 fn an_arena_that_follows_the_largest_shape_comes_before_numpys_small_cache() {
-    let download = "import huggingface_hub as hub; print(hub.hf_hub_download('Xenova/all-MiniLM-L6-v2', 'onnx/model.onnx'))";
-    let model = Command::new(tool("reported/bin/python")).args(["-c", download]).exits(0);
     let watch = Watch::new("").program(tool("reported/bin/python"), "").program(case("ort_arena.py"), "");
-    let seen = watch.program(model.trim(), "").ends(NOT_LEAK);
+    let seen = watch.program(onnx_model(), "").ends(NOT_LEAK);
     let first = seen.screen.lines().find(|line| line.contains("ort_arena.py:"));
     assert!(
         first.is_some_and(|line| line.contains(&line_of("ort_arena.py", "session.run"))),

@@ -19,18 +19,14 @@ fn python_3_15_has_lines_holders_and_caps() {
 #[test]
 #[ignore = "needs a free-threaded Python"]
 fn a_free_threaded_python_has_native_stacks_and_is_told_why_it_has_no_lines() {
-    let watch = |keeps: &str| {
-        let watch = Watch::new("");
-        let source = "import sys, time, zlib
+    let source = "import sys, time, zlib
 kept = []
 for _ in range(300):
     kept.append(zlib.compressobj())
     kept = kept if sys.argv[1] == 'keep' else []
     time.sleep(0.01)
 ";
-        let script = watch.folder.write("compress.py", source);
-        watch.program(super::tool("python3.14t/bin/python"), "").program(script, keeps)
-    };
+    let watch = |fate| Watch::new("").script("python3.14t", source, fate);
     let seen = watch("keep").ends(LEAK);
     seen.has_leaks(1).shows("deflateInit").shows("free-threaded");
     assert!(!seen.screen.contains("-g"), "{}", seen.screen);

@@ -24,6 +24,12 @@ pub fn line_of(name: &str, code: &str) -> String {
     crate::support::line_of(name, &fs::read_to_string(case(name)).unwrap(), code)
 }
 
+/// The path of MiniLM for ONNX Runtime.
+pub fn onnx_model() -> String {
+    let download = "import huggingface_hub as hub; print(hub.hf_hub_download('Xenova/all-MiniLM-L6-v2', 'onnx/model.onnx'))";
+    Command::new(tool("reported/bin/python")).args(["-c", download]).exits(0).trim().into()
+}
+
 /// A run of `harness watch`, of which both the first screen and the JSON are checked.
 pub struct Watch {
     pub folder: Folder,
@@ -54,6 +60,12 @@ impl Watch {
 
     pub fn python(self, environment: &str, script: &str, arguments: &str) -> Self {
         self.program(tool(environment).join("bin/python"), "").program(case(script), arguments)
+    }
+
+    /// Runs Python source as `script.py`.
+    pub fn script(self, environment: &str, source: &str, arguments: &str) -> Self {
+        let script = self.folder.write("script.py", source);
+        self.program(tool(environment).join("bin/python"), "").program(script, arguments)
     }
 
     pub fn env(mut self, name: &str, value: &str) -> Self {

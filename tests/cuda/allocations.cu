@@ -15,9 +15,10 @@ __attribute__((noinline)) void handle_request(const std::string& kind, const std
     if (kind == "plain" || kind == "reset") cudaMalloc(&block, BYTES);  // plain
     if (kind == "pool") cudaMallocAsync(&block, BYTES, cudaStreamPerThread);  // pool
     if (kind == "rows") cudaMallocPitch(&block, &pitch, 4000, BYTES / 4096);  // rows
+    if (kind == "pinned") cudaMallocHost(&block, BYTES);  // pinned
     if (cudaMemsetAsync(block, 1, BYTES, cudaStreamPerThread) || cudaDeviceSynchronize()) abort();
     if (fate == "keep") kept.push_back(block);
-    if (fate == "free") kind == "pool" ? cudaFreeAsync(block, cudaStreamPerThread) : cudaFree(block);
+    if (fate == "free") kind == "pool" ? cudaFreeAsync(block, cudaStreamPerThread) : kind == "pinned" ? cudaFreeHost(block) : cudaFree(block);
 }
 
 int main(int, char** arguments) {

@@ -81,5 +81,13 @@ fn blocks_of_the_runtime_that_are_never_freed_are_found_with_their_stacks() {
 #[test]
 #[ignore = "needs a real GPU"]
 fn blocks_of_the_runtime_that_are_freed_are_clean() {
-    ["plain", "pool", "rows"].into_iter().for_each(|kind| _ = watch_runtime(kind, "free", 0));
+    ["plain", "pool", "rows", "pinned"].into_iter().for_each(|kind| _ = watch_runtime(kind, "free", 0));
+}
+
+#[test]
+#[ignore = "needs a real GPU"]
+fn pinned_memory_that_is_never_freed_is_found_with_its_stack() {
+    let report = watch_runtime("pinned", "lose", 1);
+    let location = finding(&report, "leak")["location"].as_str().unwrap();
+    assert!(location.ends_with(&line_of("allocations.cu", ALLOCATIONS, "// pinned")), "{location}");
 }

@@ -1,5 +1,8 @@
 //! Device memory, against stand-ins for NVIDIA's libraries.
 
+use std::process::Command;
+
+use cudarc::driver::sys as cuda;
 use serde_json::Value;
 
 use crate::support::{Folder, Run, causes, finding, harness, line_of};
@@ -81,17 +84,23 @@ fn a_device_that_cannot_be_read_is_not_clean() {
 
 const CLIENT: &str = include_str!("gpu_client.c");
 
-fn watch_client(way: &str, fate: &str, code: i32) -> Value {
-    let folder = Folder::new();
-    let compile = |flags: &str, name: &str, source: &str, output: &str| {
-        folder.compile(folder.write(name, source), &Vec::from_iter(flags.split(' ').chain(["-ldl"])), output)
+/// `harness watch`, up to the command, with the stand-ins in this folder.
+fn watch_with_driver(folder: &Folder) -> Command {
+    let compile = |source: &str, library: &str| {
+        folder.compile(folder.write("library.c", source), &["-shared", "-fPIC"], library)
     };
-    compile("-shared -fPIC", "cuda.c", include_str!("stand_in_cuda.c"), "libcuda.so.1");
-    compile("-shared -fPIC", "nvml.c", include_str!("stand_in_nvml.c"), "libnvidia-ml.so.1");
-    compile("-g -fPIE -pie", "client.c", CLIENT, "client");
+    compile(include_str!("stand_in_cuda.c"), "libcuda.so.1");
+    compile(include_str!("stand_in_nvml.c"), "libnvidia-ml.so.1");
+    std::os::unix::fs::symlink("libcuda.so.1", folder.path("libcuda.so")).unwrap();
     let mut command = harness("watch --json - --");
     command.env("LD_LIBRARY_PATH", folder.path("")).env("GPU_STATE", folder.path("state"));
-    command.arg(folder.path("client")).args([way, fate]).json(code)
+    command
+}
+
+fn watch_client(way: &str, fate: &str, code: i32) -> Value {
+    let folder = Folder::new();
+    let client = folder.compile(folder.write("client.c", CLIENT), &["-g", "-fPIE", "-pie", "-ldl"], "client");
+    watch_with_driver(&folder).arg(client).args([way, fate]).json(code)
 }
 
 #[test]
@@ -116,4 +125,66 @@ fn blocks_on_a_gpu_have_their_line_and_holder_however_the_driver_is_found() {
 #[test]
 fn blocks_that_an_earlier_loop_lost_on_a_gpu_are_a_leak_on_the_gpu() {
     assert_eq!(causes(&watch_client("linked", "lose-at-first", 1)), ["gpu-leak"]);
+}
+
+const BLOCK_BYTES: usize = 2 << 20;
+
+/// Allocates in each round through cudarc, as candle does, and frees it unless it `leaks`.
+fn use_cudarc(kind: &str, leaks: bool) {
+    // SAFETY: the stand-in writes only to the first argument, and the shim defines the mark.
+    unsafe {
+        let mark: extern "C" fn() =
+            std::mem::transmute(libc::dlsym(libc::RTLD_DEFAULT, c"plateau_round".as_ptr()));
+        let (mut address, mut on_host, mut handle) = (0, std::ptr::null_mut(), 0);
+        // A `CUmemAllocationProp` for the second device.
+        let properties: [u32; 8] = [1, 0, 1, 1, 0, 0, 0, 0];
+        for _ in 0..24 {
+            match kind {
+                "device" => _ = cuda::cuMemAlloc_v2(&mut address, BLOCK_BYTES),
+                "pinned" => _ = cuda::cuMemHostAlloc(&mut on_host, BLOCK_BYTES, 0),
+                "handle" => _ = cuda::cuMemCreate(&mut handle, BLOCK_BYTES, properties.as_ptr().cast(), 0),
+                _ => {
+                    // A pool of two pieces, made as llama.cpp makes its own.
+                    _ = cuda::cuMemAddressReserve(&mut address, BLOCK_BYTES, 0, 0, 0);
+                    for piece in [address, address + BLOCK_BYTES as u64 / 2] {
+                        _ = cuda::cuMemCreate(&mut handle, BLOCK_BYTES / 2, properties.as_ptr().cast(), 0);
+                        _ = cuda::cuMemMap(piece, BLOCK_BYTES / 2, 0, handle, 0);
+                        _ = cuda::cuMemRelease(handle);
+                    }
+                }
+            }
+            match kind {
+                _ if leaks => {}
+                "device" => _ = cuda::cuMemFree_v2(address),
+                "pinned" => _ = cuda::cuMemFreeHost(on_host),
+                "handle" => _ = cuda::cuMemRelease(handle),
+                _ => _ = cuda::cuMemUnmap(address, BLOCK_BYTES),
+            }
+            mark();
+        }
+    }
+}
+
+/// The client is this test, run again under the harness.
+#[test]
+fn each_kind_of_memory_that_cudarc_takes_has_its_stack() {
+    if let Ok(kind) = std::env::var("CUDARC_CLIENT") {
+        return use_cudarc(&kind, std::env::var("LEAKS").unwrap() == "1");
+    }
+    for (kind, cause) in
+        [("device", "gpu-leak"), ("pinned", "leak"), ("handle", "gpu-leak"), ("pool", "gpu-leak")]
+    {
+        let watch = |code: i32| {
+            let folder = Folder::new();
+            let mut command = watch_with_driver(&folder);
+            command.arg(std::env::current_exe().unwrap()).arg("each_kind_of_memory_that_cudarc_takes");
+            command.env("CUDARC_CLIENT", kind).env("LEAKS", code.to_string()).json(code)
+        };
+        assert_eq!(causes(&watch(0)), [""; 0], "{kind}");
+        let report = watch(1);
+        let leak = finding(&report, cause);
+        assert_eq!((causes(&report), &leak["device"] == "cuda:1"), (vec![cause], kind != "pinned"), "{kind}");
+        assert!(leak["location"].as_str().unwrap().contains("use_cudarc"), "{leak:#}");
+        assert_eq!(leak["bytes_per"].as_u64().unwrap() >> 10, BLOCK_BYTES as u64 >> 10, "{leak:#}");
+    }
 }

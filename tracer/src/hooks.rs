@@ -145,9 +145,18 @@ pub fn add_on_gpu<H: Host>(address: usize, size: usize, gpu: u8) {
     }
 }
 
-pub fn remove_on_gpu(address: usize) {
+/// Forgets a block that CUDA's driver or PyTorch is about to free. Gives its size, if it was recorded.
+pub fn forget<H: Host>(address: usize) -> Option<usize> {
+    let (_inside, table) = Inside::enter().zip(active::table())?;
+    let block = table.blocks.remove(address);
+    H::on_freed(block);
+    Some(block?.size)
+}
+
+/// Records a block under another address.
+pub fn relocate(from: usize, to: usize) {
     if let Some((_inside, table)) = Inside::enter().zip(active::table()) {
-        table.blocks.remove(address);
+        table.blocks.remove(from).inspect(|block| _ = table.blocks.insert(Block { address: to, ..*block }));
     }
 }
 

@@ -87,6 +87,7 @@ pub(super) fn why_unknown(case: &Case) -> Option<&'static str> {
                 "no holder: the search of the heap took too long or too much memory, and was given up"
             }
             Some(NoSearch::Unreadable) => "no holder: the process's memory may not be read",
+            None if case.source.is_on_a_gpu() => "no holder: no pointer to these was found, but a program may know them by a handle or a number",
             None if was_searched => "no holder: the search could not tell what points to most of these",
             _ => "no holder: the process ended before its heap could be searched",
         })

@@ -8,15 +8,18 @@ use std::ops::Range;
 use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::{AcqRel, Acquire};
 
-use plateau_tracer::hooks;
+use plateau_tracer::hooks::{self, Pointer};
 
+use super::virtual_memory;
 use crate::Shim;
 use crate::symbols::{Hidden, c_name};
 
 const SUCCESS: c_int = 0;
 const NOT_INITIALIZED: c_int = 3;
 /// The releases, as `cuGetProcAddress` numbers them, whose signatures are the ones that are read here.
-const KNOWN_VERSIONS: Range<c_int> = 3020..14_000;
+const KNOWN_VERSIONS: Range<c_int> = 2000..14_000;
+/// Before this release, the functions that now end in `_v2` took sizes and addresses of 32 bits.
+const FIRST_WIDE_VERSION: c_int = 3020;
 
 /// None takes more than five words, and a function may be given more than it takes.
 type Function = unsafe extern "C" fn(usize, usize, usize, usize, usize) -> c_int;
@@ -29,18 +32,39 @@ enum Effect {
     AllocatesRows,
     /// `(address, …)`
     Frees,
+    /// Pinned memory, which counts as part of the heap: `(address out, bytes, …)`
+    AllocatesOnHost,
+    /// `(handle out, bytes, properties, …)`
+    Creates,
+    /// `(address, bytes, offset, handle, …)`
+    Maps,
+    /// `(handle)`
+    Releases,
+    /// `(address, bytes)`
+    Unmaps,
     /// `(name, function out, version, …)`
     FindsFunction,
 }
 
 impl Effect {
-    const ALL: [Self; 4] = [Self::Allocates, Self::AllocatesRows, Self::Frees, Self::FindsFunction];
+    const ALL: [Self; 9] = [
+        Self::Allocates,
+        Self::AllocatesRows,
+        Self::Frees,
+        Self::AllocatesOnHost,
+        Self::Creates,
+        Self::Maps,
+        Self::Releases,
+        Self::Unmaps,
+        Self::FindsFunction,
+    ];
 
     /// `cuGetProcAddress` takes a name without its suffix, and chooses that by the version.
-    fn of_plain_name(name: &[u8]) -> Option<Self> {
-        EXPORTS
-            .iter()
-            .find_map(|(export, effect)| (export.split('_').next()?.as_bytes() == name).then_some(*effect))
+    fn of_plain_name(name: &[u8], version: c_int) -> Option<Self> {
+        let (export, effect) =
+            EXPORTS.iter().find(|(export, _)| export.split('_').next().map(str::as_bytes) == Some(name))?;
+        let is_narrow = export.ends_with("_v2") && version < FIRST_WIDE_VERSION;
+        (KNOWN_VERSIONS.contains(&version) && !is_narrow).then_some(*effect)
     }
 
     fn of_export(name: &[u8]) -> Option<Self> {
@@ -51,21 +75,36 @@ impl Effect {
 /// Calls the driver and records what it did. The driver's own use of the heap is traced like any other.
 unsafe fn call(real: Function, effect: Effect, [a, b, c, d, e]: [usize; 5]) -> c_int {
     // It is forgotten first, or another thread could be given the address before that.
-    if let Effect::Frees = effect {
-        hooks::remove_on_gpu(a);
+    match effect {
+        Effect::Frees => _ = hooks::forget::<Shim>(a),
+        Effect::Releases => virtual_memory::releasing(a),
+        Effect::Unmaps => virtual_memory::unmapping(a, b),
+        _ => {}
     }
     // SAFETY: it gets the caller's arguments, and has written to those that are read once it has succeeded.
     unsafe {
-        let (result, written) = (real(a, b, c, d, e), |address: usize| (address as *const usize).read());
+        let written = |address: usize| (address as *const usize).read();
+        if let Effect::AllocatesOnHost = effect {
+            // The mapping that the driver makes for it is the same memory, and is not recorded.
+            let mut result = SUCCESS;
+            hooks::allocate::<Shim>(b, || {
+                result = real(a, b, c, d, e);
+                (if result == SUCCESS { written(a) } else { 0 }) as Pointer
+            });
+            return result;
+        }
+        let result = real(a, b, c, d, e);
         match effect {
             _ if result != SUCCESS => {}
             Effect::Allocates => add(written(a), b),
             Effect::AllocatesRows => add(written(a), written(b).saturating_mul(d)),
-            Effect::FindsFunction if KNOWN_VERSIONS.contains(&(c as c_int)) => {
-                let effect = Effect::of_plain_name(CStr::from_ptr(a as *const c_char).to_bytes());
+            Effect::Creates => virtual_memory::created(written(a), b, &*(c as *const _)),
+            Effect::Maps => virtual_memory::mapped(a, d),
+            Effect::FindsFunction => {
+                let effect = Effect::of_plain_name(CStr::from_ptr(a as *const c_char).to_bytes(), c as c_int);
                 effect.inspect(|effect| (b as *mut usize).write(wrap(written(b), *effect)));
             }
-            Effect::FindsFunction | Effect::Frees => {}
+            Effect::Frees | Effect::AllocatesOnHost | Effect::Releases | Effect::Unmaps => {}
         }
         result
     }
@@ -111,8 +150,17 @@ macro_rules! wrappers {
 wrappers!(0 1 2 3 4 5 6 7 8 9 10 11 12 13 14 15 16 17 18 19 20 21 22 23 24 25 26 27 28 29 30 31);
 
 fn wrap(real: usize, effect: Effect) -> usize {
-    const ALL: [[Function; WRAPPERS]; Effect::ALL.len()] =
-        [wrappers::<0>(), wrappers::<1>(), wrappers::<2>(), wrappers::<3>()];
+    const ALL: [[Function; WRAPPERS]; Effect::ALL.len()] = [
+        wrappers::<0>(),
+        wrappers::<1>(),
+        wrappers::<2>(),
+        wrappers::<3>(),
+        wrappers::<4>(),
+        wrappers::<5>(),
+        wrappers::<6>(),
+        wrappers::<7>(),
+        wrappers::<8>(),
+    ];
     let claim = |place: &AtomicUsize| {
         place.compare_exchange(0, real, AcqRel, Acquire).err().is_none_or(|known| known == real)
     };
@@ -146,6 +194,11 @@ exports! {
     Allocates: cuMemAlloc_v2 cuMemAllocManaged cuMemAllocAsync cuMemAllocAsync_ptsz
         cuMemAllocFromPoolAsync cuMemAllocFromPoolAsync_ptsz;
     AllocatesRows: cuMemAllocPitch_v2;
-    Frees: cuMemFree_v2 cuMemFreeAsync cuMemFreeAsync_ptsz;
+    Frees: cuMemFree_v2 cuMemFreeAsync cuMemFreeAsync_ptsz cuMemFreeHost;
+    AllocatesOnHost: cuMemHostAlloc cuMemAllocHost_v2;
+    Creates: cuMemCreate;
+    Maps: cuMemMap;
+    Releases: cuMemRelease;
+    Unmaps: cuMemUnmap;
     FindsFunction: cuGetProcAddress cuGetProcAddress_v2;
 }

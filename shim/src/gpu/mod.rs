@@ -5,4 +5,5 @@
 
 mod dlsym;
 mod driver;
-mod pytorch;
+pub mod pytorch;
+mod virtual_memory;

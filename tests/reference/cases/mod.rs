@@ -1,5 +1,6 @@
 //! Unmodified programs with known answers, under `harness watch` with its default options.
 
+mod gpu;
 mod holders;
 mod other_heaps;
 mod phases;

@@ -10,6 +10,9 @@ const PAGE: usize = 4096;
 const GPU: u64 = 1 << 8;
 const RESIZED: u64 = 1 << 9;
 
+/// Linux maps nothing here unless it is asked to. A block that a program knows only by a handle is recorded at one of these addresses.
+pub const STAND_IN_ADDRESSES: std::ops::Range<usize> = 1 << 47..(1 << 47) + (1 << 44);
+
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
 pub enum Kind {
     /// From `malloc`.

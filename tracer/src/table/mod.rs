@@ -10,7 +10,7 @@ use std::io;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicU64};
 
-pub use block::{Block, Kind};
+pub use block::{Block, Kind, STAND_IN_ADDRESSES};
 pub use blocks::Blocks;
 use mappings::Mappings;
 pub use stacks::{Frame, Language, Origin, StackId, Stacks, Text};

@@ -6,7 +6,7 @@ use std::time::Instant;
 use foldhash::HashMap;
 use plateau_tracer::Table;
 use plateau_tracer::sys::page_size;
-use plateau_tracer::table::{Kind, Origin};
+use plateau_tracer::table::{Kind, Origin, STAND_IN_ADDRESSES};
 
 use super::gpu::Allocators;
 use super::nodes::{NodeId, Nodes, Role};
@@ -65,7 +65,7 @@ impl<'a> Graph<'a> {
         is_partly_traced: bool,
     ) -> Self {
         let mut mappings = HashMap::default();
-        let blocks = table.blocks.live();
+        let blocks = table.blocks.live().filter(|block| !STAND_IN_ADDRESSES.contains(&block.address));
         let nodes = Nodes::new(blocks.inspect(|block| {
             mappings.extend((block.kind == Kind::Mapping).then_some((block.address, block.origin)))
         }));

@@ -138,6 +138,13 @@ impl Collected {
 }
 
 #[repr(C)]
+pub struct CachingAllocator {
+    pub tensor_bytes: AtomicU64,
+    /// All that it has taken from the driver, its tensors included.
+    pub reserved_bytes: AtomicU64,
+}
+
+#[repr(C)]
 pub struct Header {
     /// Set by the harness. The thread that gets there swaps it for the maximum, so each pause happens once.
     pub pause_at: AtomicU64,
@@ -151,6 +158,8 @@ pub struct Header {
     pub pool_bytes: AtomicI64,
     /// Under `--attach`, how many blocks from before it have been freed.
     pub older_freed: AtomicU64,
+    /// What PyTorch last said of each GPU.
+    pub pytorch: [CachingAllocator; 16],
 }
 
 // SAFETY: it holds only integers.

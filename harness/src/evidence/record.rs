@@ -33,6 +33,11 @@ pub(crate) struct Footprint {
     pub overhead_bytes: u64,
     /// What the allocator, and an interpreter's pools, have free. Not all of it need be resident.
     pub free_bytes: u64,
+    /// On GPUs, by PyTorch's own count: its tensors, and all that it has taken from the driver for them.
+    #[serde(default)]
+    pub gpu_tensor_bytes: u64,
+    #[serde(default)]
+    pub gpu_reserved_bytes: u64,
 }
 
 #[derive(Debug, Clone, Copy, Default, Serialize, Deserialize)]

@@ -232,6 +232,8 @@ impl WatchedProcess {
                 block_bytes: used,
                 overhead_bytes: count.overhead_bytes,
                 free_bytes: free,
+                gpu_tensor_bytes: shared.pytorch.iter().map(|gpu| gpu.tensor_bytes.load(Relaxed)).sum(),
+                gpu_reserved_bytes: shared.pytorch.iter().map(|gpu| gpu.reserved_bytes.load(Relaxed)).sum(),
                 ..footprint
             };
             self.heap = Some([shared.table.blocks.heap_bytes(), free]);

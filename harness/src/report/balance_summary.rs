@@ -1,6 +1,7 @@
 //! A report's balance: filling it in, and showing it as a line or a table.
 
 use super::balance::{BalanceEntry, entries, history};
+use super::gpu_balance::GpuBalance;
 use super::result::Report;
 use super::tables::Table;
 use crate::evidence::{Quantity, Stacks};
@@ -13,6 +14,7 @@ const SMALLEST_PART: u64 = 100;
 impl Report {
     pub(super) fn set_balance(&mut self, balances: &[Balance], stacks: &Stacks) {
         self.balance = balances.iter().flat_map(|balance| entries(balance, stacks)).collect();
+        self.gpu_balance = GpuBalance::of(balances);
         self.balance_history = history(balances);
         let counted = |Balance { record, end, .. }: &Balance| {
             let files = record.gauges.iter().filter(|gauge| gauge.quantity == Quantity::SharedFiles);

@@ -2,6 +2,7 @@
 
 use super::account::Account;
 use super::finding::Finding;
+use super::gpu_balance::GpuBalance;
 use super::monitoring::Monitoring;
 use super::result::Report;
 use super::run::Run;
@@ -110,7 +111,7 @@ impl Report {
             ("Documents", self.runs.first().and_then(documents)),
             // The ledger of the built-in hunt names each buffer, which says more than kinds do.
             if self.stages.is_empty() { ("Balance", self.balance_line()) } else { ("Memory", self.memory()) },
-            ("GPU", self.gpu()),
+            ("GPU", self.gpu().or(self.gpu_balance.map(GpuBalance::line))),
             ("Also run", names(others.collect())),
             ("Not run", names(self.skipped.clone())),
             (

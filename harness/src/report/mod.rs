@@ -10,6 +10,7 @@ mod describe;
 mod facts;
 mod finding;
 mod flame;
+mod gpu_balance;
 mod holding;
 mod html;
 mod location;
@@ -31,6 +32,7 @@ mod wording;
 pub use balance::BalanceEntry;
 pub(crate) use balance::Moment;
 pub use finding::{CallPath, Finding, ObjectCount, Part};
+pub use gpu_balance::GpuBalance;
 pub use monitoring::{CgroupMemory, Monitoring};
 #[cfg(feature = "cli")]
 pub(crate) use pprof::heap_profile;

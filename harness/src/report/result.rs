@@ -6,6 +6,7 @@ use serde::{Deserialize, Serialize};
 
 use super::balance::{BalanceEntry, Moment};
 use super::finding::Finding;
+use super::gpu_balance::GpuBalance;
 use super::monitoring::Monitoring;
 use super::provenance::Provenance;
 use super::run::Run;
@@ -74,6 +75,7 @@ pub struct Report {
     pub balance: Vec<BalanceEntry>,
     /// The kernel's count of the same.
     pub balance_total_bytes: u64,
+    pub gpu_balance: Option<GpuBalance>,
     #[serde(skip)]
     pub(crate) balance_history: Vec<Moment>,
     /// Whether everything was seen and run, so that only its findings can keep it from being clean.
@@ -132,6 +134,7 @@ impl Report {
             undecided: Vec::new(),
             balance: Vec::new(),
             balance_total_bytes: 0,
+            gpu_balance: None,
             balance_history: Vec::new(),
             is_complete: false,
             failure: None,

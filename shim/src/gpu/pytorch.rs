@@ -7,6 +7,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use plateau_tracer::hooks;
 
 use crate::Shim;
+use crate::link::shared;
 use crate::symbols::Hidden;
 
 /// `c10::reportMemoryUsageToProfiler(void*, int64_t, size_t, size_t, c10::Device)`
@@ -42,6 +43,10 @@ plateau_tracer::export! {
         }
         if device.kind == CUDA {
             HAS_REPORTED.store(true, Relaxed);
+            if let Some(totals) = shared().and_then(|shared| shared.pytorch.get(usize::from(device.number))) {
+                totals.tensor_bytes.store(allocated as u64, Relaxed);
+                totals.reserved_bytes.store(reserved as u64, Relaxed);
+            }
         }
         NEXT.function::<Report>().inspect(|report| report(address, change, allocated, reserved, device));
     }

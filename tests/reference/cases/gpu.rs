@@ -1,7 +1,9 @@
 //! Real clients of CUDA's driver and of PyTorch's allocator, with stand-ins in place of a GPU.
 
-use super::watch::{CLEAN, LEAK, Watch};
-use crate::support::{finding, line_of};
+use std::path::PathBuf;
+
+use super::watch::{self, CLEAN, LEAK, MIB, Watch, tool};
+use crate::support::{Folder, finding, line_of};
 
 #[test]
 #[ignore = "needs cuda-bindings"]
@@ -40,4 +42,67 @@ for _ in range(24):
         );
         assert_eq!(leak["bytes_per"].as_u64().unwrap() >> 20, mebibytes);
     }
+}
+
+#[test]
+#[ignore = "needs PyTorch"]
+fn pytorchs_profiler_still_sees_tensors_and_those_of_a_gpu_are_found() {
+    let (watch, source) = (Watch::new(""), include_str!("../reported_tensors.py"));
+    let script = watch.folder.write("tensors.py", source);
+    let seen = watch.program(tool("torch/bin/python"), "").program(script, "").ends(LEAK);
+    let line = line_of("tensors.py", source, "# kept");
+    seen.has_leaks(1).is_located_at(&line).shows("GPU memory on cuda:2").is_held_by("`outputs`");
+}
+
+fn stand_in_allocator(folder: &Folder) -> PathBuf {
+    let source = folder.write("allocator.c", include_str!("stand_in_allocator.c"));
+    folder.compile(source, &["-shared", "-fPIC", "-O1", "-Wl,-z,lazy"], "libc10_cuda.so")
+}
+
+fn generate(mistake: &str) -> Watch {
+    let mut watch = Watch::new("");
+    watch.command.env("LD_PRELOAD", stand_in_allocator(&watch.folder));
+    watch.python("torch", "generate.py", mistake)
+}
+
+#[test]
+#[ignore = "needs PyTorch and transformers"]
+fn tensors_that_are_kept_inside_a_level_reserve_have_their_line_and_holder() {
+    for (mistake, code, holder) in [
+        ("graph", ".loss", "`history`, a global of generate.py"),
+        ("cache", "model.generate(", "`history`, a global of generate.py"),
+        ("method", "torch.ones(64, 1024)", "`.prefix`: functools.cache"),
+    ] {
+        let seen = generate(mistake).ends(LEAK);
+        seen.is_located_at(&watch::line_of("generate.py", code))
+            .is_held_by(holder)
+            .shows("GPU memory on cuda:0");
+        let bytes = |name: &str| seen.report["gpu_balance"][name].as_u64().unwrap();
+        assert_eq!(bytes("tensor_bytes") + bytes("reserve_bytes"), 256 * MIB);
+        seen.leads_with("gpu-leak", bytes("tensor_bytes"));
+    }
+}
+
+#[test]
+#[ignore = "needs PyTorch and transformers"]
+fn a_flat_loop_inside_a_reserve_is_clean() {
+    generate("flat").ends(CLEAN).shows("PyTorch's reserve");
+}
+
+#[test]
+#[ignore = "needs PyTorch"]
+fn a_leak_of_tensors_of_twice_the_stated_sensitivity_is_not_clean() {
+    let source = "import ctypes, sys, torch
+kept = []
+for _ in range(12):
+    kept.append(torch.empty(int(sys.argv[1]), dtype=torch.uint8))
+    ctypes.CDLL(None).plateau_round()
+";
+    let watch = |bytes: u64| {
+        let mut watch = Watch::new("");
+        watch.command.env("LD_PRELOAD", stand_in_allocator(&watch.folder));
+        watch.script("torch", source, &bytes.to_string())
+    };
+    let stated = watch(0).ends(CLEAN).report["sensitivity"]["bytes_per"].as_u64().unwrap();
+    finding(&watch(2 * stated).ends(LEAK).report, "gpu-leak");
 }

@@ -44,16 +44,6 @@ fn each_way_to_keep_tensors_is_one_leak_at_its_line() {
 }
 
 #[test]
-#[ignore = "needs PyTorch"]
-fn pytorchs_profiler_still_sees_tensors_and_those_of_a_gpu_are_found() {
-    let (watch, source) = (Watch::new(""), include_str!("../reported_tensors.py"));
-    let script = watch.folder.write("tensors.py", source);
-    let seen = watch.program(tool("torch/bin/python"), "").program(script, "").ends(LEAK);
-    let line = crate::support::line_of("tensors.py", source, "# kept");
-    seen.has_leaks(1).is_located_at(&line).shows("GPU memory on cuda:2").is_held_by("`outputs`");
-}
-
-#[test]
 #[ignore = "needs PyTorch and transformers"]
 fn onednns_cache_is_bounded() {
     let line = line_of("generate.py", "front_end(torch");

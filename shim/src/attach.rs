@@ -18,7 +18,7 @@ use plateau_tracer::sys::{SpinLock, keeping_errno};
 use plateau_tracer::thread::Inside;
 
 use crate::imports::{Library, Redirection, Slot};
-use crate::{HOOKS, allocator, link, python, session, symbols};
+use crate::{HOOKS, allocator, gpu, link, python, session, symbols};
 
 /// How often libraries that have been loaded since are looked for.
 const TICK: Duration = Duration::from_millis(50);
@@ -69,17 +69,16 @@ fn trace_until_detached(socket: &CStr) -> Option<()> {
     let own = Library::all()
         .into_iter()
         .find(|library| library.contains(trace_until_detached as *const () as usize))?;
-    // A function that the C library lacks is in no slot.
-    let redirection = |name: &&str| {
-        let name = CString::new(*name).ok()?;
+    // A function that no library has is in no slot.
+    let redirection = |name: &[u8]| {
+        let name = CString::new(name).ok()?;
         let (from, to) =
             (symbols::next_address(&name)?, own.while_open(|handle| symbols::look_up(handle, &name))?);
         Some(Redirection { name, from, to })
     };
-    let mut imports = Imports {
-        hooks: HOOKS.iter().filter_map(redirection).collect(),
-        known: vec![(own, Vec::new(), false)],
-    };
+    let names = HOOKS.iter().map(|name| name.as_bytes()).chain([gpu::pytorch::REPORT.to_bytes()]);
+    let mut imports =
+        Imports { hooks: names.filter_map(redirection).collect(), known: vec![(own, Vec::new(), false)] };
 
     session::prepare();
     // The allocator must be known before a hook asks for it.

@@ -1,9 +1,11 @@
 //! Real clients of CUDA's driver and of PyTorch's allocator, with stand-ins in place of a GPU.
 
+use std::io::Read;
 use std::path::PathBuf;
+use std::process::{Command, Stdio};
 
 use super::watch::{self, CLEAN, LEAK, MIB, Watch, tool};
-use crate::support::{Folder, finding, line_of};
+use crate::support::{Folder, Run, finding, harness, line_of};
 
 #[test]
 #[ignore = "needs cuda-bindings"]
@@ -105,4 +107,29 @@ for _ in range(12):
     };
     let stated = watch(0).ends(CLEAN).report["sensitivity"]["bytes_per"].as_u64().unwrap();
     finding(&watch(2 * stated).ends(LEAK).report, "gpu-leak");
+}
+
+/// The monitor's looks attach in the same way.
+#[test]
+#[ignore = "needs PyTorch"]
+#[cfg(target_arch = "x86_64")]
+fn tensors_on_a_gpu_are_found_under_attach() {
+    let source = "import time, torch
+losses = [torch.ones(1)]
+print(flush=True)
+for _ in range(10_000):
+    losses.append(torch.ones(4096))
+    time.sleep(0.01)
+";
+    let (folder, mut python) = (Folder::new(), Command::new(tool("torch/bin/python")));
+    // The stand-in calls the real libc10, which must be in every library's scope for that.
+    let script = format!("import os, sys; sys.setdlopenflags(os.RTLD_GLOBAL | os.RTLD_LAZY); {source}");
+    python.arg(folder.write("train.py", script)).env("LD_PRELOAD", stand_in_allocator(&folder));
+    let mut program = python.stdout(Stdio::piped()).spawn().unwrap();
+    program.stdout.as_mut().unwrap().read_exact(&mut [0]).unwrap();
+    let ran = harness(&format!("watch --attach --duration 10s --pid {}", program.id())).run();
+    program.kill().and_then(|()| program.wait()).unwrap();
+    for text in ["leak: gpu-leak", &line_of("train.py", source, "4096"), "held by `losses`"] {
+        assert!(ran.out.contains(text), "{}", ran.out);
+    }
 }

@@ -12,6 +12,8 @@ pub const BLOCK_TOLERANCE: u64 = 16 << 10;
 pub const PAGE_TOLERANCE: u64 = 2 << 20;
 /// A collected heap is resized as its collector sees fit. V8's young generation alone grows by this much.
 pub const COLLECTED_TOLERANCE: u64 = 32 << 20;
+/// Samples of a collected heap are some KiB apart, and the runtime's compiler keeps about this much as it warms up.
+pub const SAMPLED_TOLERANCE: u64 = 1 << 20;
 /// A running program has a few connections, threads or children in use at any reading.
 pub const HANDLES_IN_FLIGHT: u64 = 4;
 /// Readings that swing widen the default tolerance, up to this share of the process's memory.

@@ -12,6 +12,7 @@ mod gpu;
 #[cfg(target_arch = "x86_64")]
 mod imports;
 mod link;
+mod node;
 mod operators;
 mod python;
 mod session;
@@ -120,6 +121,7 @@ extern "C" fn start() {
     PLATEAU_IS_LOADED.store(true, Relaxed);
     exec::start();
     if link::find_harness() {
+        node::add_agent();
         session::begin_preloaded();
     }
 }

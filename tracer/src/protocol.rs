@@ -17,6 +17,9 @@ pub const SOCKET_VARIABLE: &CStr = c"PLATEAU_WATCH";
 /// Is set if it was the harness that set `PYTHONMALLOC`, for the sake of an interpreter that is loaded late.
 pub const PYTHONMALLOC_MARK: &CStr = c"PLATEAU_SET_PYTHONMALLOC";
 
+/// Holds the path of the script that a Node.js process is to load before the program.
+pub const NODE_AGENT_VARIABLE: &str = "PLATEAU_NODE_AGENT";
+
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Topic {
     /// The number is a descriptor of the process's [`Shared`].

@@ -120,6 +120,8 @@ pub(crate) enum Domain {
     Mapping,
     /// The GPU of this number.
     Gpu(u8),
+    /// A collected heap, of whose objects the runtime gives a sample. Each stands for the bytes that were allocated around it.
+    Sampled,
 }
 
 impl Domain {
@@ -248,6 +250,8 @@ pub(crate) struct Record {
     pub runtime: Runtime,
     /// Whether, beside a collected heap, it has a C heap that is freed by hand.
     pub has_own_c_heap: bool,
+    /// Whether samples of its collected heap cover all its threads, and the whole run.
+    pub is_heap_sampled: bool,
     /// How long it was watched, and the allocations that it made in that time.
     pub seconds: f64,
     pub allocations: u64,

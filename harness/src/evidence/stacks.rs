@@ -96,6 +96,11 @@ impl Stacks {
         &self.frames[frame.0 as usize]
     }
 
+    /// All of them, innermost first.
+    pub fn frames(&self, stack: StackId) -> impl Iterator<Item = &Frame> {
+        self.stacks[stack.0 as usize].iter().map(|frame| self.frame(*frame))
+    }
+
     /// The frame that called the allocator or the kernel, plumbing or not.
     pub fn innermost(&self, stack: StackId) -> Option<&Frame> {
         self.stacks[stack.0 as usize].first().map(|frame| self.frame(*frame))
@@ -123,15 +128,16 @@ impl Stacks {
 
     /// The frames below the innermost line of the user's own code, or all of them if it has none.
     fn below_own_code(&self, stack: StackId) -> impl Iterator<Item = &Frame> {
-        let frames = self.stacks[stack.0 as usize].iter().map(|frame| self.frame(*frame));
-        frames.take_while(|frame| frame.code != Code::Own)
+        self.frames(stack).take_while(|frame| frame.code != Code::Own)
     }
 
     /// Whether it is of loading a package that is not the user's, or of starting CUDA's driver, which loads as much.
     pub fn is_of_an_import(&self, stack: StackId) -> bool {
+        const LOADERS: [&str; 2] = ["<frozen importlib", "node:internal/modules/"];
         const DRIVER_STARTS: [&str; 2] = ["cuInit", "cuDevicePrimaryCtxRetain"];
         self.below_own_code(stack).any(|frame| {
-            frame.file().starts_with("<frozen importlib") || DRIVER_STARTS.contains(&frame.function.as_str())
+            LOADERS.iter().any(|loader| frame.file().starts_with(loader))
+                || DRIVER_STARTS.contains(&frame.function.as_str())
         })
     }
 

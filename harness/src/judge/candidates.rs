@@ -9,7 +9,7 @@ use super::window::{Window, Windows};
 use crate::evidence::{Boundary, Domain, Gauge, Quantity, Record, Runtime, Site, StackId, Stacks};
 use crate::thresholds::{
     BLOCK_TOLERANCE, COLLECTED_TOLERANCE, HANDLES_IN_FLIGHT, LEAST_COLLECTIONS, LEAST_READINGS, MANY_STEPS,
-    NEGLIGIBLE, PAGE_TOLERANCE, WARM_UP,
+    NEGLIGIBLE, PAGE_TOLERANCE, SAMPLED_TOLERANCE, WARM_UP,
 };
 
 /// The growth over a window that counts as none.
@@ -23,6 +23,8 @@ pub(crate) struct Tolerance {
     pub pages: u64,
     /// For what is counted exactly on a device or by a collector.
     pub counted: u64,
+    /// For samples of a collected heap.
+    pub sampled: u64,
     /// Threads, descriptors or children.
     pub handles: u64,
 }
@@ -33,10 +35,13 @@ impl Tolerance {
         let (blocks, pages) = match record.runtime {
             Runtime::Native if record.is_paused => (0, PAGE_TOLERANCE),
             Runtime::Native | Runtime::Interpreted => (BLOCK_TOLERANCE, PAGE_TOLERANCE),
+            Runtime::Collected if record.is_heap_sampled => (SAMPLED_TOLERANCE, COLLECTED_TOLERANCE),
             Runtime::Collected => (COLLECTED_TOLERANCE, COLLECTED_TOLERANCE),
         };
         let (blocks, pages) = match given {
-            Some(given) if record.sees_heap && record.runtime != Runtime::Collected => {
+            Some(given)
+                if record.sees_heap && (record.runtime != Runtime::Collected || record.is_heap_sampled) =>
+            {
                 (given, pages.max(given))
             }
             Some(given) => (given, given),
@@ -46,7 +51,8 @@ impl Tolerance {
             if record.runtime == Runtime::Collected { given.unwrap_or(PAGE_TOLERANCE) } else { pages };
         let heap =
             if record.has_own_c_heap && record.sees_heap { given.unwrap_or(BLOCK_TOLERANCE) } else { blocks };
-        Self { blocks, heap, pages, counted, handles: if record.is_paused { 0 } else { HANDLES_IN_FLIGHT } }
+        let handles = if record.is_paused { 0 } else { HANDLES_IN_FLIGHT };
+        Self { blocks, heap, pages, counted, sampled: given.unwrap_or(SAMPLED_TOLERANCE), handles }
     }
 
     pub(super) fn for_source(self, source: Source) -> f64 {
@@ -55,6 +61,7 @@ impl Tolerance {
             Source::Gauge(Quantity::Survivors | Quantity::Device) => self.counted as f64,
             _ if source.is_of_pages() => self.pages as f64,
             Source::Heap => self.heap as f64,
+            Source::Sampled => self.sampled as f64,
             _ => self.blocks as f64,
         }
     }
@@ -67,6 +74,7 @@ pub(crate) enum Source {
     Mapping,
     /// Blocks on the GPU of this number.
     Gpu(u8),
+    Sampled,
     Gauge(Quantity),
 }
 
@@ -76,6 +84,7 @@ impl Source {
             Domain::Heap => Self::Heap,
             Domain::Mapping => Self::Mapping,
             Domain::Gpu(number) => Self::Gpu(number),
+            Domain::Sampled => Self::Sampled,
         }
     }
 

@@ -113,12 +113,20 @@ fn belongs_to(case: &Case, main: &Case, stacks: &Stacks) -> bool {
         && case.processes.iter().all(|process| main.processes.contains(process))
         && !matches!(main.source, Source::Gauge(_))
         && case.bytes <= main.bytes;
+    // A collector's pages, and its own tables, grow with the objects that it keeps.
+    let is_the_collectors = main.source == Source::Sampled
+        && matches!(case.source, Source::Heap | Source::Gauge(Quantity::Arena | Unexplained))
+        && (case.source != Source::Heap || case.bytes * DWARFED <= main.bytes)
+        && main.verdict() == Verdict::Leak
+        && case.processes == main.processes;
     // What is merely undecided beside a leak at the same place is more of the same.
     let is_plain_leak = |case: &Case| matches!(case.cause, Some(Cause::Leak | Cause::MappingLeak));
     let is_like = case.cause == main.cause
         || is_plain_leak(case) && is_plain_leak(main)
         || case.cause.is_none() && main.verdict() == Verdict::Leak && case.bytes <= main.bytes;
-    is_shadow || is_like && case.is_open() == main.is_open() && share_a_cause(main, case, stacks)
+    is_shadow
+        || is_the_collectors
+        || is_like && case.is_open() == main.is_open() && share_a_cause(main, case, stacks)
 }
 
 fn absorb<'a>(main: &mut Case<'a>, other: Case<'a>) {
@@ -159,10 +167,13 @@ pub(super) fn within_trial<'a>(mut cases: Vec<Case<'a>>, stacks: &Stacks) -> Vec
         (unjoined.source, unjoined.cause) = (Source::Gauge(Quantity::Threads), Some(Cause::ResourceLeak));
         unjoined.object = Some("threads that have ended and were never joined".into());
     }
-    // A GPU's total comes after the blocks that may explain it.
-    let is_gpu_total = |case: &Case| case.source == Source::Gauge(Quantity::Device);
+    // A GPU's total, or a collector's, comes after the blocks that may explain it.
+    let is_a_total = |case: &Case| {
+        case.source == Source::Gauge(Quantity::Device)
+            || case.record.is_heap_sampled && case.source.is_of_pages()
+    };
     cases.sort_by_key(|case| {
-        Reverse((is_leaked_threads(case), case.verdict(), !is_gpu_total(case), case.bytes))
+        Reverse((is_leaked_threads(case), case.verdict(), !is_a_total(case), case.bytes))
     });
     let mut merged: Vec<Case> = Vec::new();
     for case in cases {

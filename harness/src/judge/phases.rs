@@ -4,10 +4,10 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::ops::{Range, RangeInclusive};
 
 use super::window::{self, Windows};
-use crate::evidence::{Boundary, Cohort, Gauge, Quantity, Reading, Record, Stacks};
+use crate::evidence::{Boundary, Cohort, Domain, Gauge, Quantity, Reading, Record, Stacks};
 use crate::thresholds::{
-    BRIEF_PHASE_SECONDS, LEAST_READINGS, LOADING, MAJORITY, NEGLIGIBLE, OUTLIVED, PLATEAU, SHUTDOWN,
-    SMALLEST_PHASE, TRACING_SECONDS, novelty,
+    BRIEF_PHASE_SECONDS, LEAST_READINGS, LOADING, MAJORITY, NEGLIGIBLE, OUTLIVED, PLATEAU, SAMPLED_TOLERANCE,
+    SHUTDOWN, SMALLEST_PHASE, TRACING_SECONDS, novelty,
 };
 
 /// When the blocks were born that a reading is the first to see.
@@ -122,7 +122,8 @@ fn main_phases(record: &Record, stacks: &Stacks, periods: &mut [Period]) -> Vec<
     let readings = &record.readings[..];
     let stretches =
         quiet_stretches(readings).into_iter().flat_map(|stretch| split_off_set_up(readings, stretch));
-    let mut phases = Vec::from_iter(stretches.flat_map(|stretch| split_by_code(record, stacks, stretch)));
+    let split = if record.is_heap_sampled { split_after_building } else { split_by_code };
+    let mut phases = Vec::from_iter(stretches.flat_map(|stretch| split(record, stacks, stretch)));
     // Importing a large package has loops of its own, which are no work of the program's unless nothing follows.
     let last = phases.pop();
     phases.retain(|phase| !is_mostly_imports(record, stacks, phase));
@@ -220,6 +221,33 @@ fn split_off_set_up(readings: &[Reading], stretch: Range<usize>) -> Vec<Range<us
     } else {
         vec![stretch]
     }
+}
+
+/// Samples show only what outlives a collection, and not which code runs. So a stretch is cut only where a line that has kept
+/// much stops for good.
+fn split_after_building(record: &Record, stacks: &Stacks, stretch: Range<usize>) -> Vec<Range<usize>> {
+    let mut lines: BTreeMap<_, (u64, BTreeSet<usize>)> = BTreeMap::new();
+    for site in record.sites.iter().filter(|site| site.domain == Domain::Sampled) {
+        let (bytes, births) = lines.entry(stacks.line(site.stack)).or_default();
+        *bytes += site
+            .cohorts
+            .iter()
+            .filter(|cohort| cohort.died.is_none())
+            .map(|cohort| cohort.bytes)
+            .sum::<u64>();
+        births.extend(site.cohorts.iter().map(|cohort| cohort.born as usize));
+    }
+    let builders = lines.values().filter(|(bytes, _)| *bytes > SAMPLED_TOLERANCE);
+    let (readings, mut phases, mut start) = (&record.readings, Vec::new(), stretch.start);
+    for last in BTreeSet::from_iter(builders.filter_map(|(_, births)| births.last().copied())) {
+        let is_inside = last >= start + LEAST_READINGS && last + LEAST_READINGS < stretch.end;
+        if is_inside && time(&readings[last..stretch.end]) > SMALLEST_PHASE * time(&readings[start..=last]) {
+            phases.push(start..last + 1);
+            start = last + 1;
+        }
+    }
+    phases.push(start..stretch.end);
+    phases
 }
 
 /// Cuts a stretch where the lines that have been allocating stop for good, and other lines or none take over.

@@ -221,7 +221,9 @@ fn hidden_growth<'c>(
 
 /// A collector may put what is leaked in any page that was in memory when the phase began.
 fn room_in_collected_heap(record: &Record, windows: &Windows) -> u64 {
-    let is_unseen = record.runtime == Runtime::Collected && record.gauge(Quantity::Survivors).is_none();
+    let is_unseen = record.runtime == Runtime::Collected
+        && !record.is_heap_sampled
+        && record.gauge(Quantity::Survivors).is_none();
     let resident = record.gauge(Quantity::Resident).filter(|_| is_unseen);
     resident.map_or(0, |resident| resident.values[windows.for_gauges().indices[0]] as u64)
 }

@@ -9,7 +9,7 @@ use std::sync::mpsc::Receiver;
 use std::sync::{Arc, Mutex, MutexGuard};
 
 use anyhow::{Context, Result};
-use plateau_tracer::protocol::{PYTHONMALLOC_MARK, SOCKET_VARIABLE};
+use plateau_tracer::protocol::{NODE_AGENT_VARIABLE, PYTHONMALLOC_MARK, SOCKET_VARIABLE};
 
 use super::arenas::ARROW_POOL;
 use super::ending::{End, Stranger};
@@ -18,6 +18,7 @@ use super::listener::{Listener, Waiting};
 use super::tree::Tree;
 use crate::halt::{Guard, Halt};
 use crate::named::named_enum;
+use crate::sensors::node::Agent;
 use crate::sensors::process::Process;
 use crate::sensors::{files, jvm};
 
@@ -81,11 +82,16 @@ impl Target {
         command.env(variable, std::env::var_os(variable).unwrap_or(value.into()));
         let java = std::env::var_os("JAVA_TOOL_OPTIONS").unwrap_or_default();
         command.env("JAVA_TOOL_OPTIONS", [jvm::OPTIONS.as_ref(), java.as_os_str()].join(" ".as_ref()));
+        // Most programs need no agent, so a temporary folder that cannot be written is no reason to stop.
+        let node_agent = Agent::install().ok();
+        command.envs(node_agent.as_ref().map(|agent| (NODE_AGENT_VARIABLE, agent.script())));
         if drives_itself {
             command.stdin(Stdio::inherit());
         }
         let command = Guarded::start(command, drives_itself)?;
-        let tree = Arc::new(Mutex::new(Tree::new(command.pid(), true)));
+        let mut tree = Tree::new(command.pid(), true);
+        tree.node_agent = node_agent;
+        let tree = Arc::new(Mutex::new(tree));
         let messages = listener.serve(tree.clone(), drives_itself)?;
         let started = Some(Started { command, _libraries: libraries });
         Ok(Self { tree, messages, started, listener: Some(listener), stranger: None })
@@ -172,6 +178,7 @@ impl Target {
     /// Ends the program, if the harness started it. An attach ends only with the tree, whose tables go with it.
     pub fn stop(&mut self) {
         (self.messages, self.started, self.listener) = (None, None, None);
+        _ = self.tree.lock().map(|mut tree| tree.node_agent = None);
     }
 }
 

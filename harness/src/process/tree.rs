@@ -16,6 +16,7 @@ use crate::evidence::{HeapStats, Ledger, Reading, Record, RoundEnd, Sample, Work
 use crate::sensors::gpu::{Devices, Use};
 use crate::sensors::holders::Moment;
 use crate::sensors::mappings::Mappings;
+use crate::sensors::node::{Agent, Node};
 use crate::sensors::process::{Process, Status};
 use crate::sensors::sockets;
 use crate::sensors::symbols::Symbols;
@@ -51,6 +52,8 @@ pub(crate) struct Tree {
     /// The guardian, whose descendants are watched; or a running process, which is watched with its own.
     root: u32,
     has_guardian: bool,
+    /// `None` unless the harness started the program, and could write the agent.
+    pub(super) node_agent: Option<Agent>,
     start: Instant,
     processes: BTreeMap<u32, WatchedProcess>,
     serial: u64,
@@ -75,6 +78,7 @@ impl Tree {
         Self {
             root,
             has_guardian,
+            node_agent: None,
             start: Instant::now(),
             processes,
             serial: 0,
@@ -148,6 +152,7 @@ impl Tree {
         let mut watched =
             WatchedProcess::new(process, program, attached, contents, self.serial, self.seconds());
         watched.obstacle = obstacle;
+        watched.node = Node::new(self.node_agent.as_ref().map(|agent| agent.socket(watched.process.pid)));
         // One that has just started may yet say that it has a table.
         if !watched.is_shell() && (watched.has_shim() || watched.obstacle.is_some()) {
             verbose!("{}", watched.describe(self.has_guardian));

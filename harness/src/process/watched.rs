@@ -25,6 +25,7 @@ use crate::sensors::holders::{Heap, Moment, Places, is_interpreter};
 use crate::sensors::jvm::Jvm;
 use crate::sensors::mappings::Mappings;
 use crate::sensors::memory::Memory;
+use crate::sensors::node::{self, Node};
 use crate::sensors::process::{Process, Status};
 use crate::sensors::recorder::{Of, Recorder};
 use crate::sensors::shared_files::{Held, SharedFiles, StrayFiles};
@@ -82,6 +83,7 @@ pub(crate) struct WatchedProcess {
     /// With its status when they were read.
     pub(super) last_mappings: Option<(Mappings, Status)>,
     jvm: Jvm,
+    pub(super) node: Node,
     package_folders: BTreeSet<String>,
     /// glibc's share of its memory, and the seconds spent on counting that.
     free_chunks: (Option<f64>, f64),
@@ -127,6 +129,7 @@ impl WatchedProcess {
             heap: None,
             last_mappings: None,
             jvm: Jvm::default(),
+            node: Node::default(),
             package_folders: BTreeSet::new(),
             free_chunks: (None, 0.0),
             copied: (Vec::new(), 0),
@@ -145,6 +148,7 @@ impl WatchedProcess {
     /// Forgets its readings.
     pub fn start_afresh(&mut self) {
         (self.recorder, self.calls) = Default::default();
+        self.node.start_afresh();
     }
 
     pub(super) fn table_bytes(&self) -> u64 {
@@ -169,6 +173,7 @@ impl WatchedProcess {
 
     pub(super) fn read(&mut self, reading: Reading, gpu: impl FnOnce(&Process, &Mappings) -> Use) {
         let Some(status) = self.status() else { return };
+        self.read_javascript_heap(reading.boundary);
         let (mut mappings, status_then) = self.current_mappings(status);
         self.mappings = mappings.all.iter().map(|mapping| (mapping.kind, mapping.rss_bytes)).collect();
         let folders = BTreeSet::from_iter(
@@ -264,6 +269,19 @@ impl WatchedProcess {
         }
         self.last_mappings = jvm.is_none().then_some((mappings, status_then));
         self.name = self.process.name().unwrap_or(std::mem::take(&mut self.name));
+    }
+
+    fn read_javascript_heap(&mut self, boundary: Boundary) {
+        let Some(shared) = self.traced().filter(|_| self.contents.collector == Some(Collector::Node)) else {
+            return;
+        };
+        let is_at_rest = boundary == Boundary::Round && !self.makes_marks;
+        // A thread that paused while it answers would wait for this reading.
+        if is_at_rest {
+            shared.pause_at.store(u64::MAX, Relaxed);
+        }
+        let malloc_bytes = shared.table.blocks.heap_bytes();
+        self.node.read(self.readings().len() as u32, malloc_bytes, is_at_rest);
     }
 
     /// The kernel walks every page for them, which is most of a reading's time. So the last ones stand while a program
@@ -388,6 +406,9 @@ impl WatchedProcess {
             .find(|path| path.rsplit('/').next() == Some(module))?;
         let (name, domain) = match Contents::of_file(&files::local(path)) {
             Contents { collector: Some(Collector::Go), .. } => ("Go's heap".into(), Domain::Mapping),
+            Contents { collector: Some(Collector::Node), .. } if self.node.has_samples() => {
+                (node::PAGES.into(), Domain::Mapping)
+            }
             Contents { has_arena: true, .. } => ("ONNX Runtime's arena".into(), Domain::Heap),
             Contents { allocator: Some(_), .. } if !is_interpreter(path) => {
                 (format!("the allocator inside {module}"), Domain::Mapping)
@@ -416,6 +437,11 @@ impl WatchedProcess {
         let mut record = self.recorder.record(resolver, &self.calls);
         self.add_collected_garbage(&mut record.sites, symbols);
         arenas::fold(&mut record, &symbols.stacks, |module| self.arena_in(module));
+        record.no_search = self.why_unsearched().or(record.no_search);
+        record.notes = self.notes(was_started_here);
+        if sees_heap && self.node.has_samples() && !record.readings.is_empty() {
+            self.node.add_to(&mut record, &mut symbols.stacks);
+        }
         if !sees_heap {
             // Python's own allocator shows only once it has started.
             record.gauges.retain(|gauge| gauge.quantity != Quantity::Unexplained);
@@ -436,7 +462,7 @@ impl WatchedProcess {
         }
         Record {
             python: self.python(),
-            notes: self.notes(was_started_here),
+
             package_folders: self.package_folders.iter().cloned().collect(),
             heap_tools: self
                 .contents
@@ -452,7 +478,7 @@ impl WatchedProcess {
                 None
             },
             is_paused: self.makes_marks,
-            no_search: self.why_unsearched().or(record.no_search),
+
             has_own_c_heap,
             runtime,
             seconds: self.seconds[1] - self.seconds[0],

@@ -71,6 +71,10 @@ fn of_cause(case: &Case) -> String {
             "This library has an allocator of its own, so its blocks and their holder are not seen. Look for its objects that are kept; a small \
              slice or view can pin a large buffer."
         }
+        Some(Cause::Leak) if case.source == Source::Sampled => {
+            "Remove each entry, listener or timer when the work that made it ends. If it is a cache, give it a cap, or declare the one it \
+             has with --cache-limit."
+        }
         Some(Cause::GpuLeak) if matches!(case.source, Source::Gpu(_)) => {
             "Free it, or stop keeping it, when the work that made it ends. Of a PyTorch tensor, keep .item() or \
              .detach().cpu() instead."

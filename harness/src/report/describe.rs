@@ -21,6 +21,9 @@ pub(super) fn finding(case: &Case, evidence: &Evidence, available_bytes: Option<
     let object = match case.source {
         _ if case.cause == Some(Cause::AllocatorRetention) => Some("the allocator's free pages".into()),
         Source::Gpu(_) => device.as_ref().map(|device| format!("GPU memory on {device}")),
+        Source::Sampled => {
+            Some("JavaScript objects; the line is where the function that made them begins".into())
+        }
         Source::Mapping => Some("mappings made with mmap".into()),
         Source::Gauge(Quantity::AddressSpace) => {
             Some("address space that came from neither malloc nor mmap".into())
@@ -99,7 +102,7 @@ fn summary(case: &Case, has_rate: bool) -> String {
     let rate = || match noun {
         Some(noun) if every > 1 => format!("1 {noun} every {}", count(every, unit.name())),
         Some(noun) => format!("{} per {unit}", count((blocks / units).round() as u64, noun)),
-        None if case.blocks > 2 && every > 1 => {
+        None if case.blocks > 2 && every > 1 && case.source != Source::Sampled => {
             format!("{} every {}", size((bytes / blocks) as u64), count(every, unit.name()))
         }
         None => format!("{} per {unit}", size((bytes / units).ceil() as u64)),

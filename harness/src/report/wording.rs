@@ -7,7 +7,7 @@ use super::packages;
 use super::result::{Report, Rerun, Sensitivity};
 use super::run::Run;
 use crate::evidence::{Evidence, Experiment, InconclusiveReason, Runtime, Unit};
-use crate::judge::{self, Direction, Judgement, Verdict};
+use crate::judge::{self, Case, Direction, Judgement, Source, Verdict};
 use crate::thresholds::{LEAST_READINGS, PAGE_TOLERANCE};
 use crate::units::{HOUR, count, size};
 
@@ -55,10 +55,10 @@ impl Report {
             let is_exact = is_surveyed && sensitivity.tolerance.blocks == 0;
             self.detection_limit = if is_exact { exact_limit(&self.runs) } else { Some(limit(sensitivity)) };
         }
-        let steady = judgement
-            .below_tolerance
-            .iter()
-            .find(|case| case.direction == Direction::Rising && !case.shares.is_empty());
+        let is_the_runtimes = |case: &Case| case.record.is_heap_sampled && case.source != Source::Sampled;
+        let steady = judgement.below_tolerance.iter().find(|case| {
+            case.direction == Direction::Rising && !case.shares.is_empty() && !is_the_runtimes(case)
+        });
         self.notes.extend(steady.filter(|_| self.verdict == Verdict::Clean).map(finding).map(|small| {
             let place = small.location.unwrap_or_default();
             format!("Within the tolerance, {place} kept {}. --tolerance 0 would judge it.", small.summary)

@@ -104,6 +104,17 @@ pub(super) fn of_python(function: &str, file: &str) -> Code {
     }
 }
 
+/// Built-in functions have no file, and Node.js's own modules have no path.
+#[cfg(feature = "cli")]
+pub(super) fn of_javascript(file: &str) -> Code {
+    match file {
+        "" => Code::Plumbing,
+        _ if file.starts_with("node:") || file.starts_with("internal/") => Code::Library,
+        _ if file.contains("/node_modules/") && !is_declared_own(file) => Code::Library,
+        _ => Code::Own,
+    }
+}
+
 /// Whether a function is one that makes a thread.
 pub(super) fn starts_a_thread(function: &str) -> bool {
     ["pthread_create", "thread::", "_dl_allocate_tls"].iter().any(|name| function.contains(name))

@@ -18,6 +18,8 @@ pub(crate) mod jvm;
 pub(crate) mod ledger;
 pub(crate) mod mappings;
 pub(crate) mod memory;
+#[cfg(feature = "cli")]
+pub(crate) mod node;
 mod probe;
 pub(crate) mod process;
 pub(crate) mod recorder;

@@ -2,6 +2,7 @@
 
 mod gpu;
 mod holders;
+mod node;
 mod other_heaps;
 mod phases;
 mod pythons;

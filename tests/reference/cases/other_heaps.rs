@@ -6,14 +6,6 @@ use super::watch::{CLEAN, LEAK, MIB, Watch, case, line_of, onnx_model, tool};
 use crate::support::Run;
 
 #[test]
-#[ignore = "needs Node.js"]
-fn a_collected_heap_gets_a_verdict() {
-    let watch = |arguments| Watch::new("").program("node", "").program(case("sessions.js"), arguments);
-    watch("").ends(LEAK).shows("--heapsnapshot-signal");
-    watch("flat").ends(CLEAN);
-}
-
-#[test]
 #[ignore = "needs polars"]
 fn growth_in_a_librarys_own_allocator_is_one_finding_of_its_whole_size() {
     let seen = Watch::new("").python("frames", "polars_head.py", "").ends(LEAK);

@@ -34,6 +34,8 @@ enum Effect {
     Frees,
     /// Pinned memory, which counts as part of the heap: `(address out, bytes, …)`
     AllocatesOnHost,
+    /// `(address)`
+    FreesOnHost,
     /// `(handle out, bytes, properties, …)`
     Creates,
     /// `(address, bytes, offset, handle, …)`
@@ -47,11 +49,12 @@ enum Effect {
 }
 
 impl Effect {
-    const ALL: [Self; 9] = [
+    const ALL: [Self; 10] = [
         Self::Allocates,
         Self::AllocatesRows,
         Self::Frees,
         Self::AllocatesOnHost,
+        Self::FreesOnHost,
         Self::Creates,
         Self::Maps,
         Self::Releases,
@@ -84,16 +87,19 @@ unsafe fn call(real: Function, effect: Effect, [a, b, c, d, e]: [usize; 5]) -> c
     // SAFETY: it gets the caller's arguments, and has written to those that are read once it has succeeded.
     unsafe {
         let written = |address: usize| (address as *const usize).read();
-        if let Effect::AllocatesOnHost = effect {
-            // The mapping that the driver makes for it is the same memory, and is not recorded.
-            let mut result = SUCCESS;
-            hooks::allocate::<Shim>(b, || {
-                result = real(a, b, c, d, e);
-                (if result == SUCCESS { written(a) } else { 0 }) as Pointer
-            });
-            return result;
+        let mut result = SUCCESS;
+        let mut run = || {
+            result = real(a, b, c, d, e);
+            result == SUCCESS
+        };
+        // The mappings that the driver makes for pinned memory are the same bytes, and are not recorded.
+        match effect {
+            Effect::AllocatesOnHost => {
+                _ = hooks::allocate::<Shim>(b, || (if run() { written(a) } else { 0 }) as Pointer)
+            }
+            Effect::FreesOnHost => hooks::release::<Shim>(a as Pointer, || _ = run()),
+            _ => _ = run(),
         }
-        let result = real(a, b, c, d, e);
         match effect {
             _ if result != SUCCESS => {}
             Effect::Allocates => add(written(a), b),
@@ -104,7 +110,7 @@ unsafe fn call(real: Function, effect: Effect, [a, b, c, d, e]: [usize; 5]) -> c
                 let effect = Effect::of_plain_name(CStr::from_ptr(a as *const c_char).to_bytes(), c as c_int);
                 effect.inspect(|effect| (b as *mut usize).write(wrap(written(b), *effect)));
             }
-            Effect::Frees | Effect::AllocatesOnHost | Effect::Releases | Effect::Unmaps => {}
+            _ => {}
         }
         result
     }
@@ -160,6 +166,7 @@ fn wrap(real: usize, effect: Effect) -> usize {
         wrappers::<6>(),
         wrappers::<7>(),
         wrappers::<8>(),
+        wrappers::<9>(),
     ];
     let claim = |place: &AtomicUsize| {
         place.compare_exchange(0, real, AcqRel, Acquire).err().is_none_or(|known| known == real)
@@ -194,8 +201,9 @@ exports! {
     Allocates: cuMemAlloc_v2 cuMemAllocManaged cuMemAllocAsync cuMemAllocAsync_ptsz
         cuMemAllocFromPoolAsync cuMemAllocFromPoolAsync_ptsz;
     AllocatesRows: cuMemAllocPitch_v2;
-    Frees: cuMemFree_v2 cuMemFreeAsync cuMemFreeAsync_ptsz cuMemFreeHost;
+    Frees: cuMemFree_v2 cuMemFreeAsync cuMemFreeAsync_ptsz;
     AllocatesOnHost: cuMemHostAlloc cuMemAllocHost_v2;
+    FreesOnHost: cuMemFreeHost;
     Creates: cuMemCreate;
     Maps: cuMemMap;
     Releases: cuMemRelease;

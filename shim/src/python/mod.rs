@@ -35,8 +35,10 @@ fn is_free_threaded() -> bool {
 pub fn start() {
     let Some(minor) = part_of_version(1) else { return };
     objects::start(!is_free_threaded());
-    if let Some(evaluator) = Some(minor).filter(|_| !is_free_threaded()).and_then(frames::start) {
-        unwind::hide_interpreter(evaluator);
-        safe_point::start();
-    }
+    safe_point::start();
+    Some(minor)
+        .filter(|_| !is_free_threaded())
+        .and_then(frames::start)
+        .into_iter()
+        .for_each(unwind::hide_interpreter);
 }

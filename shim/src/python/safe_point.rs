@@ -85,7 +85,12 @@ fn running() -> Option<&'static Interpreter> {
     INTERPRETER
         .get()
         .filter(|interpreter| (interpreter.is_initialized)() != 0)
-        .inspect(|_| HAS_RUN.store(true, Relaxed))
+        .inspect(|_| _ = HAS_RUN.load(Relaxed) || HAS_RUN.swap(true, Relaxed))
+}
+
+/// Only an interpreter whose objects are known is stopped, and has its caches emptied.
+fn stoppable() -> Option<&'static Interpreter> {
+    running().filter(|_| super::frames::can_be_read())
 }
 
 #[inline]
@@ -96,7 +101,7 @@ pub fn has_finalized() -> bool {
 /// For a mark, if Python code led to it. Another thread might wait for the lock for ever.
 /// CPython leaves a program alone that has disabled the collector.
 pub fn collect() {
-    if let Some(interpreter) = running().filter(|interpreter| (interpreter.thread_state)() != 0) {
+    if let Some(interpreter) = stoppable().filter(|interpreter| (interpreter.thread_state)() != 0) {
         let state = (interpreter.lock)();
         COLLECTING.store(thread::current(), Relaxed);
         (interpreter.collect)();
@@ -169,7 +174,7 @@ extern "C-unwind" fn serve_request(_: *mut c_void) -> c_int {
 /// Has the main thread stop between two of its instructions, and then tell the harness. This may be
 /// called from inside `malloc`. False if there is no interpreter to ask.
 pub fn request() -> bool {
-    let Some(interpreter) = running() else { return false };
+    let Some(interpreter) = stoppable() else { return false };
     // If its queue is full, another thread may still serve the request, and the harness waits only so long.
     REQUESTED_AT.store(milliseconds(), Relaxed);
     if WAITED.swap(1, Relaxed) == 0 {

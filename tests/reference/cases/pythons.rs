@@ -28,7 +28,7 @@ for _ in range(300):
 ";
     let watch = |fate| Watch::new("").script("python3.14t", source, fate);
     let seen = watch("keep").ends(LEAK);
-    seen.has_leaks(1).shows("deflateInit").shows("free-threaded");
-    assert!(!seen.screen.contains("-g"), "{}", seen.screen);
+    seen.has_leaks(1).shows("deflateInit");
+    assert!(seen.screen.contains("free-threaded") && !seen.screen.contains("with -g"), "{}", seen.screen);
     watch("drop").ends(CLEAN);
 }

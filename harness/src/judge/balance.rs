@@ -235,10 +235,16 @@ impl Sums {
         for gauge in &record.gauges {
             match gauge.quantity {
                 Touched | Copied if gauge.stack.is_some() => {
-                    gauges.push((case_of(&[gauge.quantity], gauge.stack), gauge))
+                    gauges.push((case_of(&[gauge.quantity], gauge.stack), gauge, 0))
                 }
-                Arena => gauges.push((case_of(&[Arena], gauge.stack), gauge)),
-                FreeChunks => gauges.push((Place::new(Kind::Free, Rule::Sensor), gauge)),
+                Arena => {
+                    // What an arena held before it began to leak stays with start-up.
+                    let place = case_of(&[Arena], gauge.stack);
+                    let leak = place.case.map(|number| &cases[number]).filter(|case| case.is_open());
+                    let before = leak.map_or(0, |case| gauge.values[timeline.end] - case.bytes as i64);
+                    gauges.push((place, gauge, before.max(0)));
+                }
+                FreeChunks => gauges.push((Place::new(Kind::Free, Rule::Sensor), gauge, 0)),
                 _ => {}
             }
         }
@@ -248,7 +254,7 @@ impl Sums {
             self.entry(Place::new(Kind::Overhead, Rule::Sensor))[index] = footprint.overhead_bytes as i64;
             let mut rest = footprint.resident_bytes as i64
                 - self.entries.values().map(|bytes| bytes[index]).sum::<i64>();
-            let counted = gauges.iter().map(|(place, gauge)| (*place, gauge.values[index]));
+            let counted = gauges.iter().map(|(place, gauge, before)| (*place, gauge.values[index] - before));
             for (place, bytes) in
                 counted.chain([(Place::new(Kind::Free, Rule::Sensor), footprint.free_bytes as i64)])
             {

@@ -358,7 +358,10 @@ impl<'a> Context<'a, '_> {
                         candidate.gauge.filter(|gauge| gauge.quantity == Quantity::Arena) =>
                 {
                     let first = arena.values.iter().find(|bytes| **bytes > 0).unwrap_or(&0);
-                    candidate.bytes().max((arena.values[self.end] - first) as f64)
+                    // What it had beyond its rate over the whole run, such as a model's weights, was loaded first.
+                    let run = self.record.readings[self.end].seconds - self.record.readings[0].seconds;
+                    let at_its_rate = candidate.bytes() * run / self.window.span(Unit::Second);
+                    candidate.bytes().max(at_its_rate.min((arena.values[self.end] - first) as f64))
                 }
                 _ if direction == Direction::Level || !is_searched => candidate.bytes(),
                 _ => candidate.bytes().max(

@@ -82,6 +82,7 @@ for _ in range(300):
     kept.append(hidden[:, 0])
 ";
     let seen = Watch::new("").script("reported", source, &onnx_model()).ends(LEAK);
-    seen.has_leaks(1).leads_with("leak", 300 * 2 * 128 * 384 * 4).is_located_at("script.py:7");
+    // The outputs are 112 MiB, of which the first fill pages that loading the model has left in the arena.
+    seen.has_leaks(1).finds("leak", 60..150).is_located_at("script.py:7");
     assert_eq!(seen.shows("ONNX Runtime's arena").report["undecided"], serde_json::json!([]));
 }

@@ -88,7 +88,7 @@ pub(super) fn why_unknown(case: &Case) -> Option<&'static str> {
             }
             Some(NoSearch::Unreadable) => "no holder: the process's memory may not be read",
             None if case.source.is_on_a_gpu() => "no holder: no pointer to these was found, but a program may know them by a handle or a number",
-            None if was_searched => "no holder: the search could not tell what points to most of these",
+            None if was_searched || case.source == Source::Sampled => "no holder: the search could not tell what points to most of these",
             _ => "no holder: the process ended before its heap could be searched",
         })
 }

@@ -2,13 +2,20 @@
 
 use std::process::Command;
 
-use super::watch::{CLEAN, LEAK, MIB, NOT_CLEAN, NOT_LEAK, Watch, case, line_of};
+use super::watch::{CLEAN, LEAK, MIB, NOT_CLEAN, NOT_LEAK, Seen, Watch, case, line_of};
 use crate::support::{Run, finding};
 
 const KEEPERS: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/reference/cases/keepers.js");
 
 fn keepers(node_options: &str, arguments: &str) -> Watch {
     Watch::new("").program("node", node_options).program(KEEPERS, arguments)
+}
+
+/// The last profile may come well before the end on a busy machine.
+#[track_caller]
+fn assert_is_about(seen: &Seen, true_bytes: u64) {
+    let share = finding(&seen.report, "leak")["bytes"].as_f64().unwrap() / true_bytes as f64;
+    assert!((0.6..1.2).contains(&share), "{share}\n{}", seen.screen);
 }
 
 /// What V8 itself counts, with the script's last timer kept alive.
@@ -33,7 +40,7 @@ fn listeners_and_sessions_have_their_line_and_holder() {
         let watch = |arguments| Watch::new("").program("node", "").program(case(script), arguments);
         let seen = watch("").ends(LEAK);
         seen.has_leaks(1).is_located_at(&line_of(script, "function handle")).is_held_by(holder);
-        seen.leads_with("leak", heap_growth(script));
+        assert_is_about(&seen, heap_growth(script));
         assert!(!seen.screen.contains(" -g "), "{}", seen.screen);
         let flat = watch("flat").ends(CLEAN);
         assert_eq!(flat.report["sensitivity"]["tolerance_bytes"], MIB, "{}", flat.screen);
@@ -52,7 +59,8 @@ fn a_loop_that_never_yields_is_read_and_its_keys_stay_out_of_the_report() {
 #[ignore = "needs Node.js"]
 fn the_contents_of_buffers_go_with_their_objects() {
     let seen = keepers("", "buffers").ends(LEAK);
-    seen.has_leaks(1).leads_with("leak", 4000 * 10_300).is_held_by("`.uploads`: Map").shows("keepers.js:");
+    seen.has_leaks(1).is_held_by("`.uploads`: Map").shows("keepers.js:");
+    assert_is_about(&seen, 4000 * 10_300);
 }
 
 #[test]

@@ -63,20 +63,21 @@ function serve(threads, flags) {
     Atomics.notify(flags, IS_CONNECTED);
   };
 
-  // The answer is a line of JSON, and then the snapshot if one was asked for.
+  // The answer is the snapshot, if one was asked for, and then a line of JSON. The calls are all made at once, so that the
+  // program has no time to run between the snapshot and the profile.
   const answer = async (client, request) => {
     if (!Atomics.exchange(flags, IS_CONNECTED, 1) && !Atomics.load(flags, IS_EXITING)) session.connectToMainThread();
-    await call("Runtime.evaluate", { expression: READ_CLOCK, objectGroup: CLOCK, silent: true });
-    const { profile } = await call("HeapProfiler.getSamplingProfile");
-    await call("Runtime.releaseObjectGroup", { objectGroup: CLOCK });
-    const { usedSize } = await call("Runtime.getHeapUsage");
+    session.removeAllListeners().on("HeapProfiler.addHeapSnapshotChunk", ({ params }) => client.write(params.chunk));
+    const [, , { profile }, , { usedSize }] = await Promise.all([
+      request === "samples" || call("HeapProfiler.takeHeapSnapshot"),
+      call("Runtime.evaluate", { expression: READ_CLOCK, objectGroup: CLOCK, silent: true }),
+      call("HeapProfiler.getSamplingProfile"),
+      call("Runtime.releaseObjectGroup", { objectGroup: CLOCK }),
+      call("Runtime.getHeapUsage"),
+    ]);
     const reply = { ...flatten(profile), heap_bytes: usedSize, has_workers: Atomics.load(flags, HAS_WORKERS) === 1 };
-    client.write(`${JSON.stringify(reply)}\n`);
-    if (request !== "samples") {
-      session.removeAllListeners().on("HeapProfiler.addHeapSnapshotChunk", ({ params }) => client.write(params.chunk));
-      await call("HeapProfiler.takeHeapSnapshot");
-      isBetweenSnapshots = request === "first snapshot";
-    }
+    client.write(`\n${JSON.stringify(reply)}`);
+    if (request !== "samples") isBetweenSnapshots = request === "first snapshot";
     // Objects keep their ids from one snapshot to the next only while the session lasts.
     if (!isBetweenSnapshots) disconnect();
   };

@@ -82,12 +82,15 @@ pub(super) fn ask(socket: &Path, request: Request) -> Option<Reply> {
     };
     stream.write_all(words.as_bytes()).ok()?;
     stream.read_to_end(&mut bytes).ok()?;
-    let (end, (line, rest)) = (Instant::now(), bytes.split_at(memchr::memchr(b'\n', &bytes)?));
+    let (end, (rest, line)) = (Instant::now(), bytes.split_at(memchr::memrchr(b'\n', &bytes)?));
     let profile: Profile = serde_json::from_slice(line).ok()?;
     let snapshot = match request {
         Request::Samples => None,
         Request::FirstSnapshot => Snapshot::first(rest),
-        Request::SecondSnapshot(last_id) => Snapshot::second(rest, last_id, &scripts(&profile)),
+        // One that cannot be read ends the pair all the same.
+        Request::SecondSnapshot(last_id) => {
+            Snapshot::second(rest, last_id, &scripts(&profile)).or(Some(Snapshot::Second(Vec::new())))
+        }
     };
     Some(Reply { profile, snapshot, cost: end - began, end })
 }

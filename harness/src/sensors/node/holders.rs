@@ -80,7 +80,7 @@ impl Comparison {
             let site = &record.sites[*index];
             let mut functions = stacks.frames(site.stack).map(|frame| &frame.function);
             site.domain == Domain::Heap
-                && self.kept(site).0 > 0
+                && site.cohorts.iter().any(|cohort| cohort.born > self.first && cohort.died.is_none())
                 && functions.any(|function| BUFFER_FUNCTIONS.iter().any(|part| function.contains(part)))
         };
         let buffers = Vec::from_iter((0..record.sites.len()).filter(is_of_buffers));

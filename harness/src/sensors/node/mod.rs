@@ -110,11 +110,12 @@ impl Node {
     fn next_request(&mut self) -> Request {
         let History { samples, points, comparisons, explained_bytes, heap_bytes, no_search, .. } =
             &mut self.history;
-        let [start, .., now] = points[..] else { return Request::Samples };
+        let [start, .., before, now] = points[..] else { return Request::Samples };
         if let Some((last_id, first)) = self.first_snapshot {
             let has_waited = now.at - first.at > first.at.saturating_duration_since(start.at) / 4;
             let enough = if has_waited { SAMPLED_TOLERANCE / 4 } else { SAMPLED_TOLERANCE };
-            let has_grown = now.bytes > first.bytes + enough && *heap_bytes <= 2 * LARGEST_SNAPSHOT_BYTES;
+            let has_grown = now.bytes.min(before.bytes) > first.bytes + enough
+                && *heap_bytes <= 2 * LARGEST_SNAPSHOT_BYTES;
             return if has_grown { Request::SecondSnapshot(last_id) } else { Request::Samples };
         }
         // It must have risen for good in each of the last two thirds of the time, which start-up alone does not do.

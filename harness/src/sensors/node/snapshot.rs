@@ -63,6 +63,9 @@ struct Heap<'a> {
     /// These include the program's own strings, and only names are decoded.
     #[serde(borrow)]
     strings: Vec<&'a RawValue>,
+    /// The place of each node's first edge.
+    #[serde(skip)]
+    edge_starts: Vec<usize>,
 }
 
 impl Heap<'_> {
@@ -93,6 +96,37 @@ impl Heap<'_> {
         }
     }
 
+    /// Each with its type, its name or index, and its target.
+    fn edges_of(&self, node: usize) -> impl Iterator<Item = (&str, u64, usize)> {
+        let Meta { edge_types, node_fields, .. } = &self.snapshot.meta;
+        self.edges[self.edge_starts[node]..self.edge_starts[node + 1]].chunks_exact(3).map(|edge| {
+            let kind = edge_types[0][edge[0] as usize].as_str().unwrap_or_default();
+            (kind, edge[1].into(), edge[2] as usize / node_fields.len())
+        })
+    }
+
+    /// The script of each scope that a function closes over.
+    fn scripts_of_scopes(&self) -> HashMap<usize, u64> {
+        let field = |node: usize, name: &str| {
+            let mut edges = self.edges_of(node);
+            edges
+                .find(|(kind, index, _)| *kind == "internal" && self.text(*index) == name)
+                .map(|(.., target)| target)
+        };
+        let mut scripts = HashMap::new();
+        for location in self.locations.chunks_exact(self.snapshot.meta.location_fields.len().max(2)) {
+            let function = location[0] as usize / self.snapshot.meta.node_fields.len();
+            let mut scope = Some(function)
+                .filter(|node| self.kind(*node) == "closure")
+                .and_then(|node| field(node, "context"));
+            while let Some(inner) = scope.filter(|scope| !scripts.contains_key(scope)) {
+                scripts.insert(inner, location[1]);
+                scope = field(inner, "previous");
+            }
+        }
+        scripts
+    }
+
     /// Native objects are numbered apart, and anew in each snapshot.
     fn lasting_id(&self, node: usize) -> Option<u64> {
         (!["native", "synthetic"].contains(&self.kind(node))).then(|| self.node(node)[2])
@@ -107,10 +141,7 @@ impl Snapshot {
 
     pub fn second(json: &[u8], last_id: u64, scripts: &Scripts) -> Option<Self> {
         let heap = parse(json)?;
-        let width = heap.snapshot.meta.node_fields.len() as u64;
-        let locations = heap.locations.chunks_exact(heap.snapshot.meta.location_fields.len().max(2));
-        let script_of = locations.map(|location| ((location[0] / width) as usize, location[1])).collect();
-        let paths = vec![Gain::default()];
+        let (script_of, paths) = (heap.scripts_of_scopes(), vec![Gain::default()]);
         Some(Self::Second(
             Walk { heap: &heap, scripts, last_id, script_of, paths, numbers: HashMap::new() }.run(),
         ))
@@ -121,7 +152,11 @@ fn parse(json: &[u8]) -> Option<Heap<'_>> {
     let is_known = |heap: &Heap| {
         heap.snapshot.meta.node_fields.iter().take(5).eq(["type", "name", "id", "self_size", "edge_count"])
     };
-    serde_json::from_slice(json).ok().filter(is_known)
+    let mut heap = serde_json::from_slice(json).ok().filter(is_known)?;
+    let mut starts = vec![0];
+    (0..heap.count()).for_each(|node| starts.push(starts[node] + 3 * heap.node(node)[4] as usize));
+    heap.edge_starts = starts;
+    Some(heap)
 }
 
 /// How a node was reached.
@@ -131,8 +166,6 @@ struct Visit {
     /// The number of its own path if it is old, and otherwise that of its holder.
     path: usize,
     is_new: bool,
-    /// That of the last function on the way.
-    script: Option<u64>,
 }
 
 struct Walk<'a> {
@@ -149,19 +182,15 @@ impl Walk<'_> {
     /// Breadth first from the root. Stacks and compiled code hold for a moment what a variable holds for good, so they come last.
     fn run(mut self) -> Vec<Gain> {
         let heap = self.heap;
-        let mut edge_starts = vec![0];
-        (0..heap.count())
-            .for_each(|node| edge_starts.push(edge_starts[node] + 3 * heap.node(node)[4] as usize));
+
         let mut is_reached = vec![false; heap.count()];
         let (mut queue, mut later) = (VecDeque::from([Visit::default()]), VecDeque::new());
         while let Some(from) = queue.pop_front().or_else(|| later.pop_front()) {
-            for edge in heap.edges[edge_starts[from.node]..edge_starts[from.node + 1]].chunks_exact(3) {
-                let kind = heap.snapshot.meta.edge_types[0][edge[0] as usize].as_str().unwrap_or_default();
-                let node = edge[2] as usize / heap.snapshot.meta.node_fields.len();
+            for (kind, name, node) in heap.edges_of(from.node) {
                 if kind == "weak" || std::mem::replace(&mut is_reached[node], true) {
                     continue;
                 }
-                let visit = self.visit(from, kind, edge[1].into(), node);
+                let visit = self.visit(from, kind, name, node);
                 let is_fleeting = match heap.kind(node) {
                     "synthetic" => {
                         ["(Stack roots)", "(Handle scope)"].contains(&heap.text(heap.node(node)[1]).as_str())
@@ -186,8 +215,7 @@ impl Walk<'_> {
             *if is_buffer { &mut gain.buffer_bytes } else { &mut gain.object_bytes } += heap.node(node)[3];
             heap.type_name(node).into_iter().for_each(|name| *gain.objects.entry(name).or_default() += 1);
         }
-        let script = self.script_of.get(&node).copied().filter(|_| heap.kind(node) == "closure");
-        Visit { node, path, is_new, script: script.or(from.script) }
+        Visit { node, path, is_new }
     }
 
     /// The path to a node that an old one points to. A variable starts a path, since the user knows it by name.
@@ -203,7 +231,7 @@ impl Walk<'_> {
             || heap.type_name(from.node).is_some_and(|name| name.starts_with("global"));
         let (variable, is_own) = match property {
             _ if edge == "context" => {
-                let file = from.script.and_then(|script| self.scripts.files.get(&script));
+                let file = self.script_of.get(&from.node).and_then(|script| self.scripts.files.get(script));
                 let place = file.and_then(|file| file.rsplit('/').next()).unwrap_or("a closure");
                 let is_own = file.is_some_and(|file| code::of_javascript(file) == Code::Own);
                 (format!("`{}`, a variable of {place}", heap.text(edge_name)), is_own)

@@ -39,7 +39,7 @@ pub fn serve(read: Reading, body: &[u8]) {
     let mut attempt = || {
         let lease = budget.lease();
         let (draft, dialect) = read(&Fields::parse(body, &lease).ok()?, setup).ok()?;
-        let (mut query, grammar) = draft.finish(0, setup).ok()?;
+        let (mut query, grammar) = draft.finish("", setup).ok()?;
         if let Some(source) = grammar {
             query.constrain(&setup.grammars.compile(&source, &lease).ok()?, setup);
         }

@@ -9,7 +9,7 @@ use plateau_models::{Blueprint, Bytes, ChatTemplate, Model, SamplingAdvice, read
 use serde_json::{Map, Value};
 
 use super::sampling::SamplingArgs;
-use super::shared::{DraftArg, EngineArgs, ModelArg, positive};
+use super::shared::{DiskCacheArgs, DraftArg, EngineArgs, ModelArg, positive};
 use plateau_engine::{Engine, Footprint, Options, Pooling, REQUEST_MEMORY};
 use plateau_server::{Access, Defaults, Heap, Loaded, Server};
 
@@ -77,6 +77,8 @@ pub struct Serve {
     engine: EngineArgs,
     #[command(flatten)]
     draft: DraftArg,
+    #[command(flatten)]
+    disk: DiskCacheArgs,
 }
 
 #[derive(Args)]
@@ -217,7 +219,8 @@ impl Serve {
         let usual = Options::default().sequences;
         let usual = if blueprint.config.family.is_encoder() { ENCODER_SEQUENCES } else { usual };
         let sequences = self.parallel.unwrap_or(usual);
-        let options = |pool_tokens| Options { sequences, pool_tokens, ..self.engine.options() };
+        let base = Options { sequences, disk_cache: self.disk.options()?, ..self.engine.options() };
+        let options = |pool_tokens| Options { pool_tokens, ..base.clone() };
         let predict = |tokens| Footprint::predict_with_draft(blueprint, draft.as_ref(), &options(tokens));
         // A pool that nobody asked for leaves as much again for the rest of the machine.
         let fits_twice = |tokens| {
@@ -283,6 +286,9 @@ impl Serve {
             if is_cut { " (memory is short; -c sets it)" } else { "" },
             self.request_memory
         );
+        if let Some(disk) = &options.disk_cache {
+            eprintln!("the prefix cache is kept in {} too, up to {}", disk.folder.display(), disk.size);
+        }
         let has_chat = model.config().generates();
         let template = template.or_else(|| model.chat_template().cloned()).unwrap_or_else(|| {
             if has_chat {

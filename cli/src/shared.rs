@@ -4,12 +4,12 @@ use std::io;
 use std::path::PathBuf;
 use std::process::ExitCode;
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use clap::Args;
-use plateau_models::{Blueprint, DEFAULT_MODEL, Model, OutputFile, Source};
+use plateau_models::{Blueprint, Bytes, DEFAULT_MODEL, Model, OutputFile, Source};
 use serde::Serialize;
 
-use plateau_engine::{Benchmark, Device, Footprint, Isa, KvType, Options, check_context};
+use plateau_engine::{Benchmark, Device, DiskCacheOptions, Footprint, Isa, KvType, Options, check_context};
 
 #[derive(Args, Clone)]
 pub struct ModelArg {
@@ -108,6 +108,34 @@ impl DraftArg {
             .use_of(self.draft_model.as_ref())
             .map(|source| Model::open(&source.fetch()?))
             .transpose()?)
+    }
+}
+
+const USUAL_CACHE_DISK: Bytes = Bytes::mib(10 << 10);
+
+#[derive(Args, Clone)]
+#[command(next_help_heading = "Engine")]
+pub struct DiskCacheArgs {
+    /// Keep the prefix cache in this folder too, so that it outlasts evictions and restarts. It stores what users wrote
+    #[arg(long, value_name = "DIR")]
+    pub cache_dir: Option<PathBuf>,
+    /// The most that --cache-dir takes [default: 10 GiB]
+    #[arg(long, value_name = "SIZE")]
+    pub cache_disk: Option<Bytes>,
+}
+
+impl DiskCacheArgs {
+    pub fn options(&self) -> Result<Option<DiskCacheOptions>> {
+        ensure!(self.cache_dir.is_some() || self.cache_disk.is_none(), "--cache-disk needs --cache-dir");
+        Ok(self.planned())
+    }
+
+    /// A plan needs no folder, so either option turns the cache on.
+    pub fn planned(&self) -> Option<DiskCacheOptions> {
+        (self.cache_dir.is_some() || self.cache_disk.is_some()).then(|| DiskCacheOptions {
+            folder: self.cache_dir.clone().unwrap_or("prefix-cache".into()),
+            size: self.cache_disk.unwrap_or(USUAL_CACHE_DISK),
+        })
     }
 }
 

@@ -12,6 +12,19 @@ impl BlockId {
     }
 }
 
+/// The kinds of cache, each with a pool of entries: blocks of the full history, blocks of the windows, and checkpoints of the
+/// recurrent states.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(crate) enum CacheKind {
+    History,
+    Window,
+    State,
+}
+
+impl CacheKind {
+    pub const ALL: [Self; 3] = [Self::History, Self::Window, Self::State];
+}
+
 /// The bounds that buffers are sized by.
 #[derive(Debug, Clone, Copy)]
 pub(crate) struct Capacity {

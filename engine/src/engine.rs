@@ -4,6 +4,7 @@ use plateau_models::{Model, Tokenizer};
 
 use crate::batch::{Batch, StepShape};
 use crate::capacity::BLOCK_TOKENS;
+use crate::entries::{Entries, describe_engine, disk_cache};
 use crate::error::{Error, Result};
 use crate::footprint::{Footprint, Region};
 use crate::kernels::{Kernels, Rows};
@@ -14,6 +15,7 @@ use crate::request::{Request, RequestId, check_context};
 use crate::running::profile::Op;
 use crate::running::runner::{Runner, Stage};
 use crate::sampler::Sampler;
+use crate::scheduling::disk::{DiskCache, DiskCounters};
 use crate::scheduling::draft::{DraftModel, Drafter};
 use crate::scheduling::scheduler::Scheduler;
 use crate::scheduling::sequence::{ModelTraits, Sequence};
@@ -31,6 +33,8 @@ pub struct Counters {
     pub free_blocks: usize,
     /// How often a running request has had to give its blocks back and wait.
     pub preemptions: u64,
+    /// All 0 without a disk cache.
+    pub disk: DiskCounters,
 }
 
 /// How far a prompt has been read.
@@ -87,11 +91,17 @@ impl Engine {
             .check_available()?;
         let capacity = options.capacity(config)?;
         let (mut kernels, mut memory) = (Kernels::new(options.isa, options.threads)?, Memory::new(false));
-        let Buffers { runner, samplers, cache } =
+        let Buffers { mut runner, samplers, cache } =
             Buffers::new(&mut memory, model.blueprint(), options, Some((model, &mut kernels)), reached)?;
-        let draft = draft.map(|draft| {
+        let draft_model = draft.map(|draft| {
             DraftModel::new(&mut memory, draft.blueprint(), options, capacity, Some((draft, &mut kernels)))
         });
+        let mut draft_model = draft_model.transpose()?;
+        let mut disk =
+            disk_cache(&mut memory, options, &capacity, Entries::of(&mut *runner, draft_model.as_mut()))?;
+        if let Some(disk) = &mut disk {
+            disk.open(&describe_engine(model, draft, options, &capacity)?)?;
+        }
         let traits = ModelTraits {
             longest_piece: tokenizer.longest_piece(),
             embedding_len: config.classifier.map_or(config.dim, |classifier| classifier.labels),
@@ -99,10 +109,10 @@ impl Engine {
             is_encoder: config.family.is_encoder(),
         };
         Ok(Self {
-            scheduler: Scheduler::new(cache, capacity, options.prefill_first),
+            scheduler: Scheduler::new(cache, disk, capacity, options.prefill_first),
             batch: Batch::with_capacity(Some(&capacity)),
             runner,
-            drafter: Drafter::new(config, capacity.rows.min(options.draft_max + 1), draft.transpose()?),
+            drafter: Drafter::new(config, capacity.rows.min(options.draft_max + 1), draft_model),
             kernels,
             samplers,
             outputs: Outputs::new(&capacity, traits.longest_piece, traits.embedding_len),
@@ -160,8 +170,9 @@ impl Engine {
     /// A request with a mask gets one token at most. If that was guessed, the next step runs no batch, and only
     /// gives it the token after.
     pub fn step(&mut self) -> Step<'_> {
+        self.runner.profiler().start_step();
+        self.exchange_with_disk();
         let Self { scheduler, batch, runner, kernels, .. } = self;
-        runner.profiler().start_step();
         batch.clear();
         let (mut decoding, mut drafted_tokens) = (0, 0);
         if !scheduler.resume_held() {
@@ -185,6 +196,7 @@ impl Engine {
             kept_rows += sequence.scheduled;
         });
         runner.profiler().finish(Op::Sample);
+        scheduler.disk.iter().filter(|_| sequences == 0).for_each(DiskCache::wait);
         Step {
             prefill_tokens,
             decode_tokens: kept_rows - prefill_tokens,
@@ -195,6 +207,18 @@ impl Engine {
             spans: runner.spans(),
             outputs: &self.outputs,
             logits: runner.logits(),
+        }
+    }
+
+    fn exchange_with_disk(&mut self) {
+        let Self { scheduler, batch, runner, kernels, drafter, .. } = self;
+        if scheduler.disk.is_some() {
+            batch.clear();
+            scheduler.cache.add_updates(batch);
+            runner.update_states(batch, kernels);
+            let mut entries =
+                Entries::of(&mut **runner, drafter.model.as_mut()).expect("a disk cache is refused on a GPU");
+            scheduler.exchange_with_disk(&mut |kind, entry, visit| entries.visit(kind, entry, visit));
         }
     }
 
@@ -230,6 +254,7 @@ impl Engine {
             total_blocks: self.scheduler.cache.history.total(),
             free_blocks: self.scheduler.cache.history.free(),
             preemptions: self.scheduler.preemptions,
+            disk: self.scheduler.disk.as_ref().map(DiskCache::counters).unwrap_or_default(),
         }
     }
 

@@ -1,4 +1,5 @@
 use std::io;
+use std::path::PathBuf;
 
 use plateau_models::Bytes;
 
@@ -38,6 +39,14 @@ pub enum Error {
     NotForGpu(String),
     #[error("cannot allocate {size} for the {buffer}: {cause}")]
     Allocation { buffer: String, size: Bytes, cause: io::Error },
+    #[error("cannot keep the prefix cache in {}: {cause}", .folder.display())]
+    DiskCache { folder: PathBuf, cause: io::Error },
+    #[error(
+        "a disk cache of {size} is too small for this model, one of whose entries takes {entry} (--cache-disk)"
+    )]
+    SmallDiskCache { size: Bytes, entry: Bytes },
+    #[error("the disk cache (--cache-dir) works only with --device cpu")]
+    DiskCacheOnGpu,
     #[error("cannot start the engine's threads: {0}")]
     Threads(io::Error),
     #[error("this CPU cannot run the {0} kernels")]

@@ -25,6 +25,7 @@ mod batch;
 mod capacity;
 mod device;
 mod engine;
+mod entries;
 mod error;
 mod footprint;
 #[allow(clippy::needless_range_loop, reason = "tiles index several arrays of registers by constant bounds")]
@@ -55,7 +56,7 @@ pub use measuring::cost::{Cost, CostModel};
 pub use measuring::peaks::Peaks;
 pub use measuring::scaling::{Scaling, Share};
 pub use model_kind::ModelKind;
-pub use options::Options;
+pub use options::{DiskCacheOptions, Options};
 pub use plateau_limits::{Available, peak_rss};
 pub use pooling::Pooling;
 pub use request::{
@@ -64,6 +65,7 @@ pub use request::{
 pub use running::profile::{Op, Span};
 pub use running::runner::Stage;
 pub use sampler::Sampling;
+pub use scheduling::disk::DiskCounters;
 pub use scheduling::scheduler::OVERTAKEN;
 pub use scheduling::step::Step;
 pub use simd::Isa;

@@ -1,5 +1,7 @@
 //! How large an engine is, which is fixed when it starts.
 
+use std::path::PathBuf;
+
 use plateau_models::{Bytes, Config};
 
 use crate::capacity::{BLOCK_TOKENS, Capacity};
@@ -38,10 +40,20 @@ pub struct Options {
     /// For a model with recurrent layers, how many states the prefix cache keeps. A prompt can resume only from one of them.
     /// The default is seven for each sequence, which is what a turn of a conversation uses, and never more than the pool has blocks.
     pub state_checkpoints: Option<usize>,
+    /// A second tier for the prefix cache, which outlasts the engine. It stores what can be turned back into the prompts.
+    pub disk_cache: Option<DiskCacheOptions>,
     /// Holds decoding back while any running request has prompt left, as batch benchmarks do.
     pub prefill_first: bool,
     /// Times each operation; see [`Step::spans`](crate::Step::spans).
     pub profile: bool,
+}
+
+#[derive(Debug, Clone)]
+pub struct DiskCacheOptions {
+    /// It is made if it is missing. Only one engine at a time can use it.
+    pub folder: PathBuf,
+    /// The most that the files in it take.
+    pub size: Bytes,
 }
 
 impl Default for Options {
@@ -56,6 +68,7 @@ impl Default for Options {
             kv_type: KvType::default(),
             draft_max: MIN_OUTPUTS - 1,
             state_checkpoints: None,
+            disk_cache: None,
             prefill_first: false,
             profile: false,
         }
@@ -99,6 +112,18 @@ impl Options {
     pub fn state_bytes(&self, config: &Config) -> Result<Bytes> {
         let floats: usize = config.recurrent_layers().map(|mixer| mixer.state_len()).sum();
         Ok(Bytes((self.capacity(config)?.state_slots() * floats * size_of::<f32>()) as u64))
+    }
+
+    /// What the disk cache takes for each token of a prompt, with the scales, and for each checkpoint of the recurrent states.
+    pub fn disk_bytes(&self, config: &Config) -> (Bytes, Bytes) {
+        let of_token = |KvGroup { attention, layers }| {
+            layers * (self.kv_type.layer_bytes(attention) + 2 * attention.kv_heads * size_of::<f32>())
+        };
+        let floats: usize = config.recurrent_layers().map(|mixer| mixer.state_len()).sum();
+        (
+            Bytes(KvGroup::all(config).map(of_token).sum::<usize>() as u64),
+            Bytes((floats * size_of::<f32>()) as u64),
+        )
     }
 
     /// Checks the options, and gives the sizes that follow from them for this model.

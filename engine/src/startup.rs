@@ -4,6 +4,7 @@ use std::sync::Mutex;
 
 use plateau_models::Blueprint;
 
+use crate::entries::{Entries, disk_cache};
 use crate::error::{Error, Result};
 use crate::footprint::Footprint;
 use crate::memory::Memory;
@@ -53,10 +54,13 @@ impl Footprint {
         options: &Options,
     ) -> Result<Self> {
         let mut memory = Memory::new(true);
-        Buffers::new(&mut memory, blueprint, options, None, |_| {})?;
-        if let Some(draft) = options.use_of(draft) {
-            DraftModel::new(&mut memory, draft, options, options.capacity(&blueprint.config)?, None)?;
-        }
+        let (capacity, Buffers { mut runner, .. }) = (
+            options.capacity(&blueprint.config)?,
+            Buffers::new(&mut memory, blueprint, options, None, |_| {})?,
+        );
+        let draft =
+            options.use_of(draft).map(|draft| DraftModel::new(&mut memory, draft, options, capacity, None));
+        disk_cache(&mut memory, options, &capacity, Entries::of(&mut *runner, draft.transpose()?.as_mut()))?;
         Ok(Self::of(&memory.regions))
     }
 

@@ -73,6 +73,11 @@ impl Model {
         &self.sampling
     }
 
+    /// The SHA-256 of its files, end to end, in hexadecimal.
+    pub fn sha256(&self) -> String {
+        self.tensors.sha256()
+    }
+
     /// The rotations of an engine whose sequences have up to `longest` tokens.
     pub fn rotations(&self, longest: usize) -> Vec<Rotation> {
         self.divisors.rotations(self.config(), longest)

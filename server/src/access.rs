@@ -34,6 +34,11 @@ impl Access {
         index.map(|index| index + 1).or(self.api_keys.is_empty().then_some(0))
     }
 
+    /// It is empty for number 0.
+    pub(super) fn key_numbered(&self, number: usize) -> &str {
+        number.checked_sub(1).map_or("", |index| &self.api_keys[index])
+    }
+
     fn allows(&self, origin: &HeaderValue) -> bool {
         self.origins.iter().any(|allowed| allowed == "*" || origin == allowed)
     }

@@ -38,6 +38,7 @@ use std::collections::BTreeMap;
 use std::io;
 use std::net::TcpListener;
 use std::sync::{Arc, OnceLock, mpsc};
+use std::time::{Duration, Instant};
 
 pub use access::Access;
 use budget::Budget;
@@ -54,6 +55,8 @@ use tokio::sync::{Semaphore, watch};
 use worker::Worker;
 
 use plateau_engine::{Engine, Footprint, Purpose};
+
+const LAST_SAVE: Duration = Duration::from_secs(5);
 
 pub struct Server {
     pub access: Access,
@@ -130,11 +133,22 @@ impl Server {
         })?;
 
         runtime.block_on(connections::serve(listener, routes::router(state.clone()), signals, &state));
+        finish_saving(&state);
         state.log.flush();
         if state.phase() != Phase::Failed {
             return Ok(());
         }
         engine.join().unwrap_or_else(|_| Err(io::Error::other("the engine has panicked").into()))
+    }
+}
+
+/// Gives the disk cache a moment to write what the last requests computed.
+fn finish_saving(state: &State) {
+    let deadline = Instant::now() + LAST_SAVE;
+    let is_saving =
+        || state.phase() != Phase::Failed && state.metrics.lock().counters.disk.unsaved_entries > 0;
+    while is_saving() && *state.in_hand.borrow() == 0 && Instant::now() < deadline {
+        std::thread::sleep(Duration::from_millis(10));
     }
 }
 

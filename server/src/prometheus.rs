@@ -138,7 +138,7 @@ fn times(page: &mut Page, m: &Metrics) {
 }
 
 #[rustfmt::skip]
-fn memory(page: &mut Page, Counters { total_blocks, free_blocks, .. }: Counters, budget: &Budget, heap: &[(&str, u64)]) {
+fn memory(page: &mut Page, Counters { total_blocks, free_blocks, disk, .. }: Counters, budget: &Budget, heap: &[(&str, u64)]) {
     page.gauge("plateau_kv_blocks", "Blocks in the KV pool.", total_blocks as f64);
     page.gauge("plateau_kv_blocks_free", "Blocks that no sequence holds.", free_blocks as f64);
     page.gauge("plateau_kv_block_tokens", "Tokens in a block.", BLOCK_TOKENS as f64);
@@ -148,6 +148,9 @@ fn memory(page: &mut Page, Counters { total_blocks, free_blocks, .. }: Counters,
     );
     let pool = [label("block_size", BLOCK_TOKENS), label("num_gpu_blocks", total_blocks)].join(",");
     page.family("gauge", "vllm:cache_config_info", "The KV pool's shape.", [("", pool, 1.0)]);
+    page.counter("plateau_disk_cache_restored_tokens_total", "Prompt tokens that came back from disk.", disk.restored_tokens as f64);
+    page.counter("plateau_disk_cache_failures_total", "Entries that could not be written or read back.", disk.failures as f64);
+    page.gauge("plateau_disk_cache_unsaved_entries", "Entries that have yet to be written.", disk.unsaved_entries as f64);
     page.gauge("plateau_request_memory_bytes", "What requests hold of their budget.", budget.held() as f64);
     page.gauge("plateau_request_memory_limit_bytes", "The budget of all requests together.", budget.total() as f64);
     let heap = heap.iter().map(|(name, bytes)| ("", label("stat", name), *bytes as f64));

@@ -64,7 +64,7 @@ pub(super) async fn with_engine(
     let work = move |fields: &Fields, exchange: &Exchange| {
         let setup = &exchange.state.service().setup;
         let (draft, dialect) = read(fields, setup)?;
-        Ok((draft.finish(exchange.key, setup)?, dialect))
+        Ok((draft.finish(exchange.state.access.key_numbered(exchange.key), setup)?, dialect))
     };
     let ((mut query, grammar), dialect) = with_fields(&exchange, body, work).await?;
     let (setup, lease) = (exchange.state.service().setup.clone(), exchange.lease.clone());

@@ -102,7 +102,10 @@ impl Worker {
     /// Runs until the sender of `jobs` is dropped. It sleeps while there is nothing to do.
     pub fn run(mut self, jobs: &mpsc::Receiver<Job>) {
         loop {
-            if self.open.is_empty() && self.queue.is_empty() {
+            if self.open.is_empty()
+                && self.queue.is_empty()
+                && self.engine.counters().disk.unsaved_entries == 0
+            {
                 let Ok(job) = jobs.recv() else { return };
                 self.queue.push_back(job);
             }

@@ -1,6 +1,7 @@
 //! The three libraries, through their public interfaces.
 
 mod answers;
+mod disk;
 mod drafts;
 mod encoders;
 mod engine;

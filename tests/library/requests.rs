@@ -52,7 +52,15 @@ pub fn transcripts(
     requests: &[Request],
     rng: &mut Rng,
 ) -> Vec<Vec<(TokenId, Vec<u32>)>> {
-    let mut engine = Engine::new(model, options).unwrap();
+    transcripts_on(&mut Engine::new(model, options).unwrap(), requests, rng)
+}
+
+/// The same on an engine that has had no request yet.
+pub fn transcripts_on(
+    engine: &mut Engine,
+    requests: &[Request],
+    rng: &mut Rng,
+) -> Vec<Vec<(TokenId, Vec<u32>)>> {
     let (mut waiting, mut transcripts) = (requests.iter().peekable(), vec![Vec::new(); requests.len()]);
     while waiting.peek().is_some() || !engine.is_idle() {
         if let Some(request) = waiting.next_if(|_| rng.bool()) {

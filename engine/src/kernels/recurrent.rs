@@ -60,6 +60,15 @@ impl States {
         Ok(Self { data, mixer, layers })
     }
 
+    pub fn slot_bytes(&self) -> usize {
+        self.slot_vectors() * size_of::<Lanes>()
+    }
+
+    pub fn slot(&mut self, slot: usize) -> &mut [u8] {
+        let size = self.slot_vectors();
+        bytemuck::cast_slice_mut(&mut self.data[slot * size..][..size])
+    }
+
     fn slot_vectors(&self) -> usize {
         self.layers * self.mixer.state_len() / LANES
     }

@@ -4,6 +4,7 @@ use plateau_models::Model;
 
 use super::profile::{Profiler, Span};
 use crate::batch::Batch;
+use crate::capacity::{BlockId, CacheKind};
 use crate::error::Result;
 use crate::kernels::{Kernels, Rows};
 use crate::pooling::HiddenState;
@@ -25,6 +26,15 @@ pub enum Stage {
     GraphReplay,
 }
 
+/// Caches whose entries can be copied out and back in.
+pub(crate) trait HostCaches {
+    /// 0 for a kind that the model lacks.
+    fn entry_bytes(&self, kind: CacheKind) -> usize;
+
+    /// Visits the pieces of an entry, always in the same order.
+    fn visit(&mut self, kind: CacheKind, entry: BlockId, visit: &mut dyn FnMut(&mut [u8]));
+}
+
 /// A model's weights, KV cache and activations on one device.
 pub(crate) trait Runner: Send + Sync {
     /// Ends start-up, once the engine has all its buffers.
@@ -34,6 +44,14 @@ pub(crate) trait Runner: Send + Sync {
 
     /// Adds the batch to the KV cache and computes its outputs, without allocating. It may remove rows from `batch`.
     fn run(&mut self, batch: &mut Batch, kernels: &mut Kernels, take_states: TakeStates);
+
+    /// Does only a batch's updates of the recurrent states.
+    fn update_states(&mut self, _batch: &mut Batch, _kernels: &mut Kernels) {}
+
+    /// `None` if its caches are not in the host's memory.
+    fn caches(&mut self) -> Option<&mut dyn HostCaches> {
+        None
+    }
 
     /// A row for each row of the last batch that asked for logits.
     fn logits(&self) -> &Rows;

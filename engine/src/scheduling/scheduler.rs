@@ -7,6 +7,7 @@
 use std::collections::LinkedList;
 
 use super::cache::Cache;
+use super::disk::{DiskCache, VisitEntry};
 use super::sequence::{Room, Sequence};
 use crate::batch::Batch;
 use crate::capacity::Capacity;
@@ -22,14 +23,23 @@ pub(crate) struct Scheduler {
     sequences: LinkedList<Sequence>,
     running: usize,
     pub cache: Cache,
+    pub disk: Option<DiskCache>,
     pub capacity: Capacity,
     prefill_first: bool,
     pub preemptions: u64,
 }
 
 impl Scheduler {
-    pub fn new(cache: Cache, capacity: Capacity, prefill_first: bool) -> Self {
-        Self { sequences: LinkedList::new(), running: 0, cache, capacity, prefill_first, preemptions: 0 }
+    pub fn new(cache: Cache, disk: Option<DiskCache>, capacity: Capacity, prefill_first: bool) -> Self {
+        Self {
+            sequences: LinkedList::new(),
+            running: 0,
+            cache,
+            disk,
+            capacity,
+            prefill_first,
+            preemptions: 0,
+        }
     }
 
     pub fn running(&self) -> usize {
@@ -50,6 +60,18 @@ impl Scheduler {
 
     pub fn cancel(&mut self, id: RequestId) -> bool {
         self.remove_first(|sequence| sequence.id == id)
+    }
+
+    /// Moves entries between the pools and the disk cache's buffers.
+    pub fn exchange_with_disk(&mut self, visit: VisitEntry) {
+        if let Some(disk) = &mut self.disk {
+            let restored = self
+                .sequences
+                .iter()
+                .skip(self.running)
+                .find(|sequence| Some(sequence.id) == disk.restoring());
+            disk.exchange(restored.map(|sequence| &sequence.tokens[..]), &mut self.cache, visit);
+        }
     }
 
     /// Gives each sequence its rows of the next step, and returns how many of them decode.
@@ -148,6 +170,9 @@ impl Scheduler {
         for sequence in self.sequences.iter_mut().take(self.running) {
             consume(sequence);
             sequence.commit(&mut self.cache);
+            if let Some(disk) = &mut self.disk {
+                disk.offer(&mut sequence.disk, &sequence.holdings, &sequence.tokens, &mut self.cache);
+            }
             finished += usize::from(sequence.finished);
         }
         for _ in 0..finished {
@@ -164,20 +189,22 @@ impl Scheduler {
         }
     }
 
-    /// A request that lacks blocks is overtaken only while it waits for older ones anyway.
+    /// A request that lacks blocks is overtaken only while it waits for older ones anyway. Any may overtake one that waits for the disk.
     fn admit(&mut self) {
         let mut passed = 0;
         while self.running < self.capacity.sequences
             && let Some(sequence) = self.sequences.iter_mut().nth(self.running + passed)
         {
             sequence.skip_cached(&mut self.cache);
-            if sequence.grow(&mut self.cache) {
+            let waits_for_disk =
+                self.disk.as_mut().is_some_and(|disk| sequence.waits_for(disk, &mut self.cache));
+            if !waits_for_disk && sequence.grow(&mut self.cache) {
                 self.start(self.running + passed);
                 continue;
             }
             sequence.release(&mut self.cache);
             let (id, is_last_try) = (sequence.id, passed == OVERTAKEN);
-            if is_last_try || self.started().all(|other| other.id > id) {
+            if is_last_try || !waits_for_disk && self.started().all(|other| other.id > id) {
                 return;
             }
             passed += 1;

@@ -4,6 +4,7 @@ use fastrand::Rng;
 use plateau_models::TokenId;
 
 use super::cache::{Cache, Holdings, Prefix, Progress};
+use super::disk::{DiskCache, DiskProgress};
 use super::draft_tokens::DraftTokens;
 use super::text::TextStream;
 use crate::batch::{Batch, Output};
@@ -64,6 +65,7 @@ pub(crate) struct Sequence {
     /// It gets no rows while it waits for its next mask.
     pub is_paused: bool,
     pub holdings: Holdings,
+    pub disk: DiskProgress,
     sampling: Sampling,
     pub mask: Option<Box<[u32]>>,
     rng: Rng,
@@ -108,6 +110,7 @@ impl Sequence {
             finished: false,
             is_paused: false,
             holdings: Holdings::new(max_len, model.has_windows, root, uses_prefix_cache),
+            disk: DiskProgress::new(request.cache_scope),
             rng: Rng::with_seed(sampling.seed),
             sampling,
             mask: request.mask,
@@ -255,6 +258,18 @@ impl Sequence {
             }
             self.computed = end;
         }
+    }
+
+    /// Whether it could start, but more of its prompt is about to come from disk.
+    pub fn waits_for(&mut self, disk: &mut DiskCache, cache: &mut Cache) -> bool {
+        cache.has_room(&self.holdings, self.tokens.len())
+            && disk.holds_back(
+                self.id,
+                &mut self.disk,
+                &self.holdings,
+                &self.tokens[..self.next_output],
+                cache,
+            )
     }
 
     /// Ends its part in a step, of which it keeps the tokens that are still scheduled.

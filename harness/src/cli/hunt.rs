@@ -5,7 +5,7 @@ use std::process::ExitCode;
 
 use anyhow::{Result, anyhow, ensure};
 use clap::{Args, ValueEnum};
-use plateau_cli::shared::{EngineArgs, ModelArg, positive};
+use plateau_cli::shared::{DiskCacheArgs, EngineArgs, ModelArg, positive};
 use plateau_engine::{BLOCK_TOKENS, Device, Options, check_context};
 use plateau_models::{Specials, Tokenizer, sha256};
 
@@ -47,6 +47,8 @@ pub struct HuntArgs {
     reports: ReportArgs,
     #[command(flatten)]
     engine: EngineArgs,
+    #[command(flatten)]
+    disk: DiskCacheArgs,
 }
 
 impl HuntArgs {
@@ -59,7 +61,12 @@ impl HuntArgs {
             "--inject kv-leak needs a KV pool, and candle has none"
         );
         ensure!(is_native || self.engine.device == Device::Cpu, "--backend candle runs only on the CPU");
-        let (base, blueprint) = (self.engine.options_to_measure(), self.model.model.blueprint()?);
+        let base = Options { disk_cache: self.disk.options()?, ..self.engine.options_to_measure() };
+        ensure!(
+            is_native || base.disk_cache.is_none(),
+            "--backend candle has no prefix cache for --cache-dir"
+        );
+        let blueprint = self.model.model.blueprint()?;
         let context = blueprint.config.context.min(if is_native { usize::MAX } else { MAX_SEQ_LEN });
         let mut workload = Workload {
             pool_tokens: self.ctx_size,

@@ -5,7 +5,7 @@ use std::process::ExitCode;
 
 use anyhow::{Context, Result};
 use clap::Args;
-use plateau_cli::shared::{BenchmarkArgs, DraftArg, ModelArg, TuningArgs, output, report};
+use plateau_cli::shared::{BenchmarkArgs, DiskCacheArgs, DraftArg, ModelArg, TuningArgs, output, report};
 use plateau_engine::{
     self as engine, Available, Benchmark, Footprint, KvType, Options, Peaks, REQUEST_MEMORY,
 };
@@ -47,6 +47,8 @@ pub struct PlanArgs {
     engine: TuningArgs,
     #[command(flatten)]
     draft: DraftArg,
+    #[command(flatten)]
+    disk: DiskCacheArgs,
 }
 
 impl PlanArgs {
@@ -64,6 +66,7 @@ impl PlanArgs {
         // What the engine cannot run on a GPU is sized as it is on a CPU.
         let options = Options {
             device: if refusal.is_none() { target } else { engine::Device::Cpu },
+            disk_cache: self.disk.planned(),
             ..self.engine.options()
         };
         // What cannot be planned is refused before the seconds that a calibration takes.
@@ -87,7 +90,8 @@ impl PlanArgs {
         let (device, calibration) = match other {
             Some(device) => (device, None),
             None => {
-                let calibration = Calibration::get(&options, self.recalibrate)?;
+                let calibration =
+                    Calibration::get(&Options { disk_cache: None, ..options.clone() }, self.recalibrate)?;
                 (Device::measured(calibration.machine.clone(), calibration.peaks()), Some(calibration))
             }
         };
@@ -146,6 +150,10 @@ impl PlanArgs {
                 .state_checkpoints
                 .map_or(String::new(), |count| format!(" --state-checkpoints {count}"));
         let ours = if is_gpu { format!("{ours} --device {target}") } else { ours };
+        let disk = self.disk.planned().map(|disk| {
+            format!(" --cache-dir {} --cache-disk {}", quote([&*disk.folder.to_string_lossy()]), disk.size.0)
+        });
+        let ours = ours + &disk.unwrap_or_default();
         let sizes = format!("--parallel {parallel} --ctx-size {pool}{threads}");
         let budget = match self.request_memory {
             REQUEST_MEMORY => String::new(),

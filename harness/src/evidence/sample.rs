@@ -72,6 +72,9 @@ pub struct RoundEnd {
     /// In a hunt whose subject uses CUDA.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub gpu_bytes: Option<u64>,
+    /// Up to here, in a hunt whose subject has a prefix cache on disk.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub tokens_from_disk: Option<u64>,
     /// Of this round alone.
     pub throughput: Option<Throughput>,
 }

@@ -5,6 +5,7 @@ use plateau_engine::KvType;
 use serde::Serialize;
 
 use super::device::Device;
+use super::disk::DiskPlan;
 use super::memory::{Capacity, MemoryPlan, Sizer, Spread};
 use super::question::Question;
 use super::speed::{self, Estimate, OpRow};
@@ -41,6 +42,8 @@ pub(crate) struct Plan {
     pub(super) predicted: Predicted,
     pub memory: MemoryPlan,
     pub(super) capacity: Vec<Capacity>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub(super) disk_cache: Option<DiskPlan>,
     pub(super) spread: Option<Spread>,
     pub(super) device: Device,
     pub(super) analytic: Estimate,
@@ -81,6 +84,7 @@ impl Plan {
                 .filter(|kv_type| question.options.device.check_support(&outline.blueprint, *kv_type).is_ok())
                 .map(|kv_type| sizer.capacity(kv_type))
                 .collect(),
+            disk_cache: DiskPlan::new(question),
             spread: sizer.spread(&memory),
             memory,
             device: device.clone(),

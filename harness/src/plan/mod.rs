@@ -3,6 +3,7 @@
 mod answer;
 mod calibration;
 mod device;
+mod disk;
 mod memory;
 mod question;
 mod speed;

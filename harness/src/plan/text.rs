@@ -3,6 +3,7 @@
 use std::time::Duration;
 
 use super::answer::{Commands, Plan};
+use super::disk::DiskPlan;
 use super::memory::Capacity;
 use super::speed::{Estimate, OpRow};
 use crate::printable::printable;
@@ -60,6 +61,7 @@ impl Plan {
             self.memory_table(),
             Table::new("", ["KV type", "Pool tokens", "Most --parallel", "Longest context"], capacity)
                 .to_text(),
+            self.disk_cache.as_ref().map_or(String::new(), DiskPlan::to_text),
             self.devices(),
             self.speed_table(),
             operations("Prefill", &self.prefill_operations),
@@ -135,7 +137,7 @@ impl Plan {
             format!(" This machine's memory could hold {} more of prefix cache.", count(tokens, "token"))
         });
         format!(
-            "{devices}{}\nThis engine runs on one device, with one pool: no splitting and no second tier.\n",
+            "{devices}{}\nThis engine runs on one device, with one pool: no splitting, and no tier in the host's memory.\n",
             host.unwrap_or_default()
         )
     }

@@ -236,7 +236,10 @@ fn documents(run: &Run) -> Option<String> {
         );
         Some(format!("{} {name}: {hits:.0}% hits, first token in {wait:.1?}", fitting << overflow))
     };
-    Some(format!("{}; {}", describe(0, "that fit")?, describe(1, "that do not")?))
+    let from_disk = run.rounds.last()?.tokens_from_disk;
+    let from_disk = from_disk
+        .map_or(String::new(), |tokens| format!("; {} came from disk in all", count(tokens, "token")));
+    Some(format!("{}; {}{from_disk}", describe(0, "that fit")?, describe(1, "that do not")?))
 }
 
 fn stayed_higher(run: &Run) -> String {

@@ -28,6 +28,11 @@ pub trait Subject {
         None
     }
 
+    /// The prompt tokens that have come from a prefix cache on disk so far, if there is one.
+    fn tokens_from_disk(&self) -> Option<u64> {
+        None
+    }
+
     /// The memory that the ledger should name.
     fn holdings(&self) -> Vec<Holding> {
         Vec::new()
@@ -54,6 +59,10 @@ impl<S: Subject + ?Sized> Subject for Box<S> {
 
     fn kv_pool(&self) -> Option<KvPool> {
         (**self).kv_pool()
+    }
+
+    fn tokens_from_disk(&self) -> Option<u64> {
+        (**self).tokens_from_disk()
     }
 
     fn holdings(&self) -> Vec<Holding> {

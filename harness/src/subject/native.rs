@@ -13,6 +13,7 @@ pub struct Native {
     ids: Vec<(RequestId, u64)>,
     token_bytes: u64,
     tied: bool,
+    has_disk_cache: bool,
 }
 
 impl Native {
@@ -43,6 +44,7 @@ impl Native {
             engine,
             ids: Vec::with_capacity(options.sequences),
             token_bytes,
+            has_disk_cache: options.disk_cache.is_some(),
             tied: model.config().tied && model.config().generates(),
         })
     }
@@ -96,6 +98,10 @@ impl Subject for Native {
             block_tokens: BLOCK_TOKENS as u64,
             token_bytes: self.token_bytes,
         })
+    }
+
+    fn tokens_from_disk(&self) -> Option<u64> {
+        self.has_disk_cache.then(|| self.engine.counters().disk.restored_tokens)
     }
 
     fn holdings(&self) -> Vec<Holding> {

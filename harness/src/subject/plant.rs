@@ -145,6 +145,10 @@ impl<S: Subject> Subject for Planted<S> {
         self.subject.kv_pool()
     }
 
+    fn tokens_from_disk(&self) -> Option<u64> {
+        self.subject.tokens_from_disk()
+    }
+
     fn holdings(&self) -> Vec<Holding> {
         self.subject.holdings()
     }

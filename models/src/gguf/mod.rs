@@ -19,6 +19,7 @@ pub use codebooks::{CODEBOOK_ZERO, CodebookBlock};
 use memmap2::Mmap;
 pub use metadata::Metadata;
 pub(crate) use preflight::needs_more;
+use sha2::{Digest, Sha256};
 pub use types::{DType, dequantize, quantize, row_bytes, type_name};
 pub(crate) use types::{check_finite, random_blocks};
 pub(crate) use write::byte_progress;
@@ -118,6 +119,19 @@ impl Tensors {
     /// The tensor's rows, as they are in the file.
     pub fn data(&self, tensor: &TensorInfo) -> &[u8] {
         &self.shards[tensor.shard][tensor.bytes.clone()]
+    }
+
+    /// Of all their files, of which little is resident at a time.
+    pub(crate) fn sha256(&self) -> String {
+        const PIECE_BYTES: usize = 4 << 20;
+        let mut hasher = Sha256::new();
+        for map in &self.shards {
+            for (index, piece) in map.chunks(PIECE_BYTES).enumerate() {
+                hasher.update(piece);
+                release(map, index * PIECE_BYTES..index * PIECE_BYTES + piece.len());
+            }
+        }
+        files::hex(&hasher.finalize())
     }
 
     /// Drops the tensor's pages from the resident set. Reading it again is allowed, and faults them back.

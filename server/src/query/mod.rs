@@ -8,8 +8,7 @@ mod sampling;
 pub mod tools;
 
 use std::collections::BTreeSet;
-use std::hash::{BuildHasher, RandomState};
-use std::sync::{Arc, LazyLock};
+use std::sync::Arc;
 use std::time::Duration;
 
 use chat::{Chat, Rendered};
@@ -17,6 +16,7 @@ pub use fields::Fields;
 use plateau_models::TokenId;
 use plateau_models::chat::{Markup, Reader, Signature, Thought};
 use serde_json::Value;
+use sha2::{Digest, Sha256};
 use tools::ClientTool;
 
 use super::error::ApiError;
@@ -143,7 +143,7 @@ impl Draft {
 
     fn of(mut common: Request, fields: &Fields, setup: &Setup) -> Result<Self, ApiError> {
         common.reuse_prefix = fields.flag("cache_prompt")?.unwrap_or(setup.defaults.cache_prompt);
-        common.cache_scope = fields.text("cache_salt")?.map_or(0, secret_hash);
+        common.cache_scope = fields.text("cache_salt")?.map_or(0, |salt| scope_within(0, &salt));
         let query = Query {
             prompts: Vec::new(),
             choices_per_prompt: 1,
@@ -194,12 +194,12 @@ impl Draft {
         Ok(())
     }
 
-    /// `key` is the number of the client's API key.
-    pub fn finish(self, key: usize, setup: &Setup) -> Result<(Query, Option<Source>), ApiError> {
+    /// `key` is the client's API key, or is empty if none is needed.
+    pub fn finish(self, key: &str, setup: &Setup) -> Result<(Query, Option<Source>), ApiError> {
         let Self { mut query, shape } = self;
         let (wants_answer, common) = (query.common.max_tokens > 0, &mut query.common);
         setup.model_kind.check(common.embed)?;
-        common.cache_scope = secret_hash((key, common.cache_scope));
+        common.cache_scope = scope_within(common.cache_scope, key);
         common.score_prompt = query.echo && query.logprobs.is_some();
         for prompt in &query.prompts {
             if prompt.len() + usize::from(wants_answer) > setup.limit {
@@ -231,10 +231,10 @@ fn plain_word(word: &str) -> String {
     word.chars().filter(|c| c.is_ascii_alphanumeric() || "_-.".contains(*c)).take(64).collect()
 }
 
-/// Keyed anew in each process, so that no client can aim at another's scope.
-fn secret_hash(value: impl std::hash::Hash) -> u64 {
-    static HASHER: LazyLock<RandomState> = LazyLock::new(RandomState::new);
-    HASHER.hash_one(value)
+/// It is the same in every process, for the disk cache. To aim at another's scope, a client would need that one's key and salt.
+fn scope_within(outer: u64, secret: &str) -> u64 {
+    let digest = Sha256::new().chain_update(outer.to_le_bytes()).chain_update(secret).finalize();
+    u64::from_le_bytes(*digest.first_chunk().expect("it has 32 bytes"))
 }
 
 impl Query {

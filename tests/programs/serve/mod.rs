@@ -4,6 +4,7 @@ mod agents;
 mod basics;
 mod constraints;
 mod dialects;
+mod disk;
 mod editors;
 mod encoders;
 mod formats;

@@ -90,6 +90,7 @@ pub(crate) struct KvCache {
     pub(super) values: Buffer<u8>,
     pub(super) geometry: Geometry,
     pub(super) kind: KvType,
+    block_bytes: usize,
 }
 
 #[derive(Clone, Copy)]
@@ -128,7 +129,22 @@ impl KvCache {
             values: memory.untouched(values, Purpose::KvCache, size)?,
             geometry: Geometry { shape, blocks, page_bytes },
             kind,
+            block_bytes: 2 * layers * shape.kv_heads * page_bytes,
         })
+    }
+
+    /// One block's keys and values in all layers, with their scales.
+    pub fn block_bytes(&self) -> usize {
+        self.block_bytes
+    }
+
+    pub fn pages_of(&mut self, block: BlockId) -> impl Iterator<Item = &mut [u8]> {
+        let Geometry { blocks, page_bytes, .. } = self.geometry;
+        let heads = self
+            .keys
+            .chunks_exact_mut(blocks * page_bytes)
+            .chain(self.values.chunks_exact_mut(blocks * page_bytes));
+        heads.map(move |head| &mut head[block.index() * page_bytes..][..page_bytes])
     }
 }
 

@@ -3,13 +3,14 @@
 use plateau_models::{Attention, Config, Mixer};
 
 use crate::batch::KvLayer;
-use crate::capacity::Capacity;
+use crate::capacity::{BlockId, CacheKind, Capacity};
 use crate::error::Result;
 use crate::kernels::Kernels;
 use crate::kernels::attention::KvCache;
 use crate::kernels::recurrent::States;
 use crate::kv_type::{KvGroup, KvType};
 use crate::memory::Memory;
+use crate::running::runner::HostCaches;
 
 pub(crate) struct Caches {
     full: Option<KvCache>,
@@ -19,6 +20,8 @@ pub(crate) struct Caches {
     places: Vec<usize>,
     pub last_storing_layer: usize,
     is_causal: bool,
+    /// The slot of the first checkpoint.
+    first_checkpoint: usize,
 }
 
 impl Caches {
@@ -49,6 +52,7 @@ impl Caches {
                 .map(|mixer| States::new(memory, mixer, recurrent_layers, capacity.state_slots()))
                 .transpose()?,
             places,
+            first_checkpoint: capacity.sequences,
             last_storing_layer: config.last_storing_layer(),
             is_causal: !config.family.is_encoder(),
         })
@@ -71,5 +75,30 @@ impl Caches {
     pub fn kv(&mut self, attention: Attention) -> &mut KvCache {
         let cache = if attention.window.is_some() { &mut self.windowed } else { &mut self.full };
         cache.as_mut().expect("each kind of layer has a cache")
+    }
+}
+
+impl HostCaches for Caches {
+    fn entry_bytes(&self, kind: CacheKind) -> usize {
+        match kind {
+            CacheKind::History => self.full.as_ref().map_or(0, KvCache::block_bytes),
+            CacheKind::Window => self.windowed.as_ref().map_or(0, KvCache::block_bytes),
+            CacheKind::State => self.states.as_ref().map_or(0, States::slot_bytes),
+        }
+    }
+
+    fn visit(&mut self, kind: CacheKind, entry: BlockId, visit: &mut dyn FnMut(&mut [u8])) {
+        match kind {
+            CacheKind::History => {
+                self.full.iter_mut().flat_map(|cache| cache.pages_of(entry)).for_each(visit)
+            }
+            CacheKind::Window => {
+                self.windowed.iter_mut().flat_map(|cache| cache.pages_of(entry)).for_each(visit)
+            }
+            CacheKind::State => self
+                .states
+                .iter_mut()
+                .for_each(|states| visit(states.slot(self.first_checkpoint + entry.index()))),
+        }
     }
 }

@@ -18,7 +18,7 @@ use crate::kernels::{Kernels, Rows};
 use crate::memory::Memory;
 use crate::options::Options;
 use crate::running::profile::{Profiler, Span};
-use crate::running::runner::{Loading, Runner, Stage, TakeStates};
+use crate::running::runner::{HostCaches, Loading, Runner, Stage, TakeStates};
 use caches::Caches;
 use pass::Pass;
 use scratch::Scratch;
@@ -63,6 +63,15 @@ impl Runner for CpuRunner {
     fn run(&mut self, batch: &mut Batch, kernels: &mut Kernels, take_states: TakeStates) {
         let Self { config, ropes, weights, caches, scratch, profiler } = self;
         Pass { config, ropes, weights, caches, scratch, profiler, kernels, batch }.run(take_states);
+    }
+
+    fn update_states(&mut self, batch: &mut Batch, kernels: &mut Kernels) {
+        let Self { config, ropes, weights, caches, scratch, profiler } = self;
+        Pass { config, ropes, weights, caches, scratch, profiler, kernels, batch }.update_states();
+    }
+
+    fn caches(&mut self) -> Option<&mut dyn HostCaches> {
+        Some(&mut self.caches)
     }
 
     fn logits(&self) -> &Rows {

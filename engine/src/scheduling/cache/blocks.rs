@@ -144,6 +144,17 @@ impl BlockPool {
         Some((BlockId(index), self.entries[index as usize].prefix))
     }
 
+    /// The name of what [`Self::find`] gives, which becomes the last to be evicted.
+    pub fn touch(&mut self, before: Prefix, tokens: &[TokenId]) -> Option<Prefix> {
+        let (block, name) = self.share(before, tokens)?;
+        self.release(block);
+        Some(name)
+    }
+
+    pub fn name_of(&self, block: BlockId) -> Prefix {
+        self.entries[block.index()].prefix
+    }
+
     /// Makes a full block findable. If an equal one is already, the caller's is exchanged for it.
     pub fn publish(&mut self, block: BlockId, before: Prefix, tokens: &[TokenId]) -> (BlockId, Prefix) {
         if let Some(existing) = self.share(before, tokens) {

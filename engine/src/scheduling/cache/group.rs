@@ -2,13 +2,21 @@
 
 use plateau_models::TokenId;
 
-use super::blocks::Prefix;
+use super::blocks::{BlockPool, Prefix};
 use crate::batch::Batch;
-use crate::capacity::{BLOCK_TOKENS, BlockId};
+use crate::capacity::{BLOCK_TOKENS, BlockId, CacheKind};
 
 /// A cache that some of a model's layers share. It is sized so that a running sequence always finds room in it, and it
 /// finds what it has cached by the names that the history gives to prefixes.
 pub(crate) trait CacheGroup: Send + Sync {
+    fn kind(&self) -> CacheKind;
+
+    /// It has each entry under the name of the prefix that the entry's block ends, and that block's tokens.
+    fn pool(&mut self) -> &mut BlockPool;
+
+    /// Adds to the batch what the runner has yet to do before the pool's entries are as their names say.
+    fn add_updates(&mut self, _batch: &mut Batch) {}
+
     /// The first block whose entry a sequence needs, to go on after its first `blocks`.
     fn first_needed(&self, blocks: usize) -> usize;
 

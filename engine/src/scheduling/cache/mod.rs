@@ -14,7 +14,7 @@ pub(crate) use group::{Holdings, Progress};
 use plateau_models::TokenId;
 
 use crate::batch::Batch;
-use crate::capacity::{BLOCK_TOKENS, Capacity};
+use crate::capacity::{BLOCK_TOKENS, CacheKind, Capacity};
 use crate::error::Result;
 use crate::memory::Memory;
 use blocks::BlockPool;
@@ -45,12 +45,33 @@ impl Cache {
         Ok(cache)
     }
 
+    pub fn groups(&self) -> impl Iterator<Item = &dyn CacheGroup> {
+        self.groups.iter().map(Box::as_ref)
+    }
+
+    /// `None` for a kind that the model lacks.
+    pub fn pool(&mut self, kind: CacheKind) -> Option<&mut BlockPool> {
+        match kind {
+            CacheKind::History => Some(&mut self.history),
+            _ => self.groups.iter_mut().find(|group| group.kind() == kind).map(|group| group.pool()),
+        }
+    }
+
+    /// Adds to the batch what the runner has yet to do before every pool's entries are as their names say.
+    pub fn add_updates(&mut self, batch: &mut Batch) {
+        self.groups.iter_mut().for_each(|group| group.add_updates(batch));
+    }
+
+    pub fn has_room(&self, own: &Holdings, tokens: usize) -> bool {
+        tokens.div_ceil(BLOCK_TOKENS) - own.history.len() <= self.history.free()
+    }
+
     /// Takes blocks of the history until so many tokens have a place. If there are too few, it takes none.
     pub fn grow(&mut self, own: &mut Holdings, tokens: usize) -> bool {
-        let missing = tokens.div_ceil(BLOCK_TOKENS) - own.history.len();
-        let fits = missing <= self.history.free();
+        let fits = self.has_room(own, tokens);
         if fits {
-            own.history.extend((0..missing).map_while(|_| self.history.allocate()));
+            let missing = own.history.len()..tokens.div_ceil(BLOCK_TOKENS);
+            own.history.extend(missing.map_while(|_| self.history.allocate()));
         }
         fits
     }

@@ -8,7 +8,7 @@
 use super::blocks::BlockPool;
 use super::group::{CacheGroup, Holdings, NamedBlock, Progress, StateHoldings};
 use crate::batch::{Batch, StateRun, StateUpdate};
-use crate::capacity::{BLOCK_TOKENS, BlockId, Capacity};
+use crate::capacity::{BLOCK_TOKENS, BlockId, CacheKind, Capacity};
 use crate::error::Result;
 use crate::memory::Memory;
 
@@ -57,6 +57,18 @@ impl RecurrentStates {
 }
 
 impl CacheGroup for RecurrentStates {
+    fn kind(&self) -> CacheKind {
+        CacheKind::State
+    }
+
+    fn pool(&mut self) -> &mut BlockPool {
+        &mut self.checkpoints
+    }
+
+    fn add_updates(&mut self, batch: &mut Batch) {
+        batch.state_updates.append(&mut self.updates);
+    }
+
     fn first_needed(&self, blocks: usize) -> usize {
         blocks - 1
     }
@@ -85,7 +97,7 @@ impl CacheGroup for RecurrentStates {
         let slot = *state
             .slot
             .get_or_insert_with(|| self.free_slots.pop().expect("there is one for each running sequence"));
-        batch.state_updates.append(&mut self.updates);
+        self.add_updates(batch);
         if let Some(checkpoint) = state.restores.take() {
             batch.state_updates.push(StateUpdate::Copy { from: self.slot_of(checkpoint), to: slot });
             self.checkpoints.release(checkpoint);

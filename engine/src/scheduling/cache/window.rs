@@ -4,7 +4,7 @@
 use super::blocks::BlockPool;
 use super::group::{CacheGroup, Holdings, NamedBlock, Progress};
 use crate::batch::Batch;
-use crate::capacity::{BLOCK_TOKENS, BlockId};
+use crate::capacity::{BLOCK_TOKENS, BlockId, CacheKind};
 
 pub(crate) struct Windows {
     pub pool: BlockPool,
@@ -27,6 +27,14 @@ impl Windows {
 }
 
 impl CacheGroup for Windows {
+    fn kind(&self) -> CacheKind {
+        CacheKind::Window
+    }
+
+    fn pool(&mut self) -> &mut BlockPool {
+        &mut self.pool
+    }
+
     fn first_needed(&self, blocks: usize) -> usize {
         self.first_block(blocks * BLOCK_TOKENS)
     }

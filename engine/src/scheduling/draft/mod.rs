@@ -17,7 +17,7 @@ pub(crate) struct Drafter {
     rows: usize,
     /// The shortest repeat that is worth a guess. Each token that it has more is worth two.
     shortest: usize,
-    model: Option<DraftModel>,
+    pub model: Option<DraftModel>,
 }
 
 impl Drafter {

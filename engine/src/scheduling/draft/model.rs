@@ -21,7 +21,7 @@ const LEAST_CONFIDENCE: f32 = 0.3;
 const NEGLIGIBLE: f32 = 12.0;
 
 pub(crate) struct DraftModel {
-    runner: Box<dyn Runner>,
+    pub runner: Box<dyn Runner>,
     has_windows: bool,
     batch: Batch,
     /// The tokens that both models have. Their embeddings are padded to different sizes.

@@ -115,6 +115,7 @@ impl<'a> Samples<'a> {
             children: process.children().len() as u64,
             kv_blocks_held: subject.kv_pool().map(|pool| pool.total_blocks - pool.free_blocks),
             gpu_bytes,
+            tokens_from_disk: subject.tokens_from_disk(),
             throughput: Some(std::mem::take(&mut self.speed[1]).throughput()),
         };
         self.rounds.push(end.clone());

@@ -34,6 +34,12 @@ impl Ahead {
         }
     }
 
+    /// For weights that are in the cache already.
+    #[inline(always)]
+    pub fn none() -> Self {
+        Self::new(std::ptr::null(), 0, 0)
+    }
+
     #[inline(always)]
     pub fn fetch(&mut self) {
         self.due = self.due.wrapping_add(self.pace).min(self.end);

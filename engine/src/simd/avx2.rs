@@ -111,6 +111,7 @@ impl<const VNNI: bool> Simd for Avx2<VNNI> {
         sum_lanes(a: F) -> f32 { reduce!(a, _mm256_add_ps, _mm_add_ps) }
         max_lane(a: F) -> f32 { reduce!(a, _mm256_max_ps, _mm_max_ps) }
         into_exponent(a: F) -> F { halves!(h => _mm256_castsi256_ps(_mm256_slli_epi32::<23>(_mm256_castps_si256(a[h])))) }
+        round_f16(a: F) -> [f16; LANES] { cast(halves!(h => _mm256_cvtps_ph::<_MM_FROUND_TO_NEAREST_INT>(a[h]))) }
         round_i16(a: F) -> [i16; LANES] {
             let interleaved = _mm256_packs_epi32(_mm256_cvtps_epi32(a[0]), _mm256_cvtps_epi32(a[1]));
             cast(_mm256_permute4x64_epi64::<0b11_01_10_00>(interleaved))

@@ -67,6 +67,7 @@ impl Simd for Avx512 {
         sum_lanes(a: __m512) -> f32 { _mm512_reduce_add_ps(a) }
         max_lane(a: __m512) -> f32 { _mm512_reduce_max_ps(a) }
         into_exponent(a: __m512) -> __m512 { _mm512_castsi512_ps(_mm512_slli_epi32::<23>(_mm512_castps_si512(a))) }
+        round_f16(a: __m512) -> [f16; LANES] { cast(_mm512_cvtps_ph::<_MM_FROUND_TO_NEAREST_INT>(a)) }
         round_i16(a: __m512) -> [i16; LANES] { cast(_mm512_cvtepi32_epi16(_mm512_cvtps_epi32(a))) }
         round_i8(a: __m512) -> [i8; LANES] { cast(_mm512_cvtepi32_epi8(_mm512_cvtps_epi32(a))) }
 
@@ -74,6 +75,23 @@ impl Simd for Avx512 {
         load_bytes(bytes: &[u8; 4 * LANES]) -> __m512i { _mm512_loadu_si512(bytes.as_ptr().cast()) }
         look_up(table: &[u8; 16], indices: __m512i) -> __m512i {
             _mm512_shuffle_epi8(_mm512_broadcast_i32x4(_mm_loadu_si128(table.as_ptr().cast())), indices)
+        }
+        look_up_words(table: &[u16], words: &mut [u16; 2 * LANES]) -> () {
+            // One permutation reads 64 entries. The indices' higher bits then choose among the results, by halves.
+            let indices = _mm512_loadu_si512(words.as_ptr().cast());
+            let (mut found, mut count) = ([indices; 32], table.len() / 64);
+            for (found, entries) in found.iter_mut().zip(table.as_chunks::<64>().0) {
+                let [low, high] = [_mm512_loadu_si512(entries.as_ptr().cast()), _mm512_loadu_si512(entries[32..].as_ptr().cast())];
+                *found = _mm512_permutex2var_epi16(low, indices, high);
+            }
+            for bit in 6..table.len().ilog2() {
+                let is_later = _mm512_test_epi16_mask(indices, _mm512_set1_epi16(1 << bit));
+                count /= 2;
+                for pair in 0..count {
+                    found[pair] = _mm512_mask_blend_epi16(is_later, found[2 * pair], found[2 * pair + 1]);
+                }
+            }
+            _mm512_storeu_si512(words.as_mut_ptr().cast(), found[0]);
         }
         widen(bytes: &[i8; 2 * LANES]) -> __m512i { _mm512_cvtepi8_epi16(_mm256_loadu_si256(bytes.as_ptr().cast())) }
         to_float(a: __m512i) -> __m512 { _mm512_cvtepi32_ps(a) }

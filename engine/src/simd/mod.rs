@@ -75,6 +75,20 @@ pub(crate) trait Simd: Copy {
     /// Sign-extends the even bytes, or the `odd` ones, to `i16`.
     fn signed_words(self, a: Self::I, odd: bool) -> Self::I;
 
+    /// Rounds to nearest.
+    #[inline(always)]
+    fn round_f16(self, a: Self::F) -> [f16; LANES] {
+        self.store(a).map(f16::from_f32)
+    }
+
+    /// Replaces each word with that entry of the table, whose length is a power of two from 64 to 2,048.
+    #[inline(always)]
+    fn look_up_words(self, table: &[u16], words: &mut [u16; 2 * LANES]) {
+        for word in words {
+            *word = table[usize::from(*word) & (table.len() - 1)];
+        }
+    }
+
     /// Adds to each `i16` the dot product of its two `u8` in `a` and two `i8` in `b`.
     fn dot_narrow(self, _sum: Option<Self::I>, _a: Self::I, _b: Self::I) -> Self::I {
         unreachable!("it has no narrow sums")

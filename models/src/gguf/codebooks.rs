@@ -1,148 +1,152 @@
 //! Takes apart the blocks of the IQ1, IQ2 and IQ3 types, in which an index into a codebook stands for 4 or 8 values.
+//!
+//! A block has 8 pieces of 32 weights, and a piece has 4 groups of 8. A weight is the product of the block's [`scale`], the
+//! type's [unit](DType::unit), a [`factor`] and one of the type's [`levels`]. All arithmetic is in 16 bits and without
+//! branches, so that a loop over many rows' blocks is vectorised. The functions panic for a type without a codebook.
 
 use half::f16;
 
 use super::grids;
-use super::types::DType;
+use super::types::DType::{self, *};
 
-/// What is added to each value to make it an unsigned byte. All are below 128 then.
-pub const CODEBOOK_ZERO: u8 = 64;
-const EACH_BYTE: u64 = 0x0101_0101_0101_0101;
+/// Gives the n-th little-endian word of a block.
+pub trait Block: Fn(usize) -> u16 + Copy {}
+impl<T: Fn(usize) -> u16 + Copy> Block for T {}
 
-/// 256 weights. Each is `scale * unit * factor * (value - CODEBOOK_ZERO)`, where the [unit](DType::unit) is the type's.
-pub struct CodebookBlock {
-    pub scale: f16,
-    /// One for each 16 values.
-    pub factors: [u8; 16],
-    /// Eight to a word, the first in the lowest byte.
-    pub values: [u64; 32],
+pub(super) fn words(block: &[u8]) -> impl Block {
+    |at| u16::from_le_bytes([block[2 * at], block[2 * at + 1]])
 }
 
-/// For each pattern of eight bits, a word with all ones in the bytes whose bits are set.
-static BYTE_MASKS: [u64; 256] = {
-    let (mut masks, mut bits) = ([0; 256], 1);
-    while bits < 256 {
-        masks[bits] = masks[bits / 2] << 8 | (0xFF * (bits as u64 & 1));
-        bits += 1;
-    }
-    masks
-};
+/// The `index`-th field of `width` bits, counting from word `start`.
+#[inline(always)]
+fn field(block: impl Block, start: usize, width: usize, index: usize) -> u16 {
+    block(start + index * width / 16) >> (index * width % 16) & ((1 << width) - 1)
+}
 
 #[inline(always)]
-fn signed(magnitudes: u64, signs: u8) -> u64 {
-    let negative = magnitudes & BYTE_MASKS[usize::from(signs)];
-    CODEBOOK_ZERO as u64 * EACH_BYTE + magnitudes - 2 * negative
+pub fn codebook(dtype: DType) -> &'static [u16] {
+    match dtype {
+        Iq1S | Iq1M => &grids::IQ1,
+        Iq2Xxs => &grids::IQ2_XXS,
+        Iq2Xs => &grids::IQ2_XS,
+        Iq2S => &grids::IQ2_S,
+        Iq3Xxs => &grids::IQ3_XXS,
+        Iq3S => &grids::IQ3_S,
+        _ => panic!("{dtype:?} has no codebook"),
+    }
 }
 
-/// Only the low seven bits are stored. The eighth makes the number of negative values even.
+/// The value of each of the [`nibbles`].
 #[inline(always)]
-fn with_parity(bits: u32) -> u8 {
-    let seven = bits as u8 & 127;
-    seven | (seven.count_ones() as u8) << 7
+pub fn levels(dtype: DType) -> [i8; 16] {
+    match dtype {
+        // These are -1, 0 and 1 in eighths, and the sign says whether the whole group moves up or down by one.
+        Iq1S | Iq1M => [-7, -9, 1, -1, 9, 7, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0],
+        Iq3Xxs => [4, -4, 12, -12, 20, -20, 28, -28, 36, -36, 44, -44, 52, -52, 62, -62],
+        Iq3S => [1, -1, 3, -3, 5, -5, 7, -7, 9, -9, 11, -11, 13, -13, 15, -15],
+        _ => [8, -8, 25, -25, 43, -43, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0],
+    }
 }
 
-/// The IQ1 types move all values of a group up or down by an eighth.
+/// How many entries of the codebook make a group.
 #[inline(always)]
-fn shifted(index: usize, is_down: bool) -> u64 {
-    grids::IQ1[index & 2047] + EACH_BYTE - u64::from(is_down) * 2 * EACH_BYTE
+pub fn entries_in_group(dtype: DType) -> usize {
+    if matches!(dtype, Iq3Xxs | Iq3S) { 2 } else { 1 }
 }
 
-impl CodebookBlock {
-    /// It panics unless the type [has a codebook](DType::has_codebook).
-    #[inline(always)]
-    pub fn new(dtype: DType, block: &[u8]) -> Self {
-        let byte = |at: usize| usize::from(block[at]);
-        let word = |at: usize| u16::from_le_bytes([block[at], block[at + 1]]);
-        let long = |at: usize| u32::from(word(at)) | u32::from(word(at + 2)) << 16;
-        let nibble = |start: usize, index: usize| block[start + index / 2] >> (index % 2 * 4) & 15;
-        let mut decoded = Self { scale: Self::scale(dtype, block), factors: [0; _], values: [0; _] };
-        // A piece is 32 values. It has four groups of eight, and two halves.
-        macro_rules! fill {
-            (|$piece:ident, $group:ident| $values:expr, |$half:pat_param| $level:expr) => {
-                for $piece in 0..8 {
-                    for $group in 0..4 {
-                        decoded.values[4 * $piece + $group] = $values;
-                    }
-                    for half in 0..2 {
-                        let $half = half;
-                        decoded.factors[2 * $piece + half] = (2 * $level + 1) as u8;
-                    }
-                }
-            };
-        }
-        match dtype {
-            DType::Iq2Xxs => fill!(
-                |piece, group| signed(
-                    grids::IQ2_XXS[byte(2 + 8 * piece + group)],
-                    with_parity(long(6 + 8 * piece) >> (7 * group))
-                ),
-                |_| long(6 + 8 * piece) >> 28
-            ),
-            DType::Iq2Xs => fill!(
-                |piece, group| {
-                    let code = word(2 + 8 * piece + 2 * group);
-                    signed(grids::IQ2_XS[usize::from(code & 511)], with_parity(u32::from(code >> 9)))
-                },
-                |half| nibble(66, 2 * piece + half)
-            ),
-            DType::Iq2S => fill!(
-                |piece, group| {
-                    let index = byte(2 + 4 * piece + group) | (byte(66 + piece) >> (2 * group) & 3) << 8;
-                    signed(grids::IQ2_S[index], block[34 + 4 * piece + group])
-                },
-                |half| nibble(74, 2 * piece + half)
-            ),
-            DType::Iq3Xxs => fill!(
-                |piece, group| {
-                    let entry = |which: usize| grids::IQ3_XXS[byte(2 + 8 * piece + 2 * group + which)];
-                    signed(entry(0) | entry(1) << 32, with_parity(long(66 + 4 * piece) >> (7 * group)))
-                },
-                |_| long(66 + 4 * piece) >> 28
-            ),
-            DType::Iq3S => fill!(
-                |piece, group| {
-                    let entry = |index: usize| {
-                        grids::IQ3_S[byte(2 + 8 * piece + index) | (byte(66 + piece) >> index & 1) << 8]
-                    };
-                    signed(entry(2 * group) | entry(2 * group + 1) << 32, block[74 + 4 * piece + group])
-                },
-                |_| nibble(106, piece)
-            ),
-            DType::Iq1S => fill!(
-                |piece, group| {
-                    let high = usize::from(word(34 + 2 * piece));
-                    shifted(byte(2 + 4 * piece + group) | (high >> (3 * group) & 7) << 8, high >> 15 == 1)
-                },
-                |_| word(34 + 2 * piece) >> 12 & 7
-            ),
-            DType::Iq1M => fill!(
-                |piece, group| {
-                    let high = usize::from(nibble(32, 4 * piece + group));
-                    shifted(byte(4 * piece + group) | (high & 7) << 8, high >> 3 == 1)
-                },
-                |half| word(48 + piece / 2 * 2) >> (piece % 2 * 6 + 3 * half) & 7
-            ),
-            _ => panic!("{dtype:?} has no codebook"),
-        }
-        decoded
+/// Where the codebook has a piece's `entry`-th entry.
+#[inline(always)]
+pub fn index(dtype: DType, block: impl Block, piece: usize, entry: usize) -> u16 {
+    match dtype {
+        Iq1S => field(block, 1 + 2 * piece, 8, entry) | (block(17 + piece) >> (3 * entry) & 7) << 8,
+        Iq1M => field(block, 2 * piece, 8, entry) | (field(block, 16 + piece, 4, entry) & 7) << 8,
+        Iq2Xxs => field(block, 1 + 4 * piece, 8, entry),
+        Iq2Xs => block(1 + 4 * piece + entry) & 511,
+        Iq2S => field(block, 1 + 2 * piece, 8, entry) | (field(block, 33, 8, piece) >> (2 * entry) & 3) << 8,
+        Iq3Xxs => field(block, 1 + 4 * piece, 8, entry),
+        _ => field(block, 1 + 4 * piece, 8, entry) | (field(block, 33, 8, piece) >> entry & 1) << 8,
     }
+}
 
-    /// IQ1_M has it in the top four bits of each of its last four words.
-    #[inline(always)]
-    pub(super) fn scale(dtype: DType, block: &[u8]) -> f16 {
-        match dtype {
-            DType::Iq1M => {
-                f16::from_bits((0..4).map(|word| u16::from(block[49 + 2 * word] >> 4) << (4 * word)).sum())
-            }
-            _ => f16::from_le_bytes([block[0], block[1]]),
+/// A bit for each weight of a group.
+#[inline(always)]
+pub fn signs(dtype: DType, block: impl Block, piece: usize, group: usize) -> u16 {
+    match dtype {
+        Iq1S => 0xFF * (block(17 + piece) >> 15),
+        Iq1M => 0xFF * (field(block, 16 + piece, 4, group) >> 3),
+        Iq2Xxs => with_parity(seven_bits(block, 3 + 4 * piece, group)),
+        Iq2Xs => with_parity(block(1 + 4 * piece + group) >> 9),
+        Iq2S => field(block, 17 + 2 * piece, 8, group),
+        Iq3Xxs => with_parity(seven_bits(block, 33 + 2 * piece, group)),
+        _ => field(block, 37 + 2 * piece, 8, group),
+    }
+}
+
+/// One of the four fields of seven bits in the two words from `start`.
+#[inline(always)]
+fn seven_bits(block: impl Block, start: usize, index: usize) -> u16 {
+    127 & match index {
+        0 | 1 => block(start) >> (7 * index),
+        2 => block(start) >> 14 | block(start + 1) << 2,
+        _ => block(start + 1) >> 5,
+    }
+}
+
+/// Only seven signs are stored. The eighth makes the number of negative values even.
+#[inline(always)]
+fn with_parity(seven: u16) -> u16 {
+    let folded = seven ^ seven << 4;
+    let folded = folded ^ folded << 2;
+    seven | (folded ^ folded << 1) & 128
+}
+
+/// A group's weights as indices into the [`levels`], each a digit of the codebook's entry above a sign. In the result's
+/// little-endian bytes, the first four weights are the low nibbles and the others the high ones.
+#[inline(always)]
+pub fn nibbles(dtype: DType, [first, last]: [u16; 2], signs: u16) -> [u16; 2] {
+    let digits = match entries_in_group(dtype) {
+        1 => [first << 1 & 0x6666, first >> 1 & 0x6666],
+        _ => [first & 0x0F0F | last << 4 & 0xF0F0, first >> 4 & 0x0F0F | last & 0xF0F0],
+    };
+    let spread = signs | signs << 7;
+    [digits[0] | spread & 0x1111, digits[1] | spread >> 2 & 0x1111]
+}
+
+/// Of one half of a piece.
+#[inline(always)]
+pub fn factor(dtype: DType, block: impl Block, piece: usize, half: usize) -> u16 {
+    1 + 2 * match dtype {
+        Iq1S => block(17 + piece) >> 12 & 7,
+        Iq1M => block(24 + piece / 2) >> (piece % 2 * 6 + 3 * half) & 7,
+        Iq2Xxs => block(4 + 4 * piece) >> 12,
+        Iq2Xs => field(block, 33, 4, 2 * piece + half),
+        Iq2S => field(block, 37, 4, 2 * piece + half),
+        Iq3Xxs => block(34 + 2 * piece) >> 12,
+        _ => field(block, 53, 4, piece),
+    }
+}
+
+/// IQ1_M has it in the top four bits of each of its last four words.
+#[inline(always)]
+pub fn scale(dtype: DType, block: impl Block) -> f16 {
+    f16::from_bits(match dtype {
+        Iq1M => block(24) >> 12 | block(25) >> 12 << 4 | block(26) >> 12 << 8 | block(27) >> 12 << 12,
+        _ => block(0),
+    })
+}
+
+pub fn floats(dtype: DType, block: impl Block) -> [f32; 256] {
+    let (scale, levels, count) = (scale(dtype, block).to_f32() * dtype.unit(), levels(dtype), entries_in_group(dtype));
+    let mut floats = [0.0; 256];
+    for (number, out) in floats.chunks_exact_mut(8).enumerate() {
+        let (piece, group) = (number / 4, number % 4);
+        let entry = |which| codebook(dtype)[usize::from(index(dtype, block, piece, count * group + which))];
+        let words = nibbles(dtype, [entry(0), entry(count - 1)], signs(dtype, block, piece, group));
+        let (bytes, scale) = (words.map(u16::to_le_bytes), scale * f32::from(factor(dtype, block, piece, group / 2)));
+        for (place, value) in out.iter_mut().enumerate() {
+            let nibble = bytes.as_flattened()[place % 4] >> (place / 4 * 4) & 15;
+            *value = scale * f32::from(levels[usize::from(nibble)]);
         }
     }
-
-    pub fn floats(&self, dtype: DType) -> [f32; 256] {
-        let scale = self.scale.to_f32() * dtype.unit();
-        std::array::from_fn(|index| {
-            let value = f32::from(self.values[index / 8].to_le_bytes()[index % 8]) - f32::from(CODEBOOK_ZERO);
-            scale * f32::from(self.factors[index / 16]) * value
-        })
-    }
+    floats
 }

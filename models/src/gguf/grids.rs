@@ -4,23 +4,25 @@
 //! those values' places in the list as its digits, the first value lowest, and a codebook lists its points in ascending order.
 //! So a bitmap of the lattice says all.
 
-/// The values of each entry, a byte each from the lowest up.
-pub(super) static IQ2_XXS: [u64; 256] = entries(&IQ2_XXS_POINTS, &[8, 25, 43], 8);
-pub(super) static IQ2_XS: [u64; 512] = entries(&IQ2_XS_POINTS, &[8, 25, 43], 8);
-pub(super) static IQ2_S: [u64; 1024] = entries(&IQ2_S_POINTS, &[8, 25, 43], 8);
-pub(super) static IQ3_XXS: [u64; 256] = entries(&IQ3_XXS_POINTS, &[4, 12, 20, 28, 36, 44, 52, 62], 4);
-pub(super) static IQ3_S: [u64; 512] = entries(&IQ3_S_POINTS, &[1, 3, 5, 7, 9, 11, 13, 15], 4);
-/// Its values are -1, 0 and 1. Here they are in eighths, plus 64.
-pub(super) static IQ1: [u64; 2048] = entries(&IQ1_S_POINTS, &[56, 64, 72], 8);
+pub(super) static IQ2_XXS: [u16; 256] = entries(&IQ2_XXS_POINTS, 3, OF_EIGHT);
+pub(super) static IQ2_XS: [u16; 512] = entries(&IQ2_XS_POINTS, 3, OF_EIGHT);
+pub(super) static IQ2_S: [u16; 1024] = entries(&IQ2_S_POINTS, 3, OF_EIGHT);
+pub(super) static IQ3_XXS: [u16; 256] = entries(&IQ3_XXS_POINTS, 8, OF_FOUR);
+pub(super) static IQ3_S: [u16; 512] = entries(&IQ3_S_POINTS, 8, OF_FOUR);
+pub(super) static IQ1: [u16; 2048] = entries(&IQ1_S_POINTS, 3, OF_EIGHT);
 
-const fn entries<const N: usize>(bitmap: &[u64], values: &[u64], length: usize) -> [u64; N] {
+// The bit of an entry at which each digit begins. With these, `codebooks::nibbles` needs only a few shifts and masks.
+const OF_EIGHT: &[u32] = &[0, 8, 2, 10, 4, 12, 6, 14];
+const OF_FOUR: &[u32] = &[1, 9, 5, 13];
+
+const fn entries<const N: usize>(bitmap: &[u64], base: usize, shifts: &[u32]) -> [u16; N] {
     let (mut entries, mut count, mut point) = ([0; N], 0, 0);
     while point < 64 * bitmap.len() {
         if bitmap[point / 64] >> (point % 64) & 1 == 1 {
             let (mut digits, mut place) = (point, 0);
-            while place < length {
-                entries[count] |= values[digits % values.len()] << (8 * place);
-                (digits, place) = (digits / values.len(), place + 1);
+            while place < shifts.len() {
+                entries[count] |= ((digits % base) as u16) << shifts[place];
+                (digits, place) = (digits / base, place + 1);
             }
             count += 1;
         }

@@ -1,6 +1,6 @@
 //! The GGUF container: a checked, memory-mapped reader over candle's parser, and a streaming writer.
 
-mod codebooks;
+pub mod codebooks;
 mod grids;
 pub mod levels;
 mod metadata;
@@ -15,7 +15,6 @@ use std::path::{Path, PathBuf};
 
 use candle_core::quantized::gguf_file::Content;
 pub use candle_core::quantized::gguf_file::Value;
-pub use codebooks::{CODEBOOK_ZERO, CodebookBlock};
 use memmap2::Mmap;
 pub use metadata::Metadata;
 pub(crate) use preflight::needs_more;

@@ -3,7 +3,7 @@
 use candle_core::quantized::k_quants::{self as blocks, GgmlType};
 use half::{bf16, f16};
 
-use super::codebooks::CodebookBlock;
+use super::codebooks;
 use super::levels;
 use crate::error::{Result, invalid, unsupported};
 
@@ -79,7 +79,7 @@ impl DType {
         matches!(self, Self::Iq4Nl | Self::Iq4Xs | Self::Mxfp4)
     }
 
-    /// Whether its blocks are [`CodebookBlock`]s.
+    /// Whether its blocks hold indices into one of the [`codebooks`].
     pub fn has_codebook(self) -> bool {
         use DType::*;
         matches!(self, Iq1S | Iq1M | Iq2Xxs | Iq2Xs | Iq2S | Iq3Xxs | Iq3S)
@@ -90,7 +90,7 @@ impl DType {
         self.has_levels() || self.has_codebook()
     }
 
-    /// What the integers of a [`CodebookBlock`] are multiples of, besides the block's scale. It is 1 for other types.
+    /// What the integers of a type with a codebook are multiples of, besides the block's scale. It is 1 for other types.
     pub fn unit(self) -> f32 {
         match self {
             Self::Iq1S | Self::Iq1M | Self::Iq2Xxs | Self::Iq2Xs | Self::Iq2S => 0.125,
@@ -232,7 +232,7 @@ pub fn dequantize(dtype: DType, bytes: &[u8]) -> Vec<f32> {
         return blocks.flat_map(|block| levels::floats(dtype, block)).collect();
     }
     if dtype.has_codebook() {
-        return blocks.flat_map(|block| CodebookBlock::new(dtype, block).floats(dtype)).collect();
+        return blocks.flat_map(|block| codebooks::floats(dtype, codebooks::words(block))).collect();
     }
     with_block_type!(dtype, decode(bytes))
 }
@@ -269,7 +269,7 @@ pub(crate) fn check_finite(name: &str, dtype: DType, bytes: &[u8]) -> Result<()>
             bytes.iter().step_by(dtype.type_size()).all(|exponent| *exponent <= levels::MAX_MXFP4_EXPONENT)
         }
         _ => {
-            bytes.chunks_exact(dtype.type_size()).all(|block| CodebookBlock::scale(dtype, block).is_finite())
+            bytes.chunks_exact(dtype.type_size()).all(|block| codebooks::scale(dtype, codebooks::words(block)).is_finite())
         }
     };
     is_finite

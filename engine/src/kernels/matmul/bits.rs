@@ -12,6 +12,9 @@ pub(super) type Line = [f16; BLOCK];
 /// Four bytes of a row are a lane's share of a vector.
 pub(super) const QUADS: usize = BLOCK / 4;
 
+/// Indices into a table of 16, for 32 columns.
+pub(super) const NIBBLES: Planes = Planes { bits: 4, quads: QUADS };
+
 #[derive(Clone, Copy)]
 pub(super) struct Planes {
     pub bits: usize,
@@ -46,6 +49,7 @@ impl Planes {
         (2 * ((first * self.quads + quad * width) / 8) + half, quad * width % 8)
     }
 
+    #[inline(always)]
     pub fn put(self, values: &[u8], row: usize, lines: &mut [Line]) {
         for (quad, values) in values.as_chunks().0.iter().enumerate() {
             for (first, width) in self.each().into_iter().filter(|plane| plane.1 > 0) {

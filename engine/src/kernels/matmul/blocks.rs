@@ -7,12 +7,14 @@ use plateau_models::DType;
 
 use crate::kernels::BLOCK;
 
+#[inline(always)]
 fn bits(block: &[u8], at: usize, shift: usize, width: usize) -> u8 {
     block[at] >> shift & ((1 << width) - 1)
 }
 
 /// The integers of a Q4_0, Q4_1, Q5_0 or Q5_1 block. It ends with their fifth bits, if any, and then their nibbles:
 /// 0 to 15 in the low ones, and the rest in the high ones.
+#[inline(always)]
 pub(super) fn small_block(dtype: DType, block: &[u8]) -> [u8; BLOCK] {
     let (nibbles, has_fifths) = (block.len() - 16, matches!(dtype, DType::Q5_0 | DType::Q5_1));
     let fifth = |j: usize| if has_fifths { bits(block, nibbles - 4 + j / 8, j % 8, 1) << 4 } else { 0 };
@@ -20,6 +22,7 @@ pub(super) fn small_block(dtype: DType, block: &[u8]) -> [u8; BLOCK] {
 }
 
 /// The `i`-th 32 integers of a K-quant's block of 256.
+#[inline(always)]
 pub(super) fn k_quants(dtype: DType, block: &[u8], i: usize) -> [u8; BLOCK] {
     let bits = |at, shift, width| bits(block, at, shift, width);
     match dtype {
@@ -35,6 +38,7 @@ pub(super) fn k_quants(dtype: DType, block: &[u8], i: usize) -> [u8; BLOCK] {
 }
 
 /// The `n`-th of its small scales, which its minimums follow if it has any. Those without are in two's complement.
+#[inline(always)]
 pub(super) fn k_factor(dtype: DType, block: &[u8], n: usize) -> u8 {
     let bits = |at, shift, width| bits(block, at, shift, width);
     match (dtype, n / 8, n % 8) {
@@ -48,6 +52,7 @@ pub(super) fn k_factor(dtype: DType, block: &[u8], n: usize) -> u8 {
 }
 
 /// What its scales are multiplied by, and then its minimums if it has any.
+#[inline(always)]
 pub(super) fn k_floats(dtype: DType, block: &[u8]) -> impl Iterator<Item = f16> {
     let start = match dtype {
         DType::Q4K | DType::Q5K => 0,

@@ -48,6 +48,44 @@ pub(super) trait Format {
     );
 }
 
+/// A whole strip, as a product reads it.
+pub(super) trait Weights {
+    type Input: Encoding;
+    /// The most tokens that it is ever multiplied by at once.
+    const MOST_ROWS: usize = TILE;
+
+    /// As [`Format::accumulate`], for all blocks.
+    fn accumulate<S: Simd, const W: usize, const N: usize>(
+        &self,
+        s: S,
+        first: usize,
+        inputs: &[[Self::Input; TILE]],
+        sums: &mut Sums<S, W, N>,
+        ahead: &mut Ahead,
+    );
+}
+
+/// A strip that is stored in the format that it is multiplied in.
+pub(super) struct Blocks<'a, F: Format>(pub &'a [F::Weights]);
+
+impl<F: Format> Weights for Blocks<'_, F> {
+    type Input = F::Input;
+
+    #[inline(always)]
+    fn accumulate<S: Simd, const W: usize, const N: usize>(
+        &self,
+        s: S,
+        first: usize,
+        inputs: &[[F::Input; TILE]],
+        sums: &mut Sums<S, W, N>,
+        ahead: &mut Ahead,
+    ) {
+        for (weights, inputs) in self.0.iter().zip(inputs) {
+            F::accumulate(s, weights, first, inputs, sums, ahead);
+        }
+    }
+}
+
 /// A form that activations take before a product.
 pub(super) trait Encoding: Pod + Send {
     const FORM: Form;

@@ -3,7 +3,6 @@
 
 use bytemuck::{Pod, Zeroable};
 use plateau_models::DType;
-use plateau_models::gguf::{CODEBOOK_ZERO, CodebookBlock};
 
 use super::bits::{Line, Planes, QUADS};
 use super::blocks::{k_factor, k_floats, k_quants};
@@ -14,7 +13,7 @@ use crate::kernels::{BLOCK, TILE, unrolled};
 use crate::simd::{LANES, Lanes, Simd};
 
 /// The blocks of 32 in one of 256.
-const PIECES: usize = 8;
+pub(super) const PIECES: usize = 8;
 
 /// `BITS` a weight, and `PARTS` factors of `FACTOR_BITS` for each 32. With `MINIMUMS` each has a second, and without
 /// them weights are centred and factors signed. `LINES` is what that adds up to: floats, factors, and then weights.
@@ -60,28 +59,37 @@ impl Encoding for LongBlock {
 pub(super) type Expanded = KQuants<7, 2, 8, false, 137>;
 
 impl Expanded {
-    /// Sets one row of a block. It is [`Format::pack`] for this one layout, without the loops over bits.
+    /// How a weight is stored.
     #[inline(always)]
-    pub fn put(block: &CodebookBlock, row: usize, lines: &mut [Line; 137]) {
-        const { assert!(Self::ZERO == CODEBOOK_ZERO as f32) };
-        lines[0][row] = block.scale;
-        let (half, lane) = (row / LANES, row % LANES);
-        let vectors: &mut [[[[u8; 4]; LANES]; 2]] = bytemuck::cast_slice_mut(&mut lines[Self::FLOATS..]);
-        let (factors, quants) = vectors.split_at_mut(Self::FACTORS.quads);
-        // The factors have a plane of low nibbles and one of high nibbles, with two quads in each vector.
-        let crossed: [u8; 16] = std::array::from_fn(|index| block.factors[crossed(index)]);
-        let quads: [u32; 4] = bytemuck::cast(crossed);
-        for (vector, shift) in [(0, 0), (1, 0), (2, 4), (3, 4)] {
-            let nibbles = |quad: usize| quads[vector % 2 * 2 + quad] >> shift & 0x0F0F_0F0F;
-            factors[vector][half][lane] = (nibbles(0) | nibbles(1) << 4).to_le_bytes();
+    pub fn biased(weight: i8) -> u8 {
+        (weight + Self::ZERO as i8).cast_unsigned()
+    }
+
+    /// Stores a block's factors, which come with a word for each row. Gives the vectors of each piece, for its weights.
+    #[inline(always)]
+    pub fn put_factors<'a>(
+        factors: &[[u16; BLOCK]; 2 * PIECES],
+        lines: &'a mut [Line; 137],
+    ) -> &'a mut [[[u8; 4 * LANES]; 2 * QUADS]] {
+        let (planes, pieces) = lines[Self::FLOATS..].split_at_mut(Self::FACTORS.lines());
+        let planes: &mut [[[u16; 2]; BLOCK]] = bytemuck::cast_slice_mut(planes);
+        // There is a plane of low nibbles and one of high nibbles, with two quads of factors in each vector.
+        for (vector, factors) in factors.as_chunks::<8>().0.iter().enumerate() {
+            for row in 0..BLOCK {
+                let pair = |first: usize| factors[crossed(first)][row] | factors[crossed(first + 1)][row] << 8;
+                for word in 0..2 {
+                    let [low, high] = [pair(2 * word), pair(4 + 2 * word)];
+                    planes[vector][row][word] = low & 0x0F0F | high << 4 & 0xF0F0;
+                    planes[2 + vector][row][word] = low >> 4 & 0x0F0F | high & 0xF0F0;
+                }
+            }
         }
-        for (vector, quad) in quants.iter_mut().zip(bytemuck::cast_slice(&block.values)) {
-            vector[half][lane] = *quad;
-        }
+        bytemuck::cast_slice_mut(pieces)
     }
 }
 
 /// Factors are stored so that the even bytes of a quad are neighbours, and so are the odd ones.
+#[inline(always)]
 fn crossed(index: usize) -> usize {
     index / 4 * 4 + [0, 2, 1, 3][index % 4]
 }
@@ -132,7 +140,9 @@ impl<
     type Weights = [Line; LINES];
     type Input = LongBlock;
 
-    fn pack(dtype: DType, source: &[u8], row: usize, strip: &mut [Self::Weights]) {
+    fn pack(_: DType, source: &[u8], row: usize, strip: &mut [Self::Weights]) {
+        // As a constant, it leaves no branch in the loops.
+        let dtype = [DType::Q2K, DType::Q3K, DType::Q4K, DType::Q5K, DType::Q6K][BITS.min(6) - 2];
         for (lines, block) in strip.iter_mut().zip(source.chunks_exact(dtype.type_size())) {
             let (head, pieces) = lines.split_at_mut(Self::FIRST_PIECE);
             let (floats, factors) = head.split_at_mut(Self::FLOATS);

@@ -5,7 +5,7 @@ use crate::simd::{Isa, Lanes};
 use plateau_models::gguf::row_bytes;
 use plateau_models::{DType, TensorSpec};
 
-use super::compact;
+use super::{codebooks, levels};
 use super::format::{Encoding, Form, Format};
 
 /// Evaluates an expression with `$format` standing for the [`Format`] that a [`Layout`] is multiplied in.
@@ -41,6 +41,9 @@ macro_rules! with_format {
     };
 }
 pub(super) use with_format;
+
+/// A strip is filled so many columns at a time, since each row writes a little to all their cache lines.
+const PACKED_COLUMNS: usize = 512;
 
 /// The shape and format of a packed matrix.
 #[derive(Debug, Clone, Copy)]
@@ -118,8 +121,10 @@ impl Matrix<'_> {
     /// Decodes one row, which is how an embedding is looked up.
     pub fn read_row(&self, row: usize, out: &mut [f32]) {
         let strip = self.strip(row / BLOCK);
-        if self.layout.dtype.uses_table() {
-            return compact::read_row(self.layout.dtype, strip, row % BLOCK, out);
+        match self.layout.dtype {
+            dtype if dtype.has_levels() => return levels::read_row(dtype, strip, row % BLOCK, out),
+            dtype if dtype.has_codebook() => return codebooks::read_row(dtype, strip, row % BLOCK, out),
+            _ => {}
         }
         with_format!(self.layout, F => {
             let (strip, span) = (bytemuck::cast_slice(strip), <F as Format>::Input::SPAN);
@@ -139,13 +144,20 @@ impl Kernels {
         source: impl Fn(usize, usize) -> &'a [u8] + Sync,
         packed: &mut [u8],
     ) {
+        let dtype = layout.dtype;
+        let pack_row: fn(DType, &[u8], usize, &mut [u8]) = match dtype {
+            _ if dtype.has_levels() => levels::pack,
+            _ if dtype.has_codebook() => |_, source, row, strip| codebooks::pack(source, row, strip),
+            _ => with_format!(layout, F => |dtype, source, row, strip| F::pack(dtype, source, row, bytemuck::cast_slice_mut(strip))),
+        };
+        let span = row_bytes(dtype, PACKED_COLUMNS);
         self.pool.run_chunks(packed, layout.strip_bytes(), |index, packed| {
             let (expert, first) = (index / layout.strips(), index % layout.strips() * BLOCK);
-            for row in 0..BLOCK.min(layout.rows - first) {
-                let source = source(expert, first + row);
-                                match layout.dtype.uses_table() {
-                    true => compact::pack(layout.dtype, source, row, packed),
-                    false => with_format!(layout, F => F::pack(layout.dtype, source, row, bytemuck::cast_slice_mut(packed))),
+            let rows: [&[u8]; BLOCK] =
+                std::array::from_fn(|row| if first + row < layout.rows { source(expert, first + row) } else { &[] });
+            for (index, packed) in packed.chunks_mut(BLOCK * span).enumerate() {
+                for (row, source) in rows.iter().enumerate().filter(|(_, source)| !source.is_empty()) {
+                    pack_row(dtype, &source[index * span..source.len().min((index + 1) * span)], row, packed);
                 }
             }
         });

@@ -1,5 +1,6 @@
 use std::path::Path;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 
 use crate::error::{Error, Result, invalid};
 use crate::gguf::{self, Gguf, Metadata, Tensors};
@@ -88,11 +89,15 @@ impl Model {
     /// It fails if they turn out to be corrupt.
     pub fn with_tensor(&self, part: &Part, read: impl FnOnce(TensorRows)) -> Result<()> {
         let info = self.tensors.get(&part.whole.name()).expect("a tensor of this model's blueprint");
-        read(TensorRows { part, config: self.config(), data: self.tensors.data(info) });
-        // Afterwards, since the reader may fault the pages in on many threads.
-        let checked = gguf::check_finite(&part.whole.name(), info.dtype, self.tensors.data(info));
+        let is_corrupt = AtomicBool::new(false);
+        read(TensorRows {
+            part,
+            config: self.config(),
+            data: self.tensors.data(info),
+            is_corrupt: &is_corrupt,
+        });
         self.tensors.release(info);
-        checked
+        if is_corrupt.into_inner() { Err(gguf::not_finite(&part.whole.name())) } else { Ok(()) }
     }
 }
 
@@ -132,9 +137,18 @@ pub struct TensorRows<'a> {
     part: &'a Part,
     config: &'a Config,
     data: &'a [u8],
+    is_corrupt: &'a AtomicBool,
 }
 
 impl<'a> TensorRows<'a> {
+    /// Bytes are checked as they are handed out: on the thread that will read them, and so in its cache.
+    fn checked(&self, bytes: &'a [u8]) -> &'a [u8] {
+        if !gguf::are_finite(self.part.whole.dtype, bytes) {
+            self.is_corrupt.store(true, Ordering::Relaxed);
+        }
+        bytes
+    }
+
     fn place(&self, output: usize) -> usize {
         self.part.spec.place_in(self.config.family.rope_layout, self.config, output)
     }
@@ -143,12 +157,14 @@ impl<'a> TensorRows<'a> {
     pub fn row(&self, expert: usize, row: usize) -> &'a [u8] {
         let whole = &self.part.whole;
         let width = gguf::row_bytes(whole.dtype, whole.cols);
-        &self.data[(expert * whole.rows + self.part.row_in_whole(self.place(row))) * width..][..width]
+        self.checked(
+            &self.data[(expert * whole.rows + self.part.row_in_whole(self.place(row))) * width..][..width],
+        )
     }
 
     /// The [vectors](crate::TensorSpec::vectors) of a norm, a bias or the like, end to end.
     pub fn vector(&self) -> Vec<f32> {
-        let values = gguf::dequantize(self.part.whole.dtype, self.data);
+        let values = gguf::dequantize(self.part.whole.dtype, self.checked(self.data));
         // A file has the taps of each channel together.
         if self.part.spec.role == Role::Convolution {
             let (taps, channels) = self.part.spec.vectors();

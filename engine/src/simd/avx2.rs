@@ -3,7 +3,7 @@ use std::arch::x86_64::*;
 use bytemuck::cast;
 use half::{bf16, f16};
 
-use super::{Kernel, LANES, Lanes, Simd, byte_mask, intrinsics};
+use super::{Kernel, LANES, Lanes, Logic, Simd, byte_mask, intrinsics};
 
 /// AVX2 with FMA and F16C, and with the 256-bit dot products of AVX-VNNI if `VNNI`.
 #[derive(Clone, Copy)]
@@ -127,6 +127,23 @@ impl<const VNNI: bool> Simd for Avx2<VNNI> {
         look_up(table: &[u8; 16], indices: I) -> I {
             let table = _mm256_broadcastsi128_si256(_mm_loadu_si128(table.as_ptr().cast()));
             halves!(h => _mm256_shuffle_epi8(table, indices[h]))
+        }
+        logic(logic: Logic, a: I, b: I) -> I {
+            halves!(h => match logic {
+                Logic::And => _mm256_and_si256(a[h], b[h]),
+                Logic::Or => _mm256_or_si256(a[h], b[h]),
+                Logic::Xor => _mm256_xor_si256(a[h], b[h]),
+            })
+        }
+        shift_words(a: I, bits: i32) -> I {
+            let distance = _mm_cvtsi32_si128(bits.abs());
+            halves!(h => if bits < 0 { _mm256_srl_epi16(a[h], distance) } else { _mm256_sll_epi16(a[h], distance) })
+        }
+        pair_words(a: I, b: I, odd: bool) -> I {
+            halves!(h => match odd {
+                true => _mm256_blend_epi16::<0xAA>(_mm256_srli_epi32::<16>(a[h]), b[h]),
+                false => _mm256_blend_epi16::<0xAA>(a[h], _mm256_slli_epi32::<16>(b[h])),
+            })
         }
         widen(bytes: &[i8; 2 * LANES]) -> I {
             halves!(h => _mm256_cvtepi8_epi16(_mm_loadu_si128(bytes.as_ptr().add(16 * h).cast())))

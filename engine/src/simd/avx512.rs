@@ -3,7 +3,7 @@ use std::arch::x86_64::*;
 use bytemuck::cast;
 use half::{bf16, f16};
 
-use super::{Kernel, LANES, Lanes, Simd, byte_mask, intrinsics};
+use super::{Kernel, LANES, Lanes, Logic, Simd, Words, byte_mask, intrinsics};
 
 #[derive(Clone, Copy)]
 pub(crate) struct Avx512(());
@@ -45,6 +45,33 @@ impl Simd for Avx512 {
         unsafe { std::mem::transmute(vector) }
     }
 
+    /// One permutation reads 64 entries. The indices' higher bits then choose among the results, by halves.
+    #[inline(always)]
+    fn look_up_words<'a>(self, table: &[u16], vectors: impl Iterator<Item = &'a mut [u16; 2 * LANES]>) {
+        let mut parts = [[self.splat_int(0); 2]; 32];
+        for (part, entries) in parts.as_flattened_mut().iter_mut().zip(table.as_chunks().0) {
+            *part = Words::load(self, entries).1;
+        }
+        for vector in vectors {
+            let indices = Words::load(self, vector).1;
+            let (mut found, mut count) = ([indices; 32], table.len() / 64);
+            // SAFETY: `self` exists only where the CPU has these instructions.
+            unsafe {
+                for (found, [low, high]) in found.iter_mut().zip(&parts[..count]) {
+                    *found = _mm512_permutex2var_epi16(*low, indices, *high);
+                }
+                for bit in 6..table.len().ilog2() {
+                    let is_later = _mm512_test_epi16_mask(indices, _mm512_set1_epi16(1 << bit));
+                    count /= 2;
+                    for pair in 0..count {
+                        found[pair] = _mm512_mask_blend_epi16(is_later, found[2 * pair], found[2 * pair + 1]);
+                    }
+                }
+            }
+            *vector = Words(self, found[0]).store();
+        }
+    }
+
     intrinsics! {
         splat(value: f32) -> __m512 { _mm512_set1_ps(value) }
         load(values: &Lanes) -> __m512 { _mm512_loadu_ps(values.as_ptr()) }
@@ -76,22 +103,20 @@ impl Simd for Avx512 {
         look_up(table: &[u8; 16], indices: __m512i) -> __m512i {
             _mm512_shuffle_epi8(_mm512_broadcast_i32x4(_mm_loadu_si128(table.as_ptr().cast())), indices)
         }
-        look_up_words(table: &[u16], words: &mut [u16; 2 * LANES]) -> () {
-            // One permutation reads 64 entries. The indices' higher bits then choose among the results, by halves.
-            let indices = _mm512_loadu_si512(words.as_ptr().cast());
-            let (mut found, mut count) = ([indices; 32], table.len() / 64);
-            for (found, entries) in found.iter_mut().zip(table.as_chunks::<64>().0) {
-                let [low, high] = [_mm512_loadu_si512(entries.as_ptr().cast()), _mm512_loadu_si512(entries[32..].as_ptr().cast())];
-                *found = _mm512_permutex2var_epi16(low, indices, high);
+        logic(logic: Logic, a: __m512i, b: __m512i) -> __m512i {
+            match logic {
+                Logic::And => _mm512_and_si512(a, b),
+                Logic::Or => _mm512_or_si512(a, b),
+                Logic::Xor => _mm512_xor_si512(a, b),
             }
-            for bit in 6..table.len().ilog2() {
-                let is_later = _mm512_test_epi16_mask(indices, _mm512_set1_epi16(1 << bit));
-                count /= 2;
-                for pair in 0..count {
-                    found[pair] = _mm512_mask_blend_epi16(is_later, found[2 * pair], found[2 * pair + 1]);
-                }
-            }
-            _mm512_storeu_si512(words.as_mut_ptr().cast(), found[0]);
+        }
+        shift_words(a: __m512i, bits: i32) -> __m512i {
+            let distance = _mm_cvtsi32_si128(bits.abs());
+            if bits < 0 { _mm512_srl_epi16(a, distance) } else { _mm512_sll_epi16(a, distance) }
+        }
+        pair_words(a: __m512i, b: __m512i, odd: bool) -> __m512i {
+            let (a, b) = if odd { (_mm512_srli_epi32::<16>(a), b) } else { (a, _mm512_slli_epi32::<16>(b)) };
+            _mm512_mask_blend_epi16(0xAAAA_AAAA, a, b)
         }
         widen(bytes: &[i8; 2 * LANES]) -> __m512i { _mm512_cvtepi8_epi16(_mm256_loadu_si256(bytes.as_ptr().cast())) }
         to_float(a: __m512i) -> __m512 { _mm512_cvtepi32_ps(a) }

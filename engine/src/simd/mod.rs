@@ -11,11 +11,14 @@ mod avx512;
 #[cfg(target_arch = "aarch64")]
 mod neon;
 mod portable;
+mod words;
 
 use std::fmt;
 use std::str::FromStr;
 
 use half::{bf16, f16};
+pub(crate) use words::Words;
+use words::{Logic, each_word};
 
 pub(crate) const LANES: usize = 16;
 pub(crate) type Lanes = [f32; LANES];
@@ -81,11 +84,39 @@ pub(crate) trait Simd: Copy {
         self.store(a).map(f16::from_f32)
     }
 
+    #[inline(always)]
+    fn logic(self, logic: Logic, a: Self::I, b: Self::I) -> Self::I {
+        each_word(self, a, b, |a, b, index| match logic {
+            Logic::And => a[index] & b[index],
+            Logic::Or => a[index] | b[index],
+            Logic::Xor => a[index] ^ b[index],
+        })
+    }
+
+    /// Shifts each `u16` left, or right if `bits` is negative.
+    #[inline(always)]
+    fn shift_words(self, a: Self::I, bits: i32) -> Self::I {
+        each_word(self, a, a, |a, _, index| a[index] << bits.max(0) >> (-bits).max(0))
+    }
+
+    /// Each lane gets its first `u16` in `a` and in `b`, or with `odd` its second.
+    #[inline(always)]
+    fn pair_words(self, a: Self::I, b: Self::I, odd: bool) -> Self::I {
+        each_word(self, a, b, |a, b, index| [a, b][index % 2][index / 2 * 2 + usize::from(odd)])
+    }
+
     /// Replaces each word with that entry of the table, whose length is a power of two from 64 to 2,048.
     #[inline(always)]
-    fn look_up_words(self, table: &[u16], words: &mut [u16; 2 * LANES]) {
-        for word in words {
-            *word = table[usize::from(*word) & (table.len() - 1)];
+    fn look_up_words<'a>(self, table: &[u16], vectors: impl Iterator<Item = &'a mut [u16; 2 * LANES]>) {
+        for vector in vectors {
+            for word in vector {
+                // SAFETY: both come from references. Were they not volatile, the compiler would move each word out of a
+                // vector register and back, which takes twice as long.
+                unsafe {
+                    let index = usize::from(std::ptr::read_volatile(word)) & (table.len() - 1);
+                    std::ptr::write_volatile(word, table[index]);
+                }
+            }
         }
     }
 

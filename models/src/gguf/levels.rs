@@ -49,7 +49,7 @@ pub fn scale(dtype: DType, header: impl Fn(usize) -> u8, piece: usize) -> f32 {
 }
 
 /// Which level each value of a piece has.
-pub fn indices(dtype: DType, block: &[u8], piece: usize) -> [u8; 32] {
+fn indices(dtype: DType, block: &[u8], piece: usize) -> [u8; 32] {
     let nibbles = &block[header_bytes(dtype) + 16 * piece..][..16];
     std::array::from_fn(|index| nibbles[index % 16] >> (index / 16 * 4) & 15)
 }

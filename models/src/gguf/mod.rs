@@ -20,7 +20,7 @@ pub use metadata::Metadata;
 pub(crate) use preflight::needs_more;
 use sha2::{Digest, Sha256};
 pub use types::{DType, dequantize, quantize, row_bytes, type_name};
-pub(crate) use types::{check_finite, random_blocks};
+pub(crate) use types::{are_finite, check_finite, not_finite, random_blocks};
 pub(crate) use write::byte_progress;
 pub use write::{TensorEntry, write};
 

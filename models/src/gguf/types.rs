@@ -5,7 +5,7 @@ use half::{bf16, f16};
 
 use super::codebooks;
 use super::levels;
-use crate::error::{Result, invalid, unsupported};
+use crate::error::{Error, Result, invalid, unsupported};
 
 /// The types of tensor that the engine runs.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
@@ -237,8 +237,17 @@ pub fn dequantize(dtype: DType, bytes: &[u8]) -> Vec<f32> {
     with_block_type!(dtype, decode(bytes))
 }
 
-/// Refuses a tensor that holds a NaN or an infinity. In a quantised block only the scales can.
+/// Refuses a tensor that holds a NaN or an infinity.
 pub(crate) fn check_finite(name: &str, dtype: DType, bytes: &[u8]) -> Result<()> {
+    if are_finite(dtype, bytes) { Ok(()) } else { Err(not_finite(name)) }
+}
+
+pub(crate) fn not_finite(name: &str) -> Error {
+    invalid!("the model is corrupt: {name:?} holds values that are not numbers")
+}
+
+/// In a quantised block only the scales can be anything else.
+pub(crate) fn are_finite(dtype: DType, bytes: &[u8]) -> bool {
     /// Whether the 16 bits at each of `offsets` in each block stay below an exponent of all ones.
     fn scan<const SIZE: usize>(bytes: &[u8], offsets: &[usize], exponent: u16) -> bool {
         let is_finite = |block: &[u8; SIZE], at: usize| {
@@ -250,7 +259,7 @@ pub(crate) fn check_finite(name: &str, dtype: DType, bytes: &[u8]) -> Result<()>
     }
     const HALF: u16 = 0x7C00;
     const WIDE: u16 = 0x7F80;
-    let is_finite = match dtype {
+    match dtype {
         DType::F32 => scan::<4>(bytes, &[2], WIDE),
         DType::BF16 => scan::<2>(bytes, &[0], WIDE),
         DType::F16 => scan::<2>(bytes, &[0], HALF),
@@ -268,13 +277,10 @@ pub(crate) fn check_finite(name: &str, dtype: DType, bytes: &[u8]) -> Result<()>
         DType::Mxfp4 => {
             bytes.iter().step_by(dtype.type_size()).all(|exponent| *exponent <= levels::MAX_MXFP4_EXPONENT)
         }
-        _ => {
-            bytes.chunks_exact(dtype.type_size()).all(|block| codebooks::scale(dtype, codebooks::words(block)).is_finite())
-        }
-    };
-    is_finite
-        .then_some(())
-        .ok_or_else(|| invalid!("the model is corrupt: {name:?} holds values that are not numbers"))
+        _ => bytes
+            .chunks_exact(dtype.type_size())
+            .all(|block| codebooks::scale(dtype, codebooks::words(block)) & HALF != HALF),
+    }
 }
 
 #[cfg(test)]

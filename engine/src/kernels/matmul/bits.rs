@@ -12,9 +12,6 @@ pub(super) type Line = [f16; BLOCK];
 /// Four bytes of a row are a lane's share of a vector.
 pub(super) const QUADS: usize = BLOCK / 4;
 
-/// Indices into a table of 16, for 32 columns.
-pub(super) const NIBBLES: Planes = Planes { bits: 4, quads: QUADS };
-
 #[derive(Clone, Copy)]
 pub(super) struct Planes {
     pub bits: usize,
@@ -51,12 +48,20 @@ impl Planes {
 
     #[inline(always)]
     pub fn put(self, values: &[u8], row: usize, lines: &mut [Line]) {
+        // The row's lane in each pair of lines.
+        let mut lanes = [0_u32; QUADS];
         for (quad, values) in values.as_chunks().0.iter().enumerate() {
-            for (first, width) in self.each().into_iter().filter(|plane| plane.1 > 0) {
-                let (line, bit) = self.place((first, width), quad, row / LANES);
-                let bits = (u32::from_le_bytes(*values) >> first & (0x0101_0101 * ((1 << width) - 1))) << bit;
-                bytemuck::cast_slice_mut::<f16, u32>(&mut lines[line])[row % LANES] |= bits;
+            for (first, width) in self.each() {
+                if width > 0 {
+                    let (line, bit) = self.place((first, width), quad, 0);
+                    lanes[line / 2] |=
+                        (u32::from_le_bytes(*values) >> first & (0x0101_0101 * ((1 << width) - 1))) << bit;
+                }
             }
+        }
+        let pairs: &mut [[u32; BLOCK]] = bytemuck::cast_slice_mut(&mut lines[..self.lines()]);
+        for (pair, lane) in pairs.iter_mut().zip(lanes) {
+            pair[row] = lane;
         }
     }
 

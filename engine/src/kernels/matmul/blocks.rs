@@ -24,17 +24,19 @@ pub(super) fn small_block(dtype: DType, block: &[u8]) -> [u8; BLOCK] {
 /// The `i`-th 32 integers of a K-quant's block of 256.
 #[inline(always)]
 pub(super) fn k_quants(dtype: DType, block: &[u8], i: usize) -> [u8; BLOCK] {
-    let bits = |at, shift, width| bits(block, at, shift, width);
-    match dtype {
-        DType::Q2K => from_fn(|j| bits(16 + i / 4 * BLOCK + j, i % 4 * 2, 2)),
-        DType::Q3K => from_fn(|j| bits(32 + i / 4 * BLOCK + j, i % 4 * 2, 2) | bits(j, i, 1) << 2),
-        DType::Q4K => from_fn(|j| bits(16 + i / 2 * BLOCK + j, i % 2 * 4, 4)),
-        DType::Q5K => from_fn(|j| bits(48 + i / 2 * BLOCK + j, i % 2 * 4, 4) | bits(16 + j, i, 1) << 4),
-        _ => from_fn(|j| {
-            bits(i / 4 * 64 + i % 2 * BLOCK + j, i % 4 / 2 * 4, 4)
-                | bits(128 + i / 4 * BLOCK + j, i % 4 * 2, 2) << 4
-        }),
-    }
+    // A field of each of 32 bytes, four bytes at a time.
+    let bits = |at: usize, shift: usize, width: usize| {
+        let quads: [u32; BLOCK / 4] = bytemuck::pod_read_unaligned(&block[at..at + BLOCK]);
+        quads.map(|quad| quad >> shift & (0x0101_0101 * ((1 << width) - 1)))
+    };
+    let (low, high, width) = match dtype {
+        DType::Q2K => (bits(16 + i / 4 * BLOCK, i % 4 * 2, 2), [0; _], 2),
+        DType::Q3K => (bits(32 + i / 4 * BLOCK, i % 4 * 2, 2), bits(0, i, 1), 2),
+        DType::Q4K => (bits(16 + i / 2 * BLOCK, i % 2 * 4, 4), [0; _], 4),
+        DType::Q5K => (bits(48 + i / 2 * BLOCK, i % 2 * 4, 4), bits(16, i, 1), 4),
+        _ => (bits(i / 4 * 64 + i % 2 * BLOCK, i % 4 / 2 * 4, 4), bits(128 + i / 4 * BLOCK, i % 4 * 2, 2), 4),
+    };
+    bytemuck::cast(from_fn::<u32, { BLOCK / 4 }, _>(|quad| low[quad] | high[quad] << width))
 }
 
 /// The `n`-th of its small scales, which its minimums follow if it has any. Those without are in two's complement.

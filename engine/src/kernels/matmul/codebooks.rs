@@ -2,31 +2,39 @@
 //!
 //! A strip has, for each block of columns, word n of each row's block together. So all 32 rows are decoded at once.
 
+use std::sync::Mutex;
+
 use half::f16;
 use plateau_models::DType;
-use plateau_models::gguf::codebooks::{self, entries_in_group};
+use plateau_models::gguf::codebooks::{self, Block, entries_in_group};
 
-use super::bits::{Line, NIBBLES, QUADS};
 use super::format::{Format, Sums, Weights};
 use super::k_quants::{Expanded, LongBlock, PIECES};
 use crate::kernels::ahead::Ahead;
 use crate::kernels::{BLOCK, TILE, unrolled};
-use crate::simd::{Cpu, Kernel, Simd};
+use crate::memory::Buffer;
+use crate::simd::{Cpu, Kernel, LANES, Simd, Words};
 
 /// A word for each row.
-type Words = [u16; BLOCK];
+type WordLine = [u16; BLOCK];
 type ExpandedBlock = <Expanded as Format>::Weights;
 
+/// A lane has the words of two rows, one from each half of the strip.
+fn place(row: usize) -> usize {
+    row % LANES * 2 + row / LANES
+}
+
 pub(super) fn pack(source: &[u8], row: usize, strip: &mut [u8]) {
-    for (words, bytes) in bytemuck::cast_slice_mut::<u8, Words>(strip).iter_mut().zip(source.as_chunks().0) {
-        words[row] = u16::from_le_bytes(*bytes);
+    for (words, bytes) in bytemuck::cast_slice_mut::<u8, WordLine>(strip).iter_mut().zip(source.as_chunks().0)
+    {
+        words[place(row)] = u16::from_le_bytes(*bytes);
     }
 }
 
 pub(super) fn read_row(dtype: DType, strip: &[u8], row: usize, out: &mut [f32]) {
-    let blocks = bytemuck::cast_slice::<u8, Words>(strip).chunks_exact(dtype.type_size() / 2);
+    let blocks = bytemuck::cast_slice::<u8, WordLine>(strip).chunks_exact(dtype.type_size() / 2);
     for (block, out) in blocks.zip(out.as_chunks_mut().0) {
-        *out = codebooks::floats(dtype, |at| block[at][row]);
+        *out = codebooks::floats(dtype, |at: usize| block[at][place(row)]);
     }
 }
 
@@ -35,6 +43,7 @@ pub(super) struct CodebookStrip<'a> {
     pub cpu: Cpu,
     pub dtype: DType,
     pub strip: &'a [u8],
+    pub buffer: &'a Mutex<Buffer<u8>>,
 }
 
 impl Weights for CodebookStrip<'_> {
@@ -50,9 +59,8 @@ impl Weights for CodebookStrip<'_> {
         sums: &mut Sums<S, W, N>,
         ahead: &mut Ahead,
     ) {
-        #[repr(align(64))]
-        struct Aligned([ExpandedBlock; 1]);
-        let Aligned(block) = &mut Aligned([[[f16::ZERO; _]; _]]);
+        let mut buffer = self.buffer.lock().expect("a panic in a task ends the engine");
+        let block = bytemuck::cast_slice_mut(&mut buffer[..size_of::<ExpandedBlock>()]);
         for (strip, inputs) in self.strip.chunks_exact(BLOCK * self.dtype.type_size()).zip(inputs) {
             self.cpu.run(ExpandCodebook { dtype: self.dtype, strip, out: block, ahead });
             Expanded::accumulate(s, &block[0], first, inputs, sums, &mut Ahead::none());
@@ -84,55 +92,57 @@ impl Kernel for ExpandCodebook<'_> {
     }
 }
 
-/// What a block goes through on its way to bytes. Each stage is done for all pieces before the next begins, since a vector
-/// that is loaded soon after its words were stored one by one has to wait for them.
-#[repr(align(64))]
-struct Stages {
-    entries: [[Words; QUADS]; PIECES],
-    factors: [Words; 2 * PIECES],
-    nibbles: [[[u16; 2]; BLOCK]; QUADS / 2],
+#[derive(Clone, Copy)]
+struct Rows<'a, S>(S, &'a [WordLine]);
+
+impl<S: Simd> Block<Words<S>> for Rows<'_, S> {
+    #[inline(always)]
+    fn word(self, at: usize) -> Words<S> {
+        Words::load(self.0, &self.1[at])
+    }
 }
 
 impl ExpandCodebook<'_> {
     #[inline(always)]
     fn expand<S: Simd>(self, s: S, dtype: DType) {
         let (count, table) = (entries_in_group(dtype), codebooks::levels(dtype).map(Expanded::biased));
-        let Stages { entries, factors, nibbles } =
-            &mut Stages { entries: [[[0; _]; _]; _], factors: [[0; _]; _], nibbles: [[[0; _]; _]; _] };
-        let blocks = bytemuck::cast_slice::<u8, Words>(self.strip).chunks_exact(dtype.type_size() / 2);
+        let blocks = bytemuck::cast_slice::<u8, WordLine>(self.strip).chunks_exact(dtype.type_size() / 2);
         for (block, out) in blocks.zip(self.out) {
-            let of_row = |row: usize| move |at: usize| block[at][row];
-            for piece in 0..PIECES {
-                unrolled!(S, entry in 0..8 {
-                    for row in 0..if entry < 4 * count { BLOCK } else { 0 } {
-                        entries[piece][entry][row] = codebooks::index(dtype, of_row(row), piece, entry);
+            let rows = Rows(s, block);
+            let scales = codebooks::scale(dtype, rows).store();
+            for (row, scale) in out[0].iter_mut().enumerate() {
+                *scale = f16::from_bits(scales[place(row)]);
+            }
+            let mut factors = [[rows.word(0); 2]; PIECES];
+            unrolled!(S, piece in 0..8 {
+                factors[piece] = [codebooks::factor(dtype, rows, piece, 0), codebooks::factor(dtype, rows, piece, 1)];
+            });
+            // A group's four vectors first hold its indices, and then its entries. Each stage is done for the whole block,
+            // since a vector that is loaded soon after its words were stored one by one has to wait for them.
+            let pieces: &mut [[[WordLine; 4]; 4]] =
+                bytemuck::cast_slice_mut(Expanded::put_factors(factors, out));
+            for (piece, groups) in (0..PIECES).zip(&mut *pieces) {
+                unrolled!(S, group in 0..4 {
+                    for (entry, line) in groups[group][..count].iter_mut().enumerate() {
+                        *line = codebooks::index(dtype, rows, piece, count * group + entry).store();
                     }
                 });
-                for row in 0..BLOCK {
-                    factors[2 * piece][row] = codebooks::factor(dtype, of_row(row), piece, 0);
-                    factors[2 * piece + 1][row] = codebooks::factor(dtype, of_row(row), piece, 1);
-                }
             }
-            for words in entries.iter_mut().flat_map(|entries| &mut entries[..4 * count]) {
-                s.look_up_words(codebooks::codebook(dtype), words);
+            for entry in 0..count {
+                let lines = pieces.as_flattened_mut().iter_mut().map(|group| &mut group[entry]);
+                s.look_up_words(codebooks::codebook(dtype), lines);
             }
-            for row in 0..BLOCK {
-                out[0][row] = codebooks::scale(dtype, of_row(row));
-            }
-            let pieces = Expanded::put_factors(factors, out);
-            for (piece, (entries, out)) in entries.iter().zip(pieces).enumerate() {
+            for (piece, groups) in (0..PIECES).zip(pieces) {
                 self.ahead.fetch();
                 unrolled!(S, group in 0..4 {
-                    for row in 0..BLOCK {
-                        let entries = [entries[count * group][row], entries[count * (group + 1) - 1][row]];
-                        let signs = codebooks::signs(dtype, of_row(row), piece, group);
-                        nibbles[group][row] = codebooks::nibbles(dtype, entries, signs);
+                    let lines = &mut groups[group];
+                    let entries = [Words::load(s, &lines[0]), Words::load(s, &lines[count - 1])];
+                    let [first, second] = codebooks::nibbles(dtype, entries, codebooks::signs(dtype, rows, piece, group));
+                    for (vector, line) in lines.iter_mut().enumerate() {
+                        let indices = first.pair(second, vector % 2 == 1) >> (vector / 2 * 4) & 0x0F0F;
+                        *line = Words(s, s.look_up(&table, indices.1)).store();
                     }
                 });
-                let lines: &[Line] = bytemuck::cast_slice(nibbles);
-                for (vector, out) in out.iter_mut().enumerate() {
-                    *out = s.store_bytes(s.look_up(&table, NIBBLES.load(s, lines, vector / 2, vector % 2, 0)));
-                }
             }
         }
     }

@@ -10,7 +10,7 @@ use super::format::{Encoding, Form, Format, Sums};
 use crate::kernels::ahead::Ahead;
 use crate::kernels::math::{largest_magnitude, reduce_each, round_product, step};
 use crate::kernels::{BLOCK, TILE, unrolled};
-use crate::simd::{LANES, Lanes, Simd};
+use crate::simd::{LANES, Lanes, Simd, Words};
 
 /// The blocks of 32 in one of 256.
 pub(super) const PIECES: usize = 8;
@@ -65,26 +65,25 @@ impl Expanded {
         (weight + Self::ZERO as i8).cast_unsigned()
     }
 
-    /// Stores a block's factors, which come with a word for each row. Gives the vectors of each piece, for its weights.
+    /// Stores the factors of each piece's halves, and gives the lines for the weights. A lane of a factor has a word for the
+    /// row of that number, and one for the row 16 further on.
     #[inline(always)]
-    pub fn put_factors<'a>(
-        factors: &[[u16; BLOCK]; 2 * PIECES],
-        lines: &'a mut [Line; 137],
-    ) -> &'a mut [[[u8; 4 * LANES]; 2 * QUADS]] {
+    pub fn put_factors<S: Simd>(factors: [[Words<S>; 2]; PIECES], lines: &mut [Line; 137]) -> &mut [Line] {
         let (planes, pieces) = lines[Self::FLOATS..].split_at_mut(Self::FACTORS.lines());
-        let planes: &mut [[[u16; 2]; BLOCK]] = bytemuck::cast_slice_mut(planes);
         // There is a plane of low nibbles and one of high nibbles, with two quads of factors in each vector.
-        for (vector, factors) in factors.as_chunks::<8>().0.iter().enumerate() {
-            for row in 0..BLOCK {
-                let pair = |first: usize| factors[crossed(first)][row] | factors[crossed(first + 1)][row] << 8;
-                for word in 0..2 {
-                    let [low, high] = [pair(2 * word), pair(4 + 2 * word)];
-                    planes[vector][row][word] = low & 0x0F0F | high << 4 & 0xF0F0;
-                    planes[2 + vector][row][word] = low >> 4 & 0x0F0F | high & 0xF0F0;
+        for (vector, factors) in factors.as_flattened().as_chunks::<8>().0.iter().enumerate() {
+            for half in 0..2 {
+                let mut quads = [factors[0]; 2];
+                for (quad, [a, b, c, d]) in quads.iter_mut().zip(factors.as_chunks().0) {
+                    // In the order that `crossed` gives.
+                    *quad = (*a | *c << 8).pair(*b | *d << 8, half == 1);
                 }
+                let [low, high] = quads;
+                planes[2 * vector + half] = bytemuck::cast((low & 0x0F0F | high << 4 & 0xF0F0).store());
+                planes[4 + 2 * vector + half] = bytemuck::cast((low >> 4 & 0x0F0F | high & 0xF0F0).store());
             }
         }
-        bytemuck::cast_slice_mut(pieces)
+        pieces
     }
 }
 
@@ -149,11 +148,11 @@ impl<
             floats.iter_mut().zip(k_floats(dtype, block)).for_each(|(line, float)| line[row] = float);
             let mut values = [0; BLOCK];
             let values = &mut values[..4 * Self::FACTORS.quads];
-            (0..)
-                .zip(&mut *values)
-                .for_each(|(index, value)| *value = k_factor(dtype, block, crossed(index)));
+            for (index, value) in values.iter_mut().enumerate() {
+                *value = k_factor(dtype, block, crossed(index));
+            }
             Self::FACTORS.put(values, row, factors);
-            for (piece, lines) in pieces.chunks_exact_mut(Self::QUANTS.lines()).enumerate() {
+            for (piece, lines) in (0..PIECES).zip(pieces.chunks_exact_mut(Self::QUANTS.lines())) {
                 Self::QUANTS.put(&k_quants(dtype, block, piece), row, lines);
             }
         }

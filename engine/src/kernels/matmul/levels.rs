@@ -10,40 +10,70 @@ use half::f16;
 use plateau_models::DType;
 use plateau_models::gguf::levels;
 
-use super::bits::{Line, NIBBLES, QUADS};
+use super::bits::{Line, Planes, QUADS};
 use super::format::{Format, Sums, Weights};
 use super::q8::{BIASED, NEGATED_HALF, Q8Weights};
 use crate::kernels::ahead::Ahead;
 use crate::kernels::{BLOCK, TILE, unrolled};
 use crate::simd::{Kernel, LANES, Simd};
 
+const NIBBLES: Planes = Planes { bits: 4, quads: QUADS };
 /// 32 columns of a strip.
 type Piece = [Line; NIBBLES.lines()];
 
 pub(super) fn pack(dtype: DType, source: &[u8], row: usize, strip: &mut [u8]) {
-    let size = dtype.type_size();
+    // Each type gets a loop of its own, in which its sizes are constants.
+    match dtype {
+        DType::Iq4Nl => pack_as(DType::Iq4Nl, source, row, strip),
+        DType::Iq4Xs => pack_as(DType::Iq4Xs, source, row, strip),
+        _ => pack_as(DType::Mxfp4, source, row, strip),
+    }
+}
+
+#[inline(always)]
+fn pack_as(dtype: DType, source: &[u8], row: usize, strip: &mut [u8]) {
+    let (size, header_bytes) = (dtype.type_size(), levels::header_bytes(dtype));
     for (block, packed) in source.chunks_exact(size).zip(strip.chunks_exact_mut(BLOCK * size)) {
-        let (header, pieces) = packed.split_at_mut(BLOCK * levels::header_bytes(dtype));
-        (0..levels::header_bytes(dtype)).for_each(|at| header[header_place(dtype, at, row)] = block[at]);
-        for (index, piece) in bytemuck::cast_slice_mut::<u8, Piece>(pieces).iter_mut().enumerate() {
-            NIBBLES.put(&levels::indices(dtype, block, index), row, piece);
+        let (header, pieces) = packed.split_at_mut(BLOCK * header_bytes);
+        for at in 0..header_bytes {
+            header[header_place(dtype, at, row)] = block[at];
+        }
+        let pieces: &mut [[[[u8; 4]; BLOCK]; 4]] = bytemuck::cast_slice_mut(pieces);
+        for (lanes, quad) in pieces.as_flattened_mut().iter_mut().zip(block[header_bytes..].as_chunks().0) {
+            lanes[row] = *quad;
         }
     }
+}
+
+/// Which quad of [`NIBBLES`] has a quad of columns. As in the file, the low nibbles are the first 16 columns.
+#[inline(always)]
+fn stored_quad(quad: usize) -> usize {
+    quad % 4 * 2 + quad / 4
 }
 
 pub(super) fn read_row(dtype: DType, strip: &[u8], row: usize, out: &mut [f32]) {
     for ((header, pieces), out) in blocks(dtype, strip).zip(out.chunks_exact_mut(dtype.block_size())) {
         for (index, (piece, out)) in pieces.iter().zip(out.chunks_exact_mut(BLOCK)).enumerate() {
             // It is rounded as for a product, in case the matrix is the output head too.
-            let scale = f16::from_f32(levels::scale(dtype, |at| header.as_flattened()[header_place(dtype, at, row)], index)).to_f32();
+            let scale = f16::from_f32(levels::scale(
+                dtype,
+                |at| header.as_flattened()[header_place(dtype, at, row)],
+                index,
+            ))
+            .to_f32();
             for (column, value) in out.iter_mut().enumerate() {
-                *value = scale * f32::from(levels::table(dtype)[usize::from(NIBBLES.get(piece, row, column))]);
+                *value = scale
+                    * f32::from(
+                        levels::table(dtype)
+                            [usize::from(NIBBLES.get(piece, row, 4 * stored_quad(column / 4) + column % 4))],
+                    );
             }
         }
     }
 }
 
 /// Where a block has byte `at` of a row's header.
+#[inline(always)]
 fn header_place(dtype: DType, at: usize, row: usize) -> usize {
     if dtype != DType::Mxfp4 && at < 2 { 2 * row + at } else { at * BLOCK + row }
 }
@@ -119,12 +149,22 @@ impl Expander {
     #[inline(always)]
     fn new<S: Simd>(dtype: DType) -> Self {
         let flips = if S::HAS_NARROW_SUMS { NEGATED_HALF } else { BIASED };
-        Self { dtype, tables: flips.map(|flip| levels::table(dtype).map(|level| level.cast_unsigned() ^ flip)) }
+        Self {
+            dtype,
+            tables: flips.map(|flip| levels::table(dtype).map(|level| level.cast_unsigned() ^ flip)),
+        }
     }
 
     /// IQ4_XS's scales are rounded to `f16` on the way.
     #[inline(always)]
-    fn expand<S: Simd>(&self, s: S, header: &[[u8; BLOCK]], index: usize, piece: &Piece, out: &mut Q8Weights) {
+    fn expand<S: Simd>(
+        &self,
+        s: S,
+        header: &[[u8; BLOCK]],
+        index: usize,
+        piece: &Piece,
+        out: &mut Q8Weights,
+    ) {
         let mut floats = [[0.0; LANES]; 2];
         if self.dtype == DType::Mxfp4 {
             for (float, exponent) in floats.as_flattened_mut().iter_mut().zip(header[0]) {
@@ -145,7 +185,7 @@ impl Expander {
         let vectors = out.quants.as_chunks_mut().0;
         unrolled!(S, quad in 0..8 {
             for half in 0..2 {
-                let indices = NIBBLES.load(s, piece, quad, half, 0);
+                let indices = NIBBLES.load(s, piece, stored_quad(quad), half, 0);
                 vectors[2 * quad + half] = s.store_bytes(s.look_up(&self.tables[quad / (QUADS / 2)], indices));
             }
         });

@@ -5,8 +5,8 @@ use crate::simd::{Isa, Lanes};
 use plateau_models::gguf::row_bytes;
 use plateau_models::{DType, TensorSpec};
 
-use super::{codebooks, levels};
 use super::format::{Encoding, Form, Format};
+use super::{codebooks, levels};
 
 /// Evaluates an expression with `$format` standing for the [`Format`] that a [`Layout`] is multiplied in.
 macro_rules! with_format {
@@ -148,13 +148,16 @@ impl Kernels {
         let pack_row: fn(DType, &[u8], usize, &mut [u8]) = match dtype {
             _ if dtype.has_levels() => levels::pack,
             _ if dtype.has_codebook() => |_, source, row, strip| codebooks::pack(source, row, strip),
-            _ => with_format!(layout, F => |dtype, source, row, strip| F::pack(dtype, source, row, bytemuck::cast_slice_mut(strip))),
+            _ => {
+                with_format!(layout, F => |dtype, source, row, strip| F::pack(dtype, source, row, bytemuck::cast_slice_mut(strip)))
+            }
         };
         let span = row_bytes(dtype, PACKED_COLUMNS);
         self.pool.run_chunks(packed, layout.strip_bytes(), |index, packed| {
             let (expert, first) = (index / layout.strips(), index % layout.strips() * BLOCK);
-            let rows: [&[u8]; BLOCK] =
-                std::array::from_fn(|row| if first + row < layout.rows { source(expert, first + row) } else { &[] });
+            let rows: [&[u8]; BLOCK] = std::array::from_fn(|row| {
+                if first + row < layout.rows { source(expert, first + row) } else { &[] }
+            });
             for (index, packed) in packed.chunks_mut(BLOCK * span).enumerate() {
                 for (row, source) in rows.iter().enumerate().filter(|(_, source)| !source.is_empty()) {
                     pack_row(dtype, &source[index * span..source.len().min((index + 1) * span)], row, packed);

@@ -57,24 +57,32 @@ impl Task<'_> {
         let (layout, strip, dtype) = (matrix.layout, matrix.strip(self.strip), matrix.layout.dtype);
         assert_eq!(layout.cols.div_ceil(BLOCK), self.input.blocks);
         let bias = matrix.bias.as_chunks().0.get(self.strip);
-        let mut product = Product { task: self, stored: strip, is_fetched: false, unit: dtype.unit(), bias, out, finish };
+        let mut product =
+            Product { task: self, stored: strip, is_fetched: false, unit: dtype.unit(), bias, out, finish };
         if !dtype.uses_table() {
             return with_format!(layout, F => product.run(Blocks::<F>(bytemuck::cast_slice(strip))));
         }
+        let buffer = &self.input.expanded_strips[self.thread];
         if self.rows.end - self.tiles.start * TILE <= CodebookStrip::MOST_ROWS {
             return match layout.has_narrow_sums {
-                _ if dtype.has_codebook() => product.run(CodebookStrip { cpu: self.cpu, dtype, strip }),
+                _ if dtype.has_codebook() => {
+                    product.run(CodebookStrip { cpu: self.cpu, dtype, strip, buffer })
+                }
                 true => product.run(LevelsStrip::<Q8Narrow> { dtype, strip, format: PhantomData }),
                 false => product.run(LevelsStrip::<Q8Quads> { dtype, strip, format: PhantomData }),
             };
         }
         // For more tokens it is expanded once, into a buffer that stays in this core's cache.
-        let mut buffer = self.input.expanded_strips[self.thread].lock().expect("a panic in a task ends the engine");
+        let mut buffer = buffer.lock().expect("a panic in a task ends the engine");
         let expanded = &mut buffer[..layout.expanded_strip_bytes()];
         let ahead = &mut Ahead::new(strip.as_ptr(), strip.len(), strip.len() / self.input.blocks);
         match dtype.has_codebook() {
-            true => self.cpu.run(ExpandCodebook { dtype, strip, out: bytemuck::cast_slice_mut(expanded), ahead }),
-            false => self.cpu.run(ExpandLevels { dtype, strip, out: bytemuck::cast_slice_mut(expanded), ahead }),
+            true => {
+                self.cpu.run(ExpandCodebook { dtype, strip, out: bytemuck::cast_slice_mut(expanded), ahead })
+            }
+            false => {
+                self.cpu.run(ExpandLevels { dtype, strip, out: bytemuck::cast_slice_mut(expanded), ahead })
+            }
         }
         product.is_fetched = true;
         with_format!(layout, F => product.run(Blocks::<F>(bytemuck::cast_slice(expanded))));
@@ -176,8 +184,8 @@ fn multiply_tile<S: Simd, F: Weights, const N: usize>(
     ahead: &mut Ahead,
 ) {
     if const { S::IS_NATIVE && N > F::MOST_ROWS } {
- unreachable!("these weights are not for so many tokens");
- } else if const { passes::<S>(N) == 1 } {
+        unreachable!("these weights are not for so many tokens");
+    } else if const { passes::<S>(N) == 1 } {
         multiply_vectors::<S, F, 2, N>(s, product, tile, 0, ahead);
     } else {
         for first in 0..2 {

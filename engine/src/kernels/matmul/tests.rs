@@ -103,6 +103,26 @@ fn products_match_a_naive_reference_at_ragged_sizes() {
     }
 }
 
+/// Types with a table take another path for a few tokens than for many.
+#[test]
+fn a_token_gets_the_same_bits_in_a_batch_of_any_size() {
+    let mut rng = Rng::with_seed(4);
+    for (isa, dtype) in Isa::available().flat_map(|isa| DType::all().map(move |dtype| (isa, dtype))) {
+        let (mut kernels, memory) = (Kernels::new(isa, 1).unwrap(), &mut Memory::new(false));
+        let packed = Packed::random(&mut kernels, isa, dtype, [160, 1280], &mut rng);
+        let [mut source, mut out] = [1280, 160].map(|width| Rows::new(memory, "row", 8, width).unwrap());
+        source.first_mut(8).fill_with(|| 2.0 * rng.f32() - 1.0);
+        let mut input = Input::new(memory, &[packed.layout], 8, 1).unwrap();
+        let results = [1, 2, 3, 4, 8].map(|tokens| {
+            kernels.prepare(&source, tokens, None, &mut input);
+            kernels.project(&input, [(packed.matrix(), &mut out)]);
+            out.row(0).to_vec()
+        });
+        assert_close(&results[0], packed.times(source.row(0)), 0.03, &format!("{isa} {dtype:?}"));
+        assert!(results.iter().all(|result| *result == results[0]), "{isa} {dtype:?}");
+    }
+}
+
 #[test]
 fn the_norm_matches_its_formula_and_survives_a_row_of_zeros() {
     let mut rng = Rng::with_seed(2);

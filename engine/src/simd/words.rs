@@ -1,0 +1,72 @@
+//! A vector as 32 `u16`, with the operators of one.
+
+use std::ops::{BitAnd, BitOr, BitXor, Shl, Shr};
+
+use super::{LANES, Simd};
+
+#[derive(Clone, Copy)]
+pub(crate) enum Logic {
+    And,
+    Or,
+    Xor,
+}
+
+type Array = [u16; 2 * LANES];
+
+/// An operation on words, for the instruction sets that do not define it themselves.
+#[inline(always)]
+pub(super) fn each_word<S: Simd>(
+    s: S,
+    a: S::I,
+    b: S::I,
+    word: impl Fn(&Array, &Array, usize) -> u16,
+) -> S::I {
+    let (a, b) = (bytemuck::cast(s.store_bytes(a)), bytemuck::cast(s.store_bytes(b)));
+    s.load_bytes(&bytemuck::cast::<Array, _>(std::array::from_fn(|index| word(&a, &b, index))))
+}
+
+#[derive(Clone, Copy)]
+pub(crate) struct Words<S: Simd>(pub S, pub S::I);
+
+impl<S: Simd> Words<S> {
+    #[inline(always)]
+    pub fn load(s: S, words: &Array) -> Self {
+        Self(s, s.load_bytes(bytemuck::cast_ref(words)))
+    }
+
+    #[inline(always)]
+    pub fn store(self) -> Array {
+        bytemuck::cast(self.0.store_bytes(self.1))
+    }
+
+    /// See [`Simd::pair_words`].
+    #[inline(always)]
+    pub fn pair(self, other: Self, odd: bool) -> Self {
+        Self(self.0, self.0.pair_words(self.1, other.1, odd))
+    }
+}
+
+macro_rules! operators {
+    ($($name:ident<$other:ty>::$method:ident = |$s:ident, $a:ident, $b:ident| $value:expr;)*) => {$(
+        impl<S: Simd> $name<$other> for Words<S> {
+            type Output = Self;
+
+            #[inline(always)]
+            fn $method(self, $b: $other) -> Self {
+                let Self($s, $a) = self;
+                Self($s, $value)
+            }
+        }
+    )*};
+}
+
+operators! {
+    BitAnd<u16>::bitand = |s, a, word| s.logic(Logic::And, a, s.splat_int(i32::from(word).wrapping_mul(0x1_0001)));
+    BitOr<u16>::bitor = |s, a, word| s.logic(Logic::Or, a, s.splat_int(i32::from(word).wrapping_mul(0x1_0001)));
+    BitOr<Self>::bitor = |s, a, other| s.logic(Logic::Or, a, other.1);
+    BitXor<Self>::bitxor = |s, a, other| s.logic(Logic::Xor, a, other.1);
+    Shl<usize>::shl = |s, a, bits| s.shift_words(a, bits as i32);
+    Shr<usize>::shr = |s, a, bits| s.shift_words(a, -(bits as i32));
+}
+
+impl<S: Simd> plateau_models::gguf::codebooks::Word for Words<S> {}

@@ -62,6 +62,8 @@ impl Timeline {
         };
         let final_readings =
             readings.partition_point(|reading| !is_last(reading)).saturating_sub(1)..readings.len();
+        // No profile shows a sampled heap being freed at exit.
+        let has_samples = record.sites.iter().any(|site| site.domain == Domain::Sampled);
         let held = |&index: &usize| {
             let has_lasted = |cohort: &&Cohort| {
                 (cohort.born as usize) < index || readings[index].boundary == Boundary::End
@@ -69,7 +71,7 @@ impl Timeline {
             let cohorts = record.sites.iter().flat_map(|site| &site.cohorts).filter(has_lasted);
             let bytes: u64 =
                 cohorts.filter(|cohort| cohort.is_live_at(index)).map(|cohort| cohort.bytes).sum();
-            if record.sees_heap { bytes } else { readings[index].footprint.resident_bytes }
+            if record.sees_heap && !has_samples { bytes } else { readings[index].footprint.resident_bytes }
         };
         let end = if record.has_exited { final_readings.max_by_key(held) } else { final_readings.last() };
         Self { main, periods, end: end.unwrap_or(0) }

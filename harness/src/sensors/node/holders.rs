@@ -5,6 +5,7 @@ use std::collections::BTreeMap;
 use super::snapshot::Gain;
 use crate::evidence::{Contents, Domain, Holder, Holding, Record, Site, Stacks};
 use crate::thresholds::MAJORITY;
+use crate::verbose::verbose;
 
 /// A line that gained less than about eight samples, or a holder that gained as little, is not matched.
 const LEAST_BYTES: u64 = 64 << 10;
@@ -63,7 +64,11 @@ impl Comparison {
             *bytes += self.kept(site).0;
             sites.push(index);
         }
-        for (bytes, sites) in lines.values() {
+        for gain in self.gains.iter().filter(|gain| gain.object_bytes >= LEAST_BYTES) {
+            verbose!("between two snapshots, {} gained {} bytes", gain.steps.join(" → "), gain.object_bytes);
+        }
+        for (bytes, sites) in lines.values().filter(|line| line.0 >= LEAST_BYTES) {
+            verbose!("between two snapshots, a line gained {bytes} bytes");
             self.holder_of(*bytes).inspect(|gain| assign(gain, sites, record));
         }
 

@@ -3,7 +3,8 @@ use std::arch::x86_64::*;
 use bytemuck::cast;
 use half::{bf16, f16};
 
-use super::{Kernel, LANES, Lanes, Logic, Simd, Words, byte_mask, intrinsics};
+use super::words::Words;
+use super::{Kernel, LANES, Lanes, Logic, Simd, byte_mask, intrinsics};
 
 #[derive(Clone, Copy)]
 pub(crate) struct Avx512(());

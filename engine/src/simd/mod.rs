@@ -11,14 +11,12 @@ mod avx512;
 #[cfg(target_arch = "aarch64")]
 mod neon;
 mod portable;
-mod words;
+pub(crate) mod words;
 
 use std::fmt;
 use std::str::FromStr;
 
 use half::{bf16, f16};
-pub(crate) use words::Words;
-use words::{Logic, each_word};
 
 pub(crate) const LANES: usize = 16;
 pub(crate) type Lanes = [f32; LANES];
@@ -110,12 +108,7 @@ pub(crate) trait Simd: Copy {
     fn look_up_words<'a>(self, table: &[u16], vectors: impl Iterator<Item = &'a mut [u16; 2 * LANES]>) {
         for vector in vectors {
             for word in vector {
-                // SAFETY: both come from references. Were they not volatile, the compiler would move each word out of a
-                // vector register and back, which takes twice as long.
-                unsafe {
-                    let index = usize::from(std::ptr::read_volatile(word)) & (table.len() - 1);
-                    std::ptr::write_volatile(word, table[index]);
-                }
+                *word = table[usize::from(*word) & (table.len() - 1)];
             }
         }
     }
@@ -134,6 +127,22 @@ pub(crate) trait Simd: Copy {
     fn repeat_word(self, _a: Self::I, _word: usize) -> Self::I {
         unreachable!("it has no narrow sums")
     }
+}
+
+#[derive(Clone, Copy)]
+pub(crate) enum Logic {
+    And,
+    Or,
+    Xor,
+}
+
+type WordArray = [u16; 2 * LANES];
+
+/// An operation on words, for the instruction sets that do not define it themselves.
+#[inline(always)]
+fn each_word<S: Simd>(s: S, a: S::I, b: S::I, word: impl Fn(&WordArray, &WordArray, usize) -> u16) -> S::I {
+    let (a, b) = (bytemuck::cast(s.store_bytes(a)), bytemuck::cast(s.store_bytes(b)));
+    s.load_bytes(&bytemuck::cast::<WordArray, _>(std::array::from_fn(|index| word(&a, &b, index))))
 }
 
 /// In each byte, `width` bits from bit `first` up.

@@ -2,40 +2,19 @@
 
 use std::ops::{BitAnd, BitOr, BitXor, Shl, Shr};
 
-use super::{LANES, Simd};
-
-#[derive(Clone, Copy)]
-pub(crate) enum Logic {
-    And,
-    Or,
-    Xor,
-}
-
-type Array = [u16; 2 * LANES];
-
-/// An operation on words, for the instruction sets that do not define it themselves.
-#[inline(always)]
-pub(super) fn each_word<S: Simd>(
-    s: S,
-    a: S::I,
-    b: S::I,
-    word: impl Fn(&Array, &Array, usize) -> u16,
-) -> S::I {
-    let (a, b) = (bytemuck::cast(s.store_bytes(a)), bytemuck::cast(s.store_bytes(b)));
-    s.load_bytes(&bytemuck::cast::<Array, _>(std::array::from_fn(|index| word(&a, &b, index))))
-}
+use super::{Logic, Simd, WordArray};
 
 #[derive(Clone, Copy)]
 pub(crate) struct Words<S: Simd>(pub S, pub S::I);
 
 impl<S: Simd> Words<S> {
     #[inline(always)]
-    pub fn load(s: S, words: &Array) -> Self {
+    pub fn load(s: S, words: &WordArray) -> Self {
         Self(s, s.load_bytes(bytemuck::cast_ref(words)))
     }
 
     #[inline(always)]
-    pub fn store(self) -> Array {
+    pub fn store(self) -> WordArray {
         bytemuck::cast(self.0.store_bytes(self.1))
     }
 

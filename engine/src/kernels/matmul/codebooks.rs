@@ -13,7 +13,8 @@ use super::k_quants::{Expanded, LongBlock, PIECES};
 use crate::kernels::ahead::Ahead;
 use crate::kernels::{BLOCK, TILE, unrolled};
 use crate::memory::Buffer;
-use crate::simd::{Cpu, Kernel, LANES, Simd, Words};
+use crate::simd::words::Words;
+use crate::simd::{Cpu, Kernel, LANES, Simd};
 
 /// A word for each row.
 type WordLine = [u16; BLOCK];

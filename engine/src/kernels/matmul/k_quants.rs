@@ -10,7 +10,8 @@ use super::format::{Encoding, Form, Format, Sums};
 use crate::kernels::ahead::Ahead;
 use crate::kernels::math::{largest_magnitude, reduce_each, round_product, step};
 use crate::kernels::{BLOCK, TILE, unrolled};
-use crate::simd::{LANES, Lanes, Simd, Words};
+use crate::simd::words::Words;
+use crate::simd::{LANES, Lanes, Simd};
 
 /// The blocks of 32 in one of 256.
 pub(super) const PIECES: usize = 8;

@@ -9,6 +9,8 @@ use crate::verbose::verbose;
 
 /// A line that gained less than about eight samples, or a holder that gained as little, is not matched.
 const LEAST_BYTES: u64 = 64 << 10;
+/// A snapshot leaves out boxed numbers, so it shows only a third of an array of them.
+const LEAST_SHOWN: f64 = 0.25;
 /// Parts of the names of the functions that allocate a buffer's contents.
 const BUFFER_FUNCTIONS: [&str; 3] = ["ArrayBuffer", "BackingStore", "node::Buffer::"];
 
@@ -50,7 +52,7 @@ impl Comparison {
         match Vec::from_iter(self.gains.iter().filter(is_alike))[..] {
             [only] => Some(only),
             _ => self.dominant(|gain| gain.object_bytes).filter(|gain| {
-                line_bytes >= LEAST_BYTES && gain.object_bytes as f64 >= MAJORITY * line_bytes as f64
+                line_bytes >= LEAST_BYTES && gain.object_bytes as f64 >= LEAST_SHOWN * line_bytes as f64
             }),
         }
     }

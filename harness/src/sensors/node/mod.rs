@@ -60,6 +60,7 @@ pub(crate) struct Node {
     not_before: Option<Instant>,
     /// The last id in the first snapshot of a pair, and the profile that came with it.
     first_snapshot: Option<(u64, Point)>,
+    has_taken_snapshot: bool,
     history: History,
 }
 
@@ -171,6 +172,7 @@ impl Node {
         self.not_before =
             Some(end + cost.min(least + per_mebibyte * (profile.heap_bytes >> 20) as u32) * share);
         snapshot.as_ref().inspect(|_| verbose!("a snapshot of V8's heap took {:.2} s", cost.as_secs_f64()));
+        self.has_taken_snapshot |= snapshot.is_some();
         match (snapshot, self.first_snapshot) {
             (Some(Snapshot::First { last_id }), _) => self.first_snapshot = Some((last_id, point)),
             (Some(Snapshot::Second(gains)), Some((_, first))) => {
@@ -216,7 +218,7 @@ impl Node {
         }
         comparisons.iter().for_each(|comparison| comparison.name_holders(record, stacks));
         // Most of what `malloc` has free after a snapshot is what that took.
-        if !comparisons.is_empty() || self.first_snapshot.is_some() {
+        if self.has_taken_snapshot {
             record.retention = Retention::default();
         }
         record.no_search = no_search.or(comparisons.is_empty().then_some(NoSearch::EndedFirst));

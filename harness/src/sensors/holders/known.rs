@@ -82,7 +82,9 @@ impl Known {
             let (before, tries) = (known.answer, if bytes > known.bytes { 1 } else { known.tries + 1 });
             let was_held =
                 may_miss_pointers && before.as_ref().is_some_and(|before| before.fate == Fate::Held);
-            let had_holder = was_held && before.as_ref().is_some_and(|before| before.holder.is_some());
+            // A name is not given up for a path without one, such as a stale pointer on a stack gives.
+            let is_held = answer.as_ref().is_some_and(|now| now.fate == Fate::Held);
+            let had_holder = is_held && before.as_ref().is_some_and(|before| before.holder.is_some());
             let answer = answer
                 .filter(|now| (now.fate == Fate::Held || !was_held) && (now.holder.is_some() || !had_holder));
             if let Some(found) = answer.as_ref().and_then(|answer| answer.holder.as_ref()) {

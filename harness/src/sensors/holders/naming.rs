@@ -127,9 +127,10 @@ impl<'a> Namer<'a> {
         let is_local =
             |step: &PathElement| matches!(step, PathElement::Named(name) if name.contains("`, a local of "));
         let is_native = !matches!(root, Root::Module { .. } | Root::Outputs);
+        let has_object = path.iter().any(|node| self.graph.object(*node).is_some());
         match steps.iter().rposition(is_local).filter(|_| is_native) {
             // A stack holds Python's objects only in passing, so their real holder was missed.
-            None if matches!(root, Root::Stack) && last_object.is_some() => Vec::new(),
+            None if matches!(root, Root::Stack) && has_object => Vec::new(),
             // So it was if only the interpreter's own state leads to them, since that leads to everything.
             None if self.library_of(root).is_some_and(is_interpreter) => Vec::new(),
             first => steps.split_off(first.unwrap_or(0)),

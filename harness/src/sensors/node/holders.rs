@@ -9,7 +9,7 @@ use crate::verbose::verbose;
 
 /// A line that gained less than about eight samples, or a holder that gained as little, is not matched.
 const LEAST_BYTES: u64 = 64 << 10;
-/// A snapshot leaves out boxed numbers, so it shows only a third of an array of them.
+/// A line can seem to have kept several times what a snapshot shows, since its samples may be too large.
 const LEAST_SHOWN: f64 = 0.25;
 /// Parts of the names of the functions that allocate a buffer's contents.
 const BUFFER_FUNCTIONS: [&str; 3] = ["ArrayBuffer", "BackingStore", "node::Buffer::"];

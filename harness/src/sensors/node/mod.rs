@@ -185,7 +185,7 @@ impl Node {
 
     /// Adds the samples to a record whose gauge of [`PAGES`] has all of V8's mappings.
     pub fn add_to(&self, record: &mut Record, stacks: &mut Stacks) {
-        let History { samples, points, comparisons, has_workers, no_search, .. } = &self.history;
+        let History { samples, points, comparisons, heap_bytes, has_workers, no_search, .. } = &self.history;
         let is_the_profilers = |site: &mut Site| {
             let mut functions = stacks.frames(site.stack).map(|frame| &frame.function);
             site.domain == Domain::Heap
@@ -195,7 +195,7 @@ impl Node {
             .other_blocks
             .extend(record.sites.extract_if(.., is_the_profilers).flat_map(|site| site.cohorts));
 
-        let sites = inlining::undo(samples.sites(stacks), &record.readings, stacks);
+        let sites = inlining::undo(samples.sites(*heap_bytes, stacks), &record.readings, stacks);
         let mut live = vec![0; record.readings.len()];
         for cohort in sites.iter().flat_map(|site| &site.cohorts) {
             let life = cohort.born as usize..cohort.died.map_or(live.len(), |died| died as usize);

@@ -81,13 +81,18 @@ impl Samples {
     }
 
     /// Adds their stacks to `stacks`. Each sample counts as one block.
-    pub fn sites(&self, stacks: &mut Stacks) -> Vec<Site> {
+    ///
+    /// Objects that V8 allocates in one go are one sample, which keeps their whole size while the first of them lives. So if the
+    /// samples add up to more than the `heap_bytes` in use at the last profile, they are scaled down to that.
+    pub fn sites(&self, heap_bytes: u64, stacks: &mut Stacks) -> Vec<Site> {
+        let scale = (heap_bytes as f64 / self.live_bytes() as f64).min(1.0);
+        let scaled = |cohort: Cohort| Cohort { bytes: (scale * cohort.bytes as f64) as u64, ..cohort };
         let mut cohorts = self.dead.clone();
         self.live.values().for_each(|sample| cohorts.add(*sample, None));
         let cohorts = Vec::from_iter(cohorts.0.into_iter().map(|((stack, ..), cohort)| (stack, cohort)));
         let site = |own: &[(StackId, Cohort)]| {
             let frames = self.stacks.frames(own[0].0).map(|frame| stacks.add_frame(frame.clone())).collect();
-            let cohorts = own.iter().map(|(_, cohort)| *cohort).collect();
+            let cohorts = own.iter().map(|(_, cohort)| scaled(*cohort)).collect();
             Site { stack: stacks.add(frames), domain: Domain::Sampled, cohorts, ..Site::default() }
         };
         cohorts.chunk_by(|a, b| a.0 == b.0).map(site).collect()

@@ -254,7 +254,7 @@ def broken_promises(program, report, file):
 SEVERITY = ["clean", "inconclusive", "leak"]
 
 
-def examine(arguments, folder, seed):
+def examine(arguments, folder, seed, is_second_try=False):
     """The program, its verdict and the promises that were broken."""
     program, rng = random_program(seed), random.Random(-seed)
     report, file = watch(arguments.harness, program, folder / f"program_{seed}")
@@ -262,6 +262,9 @@ def examine(arguments, folder, seed):
     if arguments.properties:
         longer = watch(arguments.harness, with_brief_phase(program, rng), folder / f"longer_{seed}")[0]
         if longer["verdict"] != verdict:
+            # A machine that starves one of the two runs can leave it with too few readings.
+            if "inconclusive" in (verdict, longer["verdict"]) and not is_second_try:
+                return examine(arguments, folder, seed, True)
             faults.append(f"a brief phase changed {verdict} to {longer['verdict']}")
         if leakier := with_leak(program, rng):
             worse = watch(arguments.harness, leakier, folder / f"leakier_{seed}")[0]

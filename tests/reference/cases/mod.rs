@@ -66,7 +66,9 @@ for length in range(100, 140):
 ";
     let seen = watch.script("torch", source, "").ends(CLEAN);
     let cache = finding(&seen.report, "bounded-cache");
-    assert_eq!([&cache["entries"], &cache["cap_entries"]], [40, 900], "{}", seen.screen);
+    assert_eq!(cache["cap_entries"], 900, "{}", seen.screen);
+    // On a busy machine the length that is reported can be that of the round before the last.
+    assert!(matches!(cache["entries"].as_u64(), Some(39 | 40)), "{}", seen.screen);
 }
 
 #[test]

@@ -4,7 +4,7 @@ use std::arch::{asm, is_aarch64_feature_detected};
 use bytemuck::cast;
 use half::{bf16, f16};
 
-use super::{Kernel, LANES, Lanes, Simd, byte_mask, intrinsics};
+use super::{Kernel, LANES, Lanes, Logic, Simd, byte_mask, intrinsics};
 
 /// NEON, which every aarch64 has, and with `sdot` if `DOT`.
 #[derive(Clone, Copy)]
@@ -63,6 +63,7 @@ impl<const DOT: bool> Simd for Neon<DOT> {
         load(values: &Lanes) -> F { quarters!(q => vld1q_f32(values.as_ptr().add(4 * q))) }
         load_f16(values: &[f16; LANES]) -> F { quarters!(q => from_halves(vld1_u16(values.as_ptr().add(4 * q).cast()))) }
         load_bf16(values: &[bf16; LANES]) -> F { quarters!(q => cast(vshll_n_u16::<16>(vld1_u16(values.as_ptr().add(4 * q).cast())))) }
+        round_f16(a: F) -> [f16; LANES] { cast::<[uint16x4_t; 4], _>(quarters!(q => to_halves(a[q]))) }
         add(a: F, b: F) -> F { quarters!(q => vaddq_f32(a[q], b[q])) }
         sub(a: F, b: F) -> F { quarters!(q => vsubq_f32(a[q], b[q])) }
         mul(a: F, b: F) -> F { quarters!(q => vmulq_f32(a[q], b[q])) }
@@ -87,6 +88,22 @@ impl<const DOT: bool> Simd for Neon<DOT> {
         load_bytes(bytes: &[u8; 4 * LANES]) -> I { quarters!(q => cast(vld1q_u8(bytes.as_ptr().add(16 * q)))) }
         look_up(table: &[u8; 16], indices: I) -> I {
             quarters!(q => cast(vqtbl1q_u8(vld1q_u8(table.as_ptr()), cast(indices[q]))))
+        }
+        logic(logic: Logic, a: I, b: I) -> I {
+            quarters!(q => match logic {
+                Logic::And => vandq_s32(a[q], b[q]),
+                Logic::Or => vorrq_s32(a[q], b[q]),
+                Logic::Xor => veorq_s32(a[q], b[q]),
+            })
+        }
+        shift_words(a: I, bits: i32) -> I {
+            quarters!(q => vreinterpretq_s32_u16(vshlq_u16(vreinterpretq_u16_s32(a[q]), vdupq_n_s16(bits as i16))))
+        }
+        pair_words(a: I, b: I, odd: bool) -> I {
+            quarters!(q => {
+                let (a, b) = (vreinterpretq_u16_s32(a[q]), vreinterpretq_u16_s32(b[q]));
+                vreinterpretq_s32_u16(if odd { vtrn2q_u16(a, b) } else { vtrn1q_u16(a, b) })
+            })
         }
         widen(bytes: &[i8; 2 * LANES]) -> I { quarters!(q => cast(vmovl_s8(vld1_s8(bytes.as_ptr().add(8 * q))))) }
         to_float(a: I) -> F { quarters!(q => vcvtq_f32_s32(a[q])) }
@@ -153,4 +170,14 @@ fn from_halves(halves: uint16x4_t) -> float32x4_t {
         asm!("fcvtl {:v}.4s, {:v}.4h", lateout(vreg) floats, in(vreg) halves, options(pure, nomem, nostack))
     }
     floats
+}
+
+#[inline(always)]
+fn to_halves(floats: float32x4_t) -> uint16x4_t {
+    let halves;
+    // SAFETY: every aarch64 has the instruction, and it touches only these registers.
+    unsafe {
+        asm!("fcvtn {0:v}.4h, {1:v}.4s", out(vreg) halves, in(vreg) floats, options(pure, nomem, nostack, preserves_flags));
+    }
+    halves
 }

@@ -63,7 +63,7 @@ impl Weights for CodebookStrip<'_> {
         let mut buffer = self.buffer.lock().expect("a panic in a task ends the engine");
         let block = bytemuck::cast_slice_mut(&mut buffer[..size_of::<ExpandedBlock>()]);
         for (strip, inputs) in self.strip.chunks_exact(BLOCK * self.dtype.type_size()).zip(inputs) {
-            self.cpu.run(ExpandCodebook { dtype: self.dtype, strip, out: block, ahead });
+            ExpandCodebook { dtype: self.dtype, strip, out: block, ahead }.run_on(self.cpu);
             Expanded::accumulate(s, &block[0], first, inputs, sums, &mut Ahead::none());
         }
     }
@@ -104,6 +104,12 @@ impl<S: Simd> Block<Words<S>> for Rows<'_, S> {
 }
 
 impl ExpandCodebook<'_> {
+    /// Inlined, the loops of all types would be compiled again for each size of tile.
+    #[inline(never)]
+    pub fn run_on(self, cpu: Cpu) {
+        cpu.run(self);
+    }
+
     #[inline(always)]
     fn expand<S: Simd>(self, s: S, dtype: DType) {
         let (count, table) = (entries_in_group(dtype), codebooks::levels(dtype).map(Expanded::biased));

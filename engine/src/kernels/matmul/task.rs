@@ -77,9 +77,8 @@ impl Task<'_> {
         let expanded = &mut buffer[..layout.expanded_strip_bytes()];
         let ahead = &mut Ahead::new(strip.as_ptr(), strip.len(), strip.len() / self.input.blocks);
         match dtype.has_codebook() {
-            true => {
-                self.cpu.run(ExpandCodebook { dtype, strip, out: bytemuck::cast_slice_mut(expanded), ahead })
-            }
+            true => ExpandCodebook { dtype, strip, out: bytemuck::cast_slice_mut(expanded), ahead }
+                .run_on(self.cpu),
             false => {
                 self.cpu.run(ExpandLevels { dtype, strip, out: bytemuck::cast_slice_mut(expanded), ahead })
             }
@@ -137,6 +136,7 @@ struct Product<'a> {
 }
 
 impl Product<'_> {
+    #[inline(never)]
     fn run(self, weights: impl Weights) {
         self.task.cpu.run(StripProduct { product: self, weights });
     }

@@ -63,7 +63,7 @@ impl<const DOT: bool> Simd for Neon<DOT> {
         load(values: &Lanes) -> F { quarters!(q => vld1q_f32(values.as_ptr().add(4 * q))) }
         load_f16(values: &[f16; LANES]) -> F { quarters!(q => from_halves(vld1_u16(values.as_ptr().add(4 * q).cast()))) }
         load_bf16(values: &[bf16; LANES]) -> F { quarters!(q => cast(vshll_n_u16::<16>(vld1_u16(values.as_ptr().add(4 * q).cast())))) }
-        round_f16(a: F) -> [f16; LANES] { cast::<[uint16x4_t; 4], _>(quarters!(q => to_halves(a[q]))) }
+        round_f16(a: F) -> [f16; LANES] { std::mem::transmute::<[uint16x4_t; 4], [f16; LANES]>(quarters!(q => to_halves(a[q]))) }
         add(a: F, b: F) -> F { quarters!(q => vaddq_f32(a[q], b[q])) }
         sub(a: F, b: F) -> F { quarters!(q => vsubq_f32(a[q], b[q])) }
         mul(a: F, b: F) -> F { quarters!(q => vmulq_f32(a[q], b[q])) }

@@ -79,9 +79,12 @@ pub(super) struct ExpandCodebook<'a> {
 impl Kernel for ExpandCodebook<'_> {
     #[inline(always)]
     fn run<S: Simd>(self, s: S) {
+        // Each type gets a loop of its own, in which its sizes are constants, except where that takes minutes to compile.
+        if const { !S::IS_NATIVE || cfg!(target_arch = "aarch64") } {
+            let dtype = self.dtype;
+            return self.expand(s, dtype);
+        }
         match self.dtype {
-            // Each type gets a loop of its own, in which its sizes are constants.
-            dtype if !S::IS_NATIVE => self.expand(s, dtype),
             DType::Iq1S => self.expand(s, DType::Iq1S),
             DType::Iq1M => self.expand(s, DType::Iq1M),
             DType::Iq2Xxs => self.expand(s, DType::Iq2Xxs),

@@ -56,6 +56,7 @@ pub(crate) trait Simd: Copy {
     /// Rounds to nearest. The values must fit.
     fn round_i16(self, a: Self::F) -> [i16; LANES];
     fn round_i8(self, a: Self::F) -> [i8; LANES];
+    fn round_f16(self, a: Self::F) -> [f16; LANES];
 
     fn splat_int(self, value: i32) -> Self::I;
     fn load_bytes(self, bytes: &[u8; 4 * LANES]) -> Self::I;
@@ -76,32 +77,11 @@ pub(crate) trait Simd: Copy {
     /// Sign-extends the even bytes, or the `odd` ones, to `i16`.
     fn signed_words(self, a: Self::I, odd: bool) -> Self::I;
 
-    /// Rounds to nearest.
-    #[inline(always)]
-    fn round_f16(self, a: Self::F) -> [f16; LANES] {
-        self.store(a).map(f16::from_f32)
-    }
-
-    #[inline(always)]
-    fn logic(self, logic: Logic, a: Self::I, b: Self::I) -> Self::I {
-        each_word(self, a, b, |a, b, index| match logic {
-            Logic::And => a[index] & b[index],
-            Logic::Or => a[index] | b[index],
-            Logic::Xor => a[index] ^ b[index],
-        })
-    }
-
+    fn logic(self, logic: Logic, a: Self::I, b: Self::I) -> Self::I;
     /// Shifts each `u16` left, or right if `bits` is negative.
-    #[inline(always)]
-    fn shift_words(self, a: Self::I, bits: i32) -> Self::I {
-        each_word(self, a, a, |a, _, index| a[index] << bits.max(0) >> (-bits).max(0))
-    }
-
+    fn shift_words(self, a: Self::I, bits: i32) -> Self::I;
     /// Each lane gets its first `u16` in `a` and in `b`, or with `odd` its second.
-    #[inline(always)]
-    fn pair_words(self, a: Self::I, b: Self::I, odd: bool) -> Self::I {
-        each_word(self, a, b, |a, b, index| [a, b][index % 2][index / 2 * 2 + usize::from(odd)])
-    }
+    fn pair_words(self, a: Self::I, b: Self::I, odd: bool) -> Self::I;
 
     /// Replaces each word with that entry of the table, whose length is a power of two from 64 to 2,048.
     #[inline(always)]
@@ -137,13 +117,6 @@ pub(crate) enum Logic {
 }
 
 type WordArray = [u16; 2 * LANES];
-
-/// An operation on words, for the instruction sets that do not define it themselves.
-#[inline(always)]
-fn each_word<S: Simd>(s: S, a: S::I, b: S::I, word: impl Fn(&WordArray, &WordArray, usize) -> u16) -> S::I {
-    let (a, b) = (bytemuck::cast(s.store_bytes(a)), bytemuck::cast(s.store_bytes(b)));
-    s.load_bytes(&bytemuck::cast::<WordArray, _>(std::array::from_fn(|index| word(&a, &b, index))))
-}
 
 /// In each byte, `width` bits from bit `first` up.
 #[inline(always)]
@@ -257,10 +230,16 @@ impl Cpu {
             #[cfg(target_arch = "aarch64")]
             Self::NeonDot(simd) => simd.run(kernel),
             #[cfg(target_arch = "aarch64")]
-            Self::Neon(simd) => kernel.run(simd),
-            Self::Portable => kernel.run(portable::Portable),
+            Self::Neon(simd) => run_out_of_line(simd, kernel),
+            Self::Portable => run_out_of_line(portable::Portable, kernel),
         }
     }
+}
+
+/// For instructions that need no enabling. Inlined, a kernel would be compiled again for each of its callers.
+#[inline(never)]
+fn run_out_of_line(simd: impl Simd, kernel: impl Kernel) {
+    kernel.run(simd);
 }
 
 /// Asks for the cache line at `address`, which need not be valid.

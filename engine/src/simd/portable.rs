@@ -5,7 +5,7 @@ use std::array::from_fn;
 use bytemuck::cast;
 use half::{bf16, f16};
 
-use super::{BYTE_BIAS, LANES, Lanes, Simd, byte_mask};
+use super::{BYTE_BIAS, LANES, Lanes, Logic, Simd, WordArray, byte_mask};
 
 #[derive(Clone, Copy)]
 pub(crate) struct Portable;
@@ -45,12 +45,27 @@ impl Simd for Portable {
         into_exponent(a: Lanes) -> Lanes { a.map(|lane| f32::from_bits(lane.to_bits() << 23)) }
         round_i16(a: Lanes) -> [i16; LANES] { a.map(|lane| lane.round_ties_even() as i16) }
         round_i8(a: Lanes) -> [i8; LANES] { a.map(|lane| lane.round_ties_even() as i8) }
+        round_f16(a: Lanes) -> [f16; LANES] { a.map(f16::from_f32) }
 
         splat_int(value: i32) -> Ints { [value; LANES] }
         load_bytes(bytes: &[u8; 4 * LANES]) -> Ints { cast(*bytes) }
         store_bytes(vector: Ints) -> [u8; 4 * LANES] { cast(vector) }
         look_up(table: &[u8; 16], indices: Ints) -> Ints {
             cast(cast::<_, [u8; 4 * LANES]>(indices).map(|index| table[usize::from(index & 15)]))
+        }
+        logic(logic: Logic, a: Ints, b: Ints) -> Ints {
+            from_fn(|i| match logic {
+                Logic::And => a[i] & b[i],
+                Logic::Or => a[i] | b[i],
+                Logic::Xor => a[i] ^ b[i],
+            })
+        }
+        shift_words(a: Ints, bits: i32) -> Ints {
+            cast(cast::<_, WordArray>(a).map(|word| word << bits.max(0) >> (-bits).max(0)))
+        }
+        pair_words(a: Ints, b: Ints, odd: bool) -> Ints {
+            let words: [WordArray; 2] = cast([a, b]);
+            cast::<WordArray, _>(from_fn(|i| words[i % 2][i / 2 * 2 + usize::from(odd)]))
         }
         widen(bytes: &[i8; 2 * LANES]) -> Ints { cast(bytes.map(i16::from)) }
         to_float(a: Ints) -> Lanes { a.map(|lane| lane as f32) }

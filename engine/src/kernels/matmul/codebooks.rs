@@ -63,7 +63,7 @@ impl Weights for CodebookStrip<'_> {
         let mut buffer = self.buffer.lock().expect("a panic in a task ends the engine");
         let block = bytemuck::cast_slice_mut(&mut buffer[..size_of::<ExpandedBlock>()]);
         for (strip, inputs) in self.strip.chunks_exact(BLOCK * self.dtype.type_size()).zip(inputs) {
-            ExpandCodebook { dtype: self.dtype, strip, out: block, ahead }.run_on(self.cpu);
+            self.cpu.run(ExpandCodebook { dtype: self.dtype, strip, out: block, ahead });
             Expanded::accumulate(s, &block[0], first, inputs, sums, &mut Ahead::none());
         }
     }
@@ -79,8 +79,8 @@ pub(super) struct ExpandCodebook<'a> {
 impl Kernel for ExpandCodebook<'_> {
     #[inline(always)]
     fn run<S: Simd>(self, s: S) {
-        // Each type gets a loop of its own, in which its sizes are constants, except where that takes minutes to compile.
-        if const { !S::IS_NATIVE || cfg!(target_arch = "aarch64") } {
+        // Each type gets a loop of its own, in which its sizes are constants, if that makes it faster.
+        if const { !S::IS_NATIVE } {
             let dtype = self.dtype;
             return self.expand(s, dtype);
         }
@@ -107,12 +107,6 @@ impl<S: Simd> Block<Words<S>> for Rows<'_, S> {
 }
 
 impl ExpandCodebook<'_> {
-    /// Inlined, the loops of all types would be compiled again for each size of tile.
-    #[inline(never)]
-    pub fn run_on(self, cpu: Cpu) {
-        cpu.run(self);
-    }
-
     #[inline(always)]
     fn expand<S: Simd>(self, s: S, dtype: DType) {
         let (count, table) = (entries_in_group(dtype), codebooks::levels(dtype).map(Expanded::biased));

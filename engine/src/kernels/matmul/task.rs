@@ -77,8 +77,9 @@ impl Task<'_> {
         let expanded = &mut buffer[..layout.expanded_strip_bytes()];
         let ahead = &mut Ahead::new(strip.as_ptr(), strip.len(), strip.len() / self.input.blocks);
         match dtype.has_codebook() {
-            true => ExpandCodebook { dtype, strip, out: bytemuck::cast_slice_mut(expanded), ahead }
-                .run_on(self.cpu),
+            true => {
+                self.cpu.run(ExpandCodebook { dtype, strip, out: bytemuck::cast_slice_mut(expanded), ahead })
+            }
             false => {
                 self.cpu.run(ExpandLevels { dtype, strip, out: bytemuck::cast_slice_mut(expanded), ahead })
             }
@@ -136,7 +137,6 @@ struct Product<'a> {
 }
 
 impl Product<'_> {
-    #[inline(never)]
     fn run(self, weights: impl Weights) {
         self.task.cpu.run(StripProduct { product: self, weights });
     }

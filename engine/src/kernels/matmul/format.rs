@@ -21,7 +21,12 @@ pub(crate) enum Form {
     SummedBytes,
     LongBytes,
     GroupedBytes,
+    Words,
     Floats,
+}
+
+impl Form {
+    pub const COUNT: usize = Self::Floats as usize + 1;
 }
 
 pub(super) trait Format {

@@ -8,6 +8,7 @@ use super::k_quants::LongBlock;
 use super::matrix::Layout;
 use super::q8::{ByteBlock, GroupedBlock};
 use super::small::SummedBlock;
+use super::words::WordBlock;
 use crate::error::Result;
 use crate::kernels::math::sum_of_squares;
 use crate::kernels::{BLOCK, Kernels, Rows, TILE};
@@ -24,7 +25,7 @@ pub(crate) struct Norm<'a> {
 
 pub(crate) struct Input {
     /// For each [`Form`], by tile, then block, then token; empty if no matrix of the model takes it.
-    forms: [Buffer<u8>; 5],
+    forms: [Buffer<u8>; Form::COUNT],
     /// A row for each thread.
     normalised: Buffer<Lanes>,
     /// For each thread, room for the largest strip that has to be expanded. There are none if no matrix does.
@@ -53,6 +54,7 @@ impl Input {
                 size_of::<LongBlock>().div_ceil(LongBlock::SPAN),
             )?,
             buffer("8-bit inputs in groups", Form::GroupedBytes, size_of::<GroupedBlock>())?,
+            buffer("16-bit inputs", Form::Words, size_of::<WordBlock>().div_ceil(WordBlock::SPAN))?,
             buffer("float inputs", Form::Floats, size_of::<FloatBlock>())?,
         ];
         let normalised = memory.scratch("normalised rows", threads * blocks * BLOCK / LANES)?;
@@ -107,7 +109,7 @@ struct PrepareTile<'a> {
     tile: usize,
     norm: Option<Norm<'a>>,
     normalised: &'a mut [Lanes],
-    forms: &'a [Option<Disjoint<'a, u8>>; 5],
+    forms: &'a [Option<Disjoint<'a, u8>>; Form::COUNT],
 }
 
 impl Kernel for PrepareTile<'_> {
@@ -128,13 +130,19 @@ impl Kernel for PrepareTile<'_> {
             encode::<S, SummedBlock>(s, row, index, self.forms);
             encode::<S, LongBlock>(s, row, index, self.forms);
             encode::<S, GroupedBlock>(s, row, index, self.forms);
+            encode::<S, WordBlock>(s, row, index, self.forms);
             encode::<S, FloatBlock>(s, row, index, self.forms);
         }
     }
 }
 
 #[inline(always)]
-fn encode<S: Simd, E: Encoding>(s: S, row: &[Lanes], index: usize, forms: &[Option<Disjoint<u8>>; 5]) {
+fn encode<S: Simd, E: Encoding>(
+    s: S,
+    row: &[Lanes],
+    index: usize,
+    forms: &[Option<Disjoint<u8>>; Form::COUNT],
+) {
     if let Some(form) = &forms[E::FORM as usize] {
         let (tile, size) = (index / TILE, row.len() * LANES / BLOCK / E::SPAN * size_of::<[E; TILE]>());
         // SAFETY: each task encodes the rows of its own tile.

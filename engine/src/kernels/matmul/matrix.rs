@@ -6,18 +6,20 @@ use plateau_models::gguf::row_bytes;
 use plateau_models::{DType, TensorSpec};
 
 use super::format::{Encoding, Form, Format};
-use super::{codebooks, levels};
+use super::{codebooks, levels, words};
 
 /// Evaluates an expression with `$format` standing for the [`Format`] that a [`Layout`] is multiplied in.
 macro_rules! with_format {
     ($layout:expr, $format:ident => $value:expr) => {{
         use plateau_models::DType::*;
-        use $crate::kernels::matmul::{floats::Floats, k_quants::*, q8::*, small::Small};
-        with_format!(@match ($layout.dtype, $layout.has_narrow_sums), $format, $value,
-            (Q8_0 | Iq4Nl | Iq4Xs | Mxfp4, false) => Q8Quads,
-            (Q8_0 | Iq4Nl | Iq4Xs | Mxfp4, true) => Q8Narrow,
+        use $crate::kernels::matmul::matrix::Arithmetic;
+        use $crate::kernels::matmul::{floats::Floats, k_quants::*, q8::*, small::Small, words::WordPairs};
+        with_format!(@match ($layout.dtype, $layout.arithmetic), $format, $value,
+            (Q8_0 | Iq4Nl | Iq4Xs | Mxfp4, Arithmetic::NarrowSums) => Q8Narrow,
+            (Q8_0 | Iq4Nl | Iq4Xs | Mxfp4, _) => Q8Quads,
             (Iq1S | Iq1M | Iq2Xxs | Iq2Xs | Iq2S | Iq3Xxs | Iq3S, _) => Expanded,
             (F32, _) => Floats<f32>,
+            (F16 | BF16, Arithmetic::Words) => WordPairs,
             (F16, _) => Floats<half::f16>,
             (BF16, _) => Floats<half::bf16>,
             (Q4_0, _) => Small<4, false, 9>,
@@ -36,7 +38,6 @@ macro_rules! with_format {
                 type $format = $type;
                 $value
             })*
-
         }
     };
 }
@@ -45,11 +46,19 @@ pub(super) use with_format;
 /// A strip is filled so many columns at a time, since each row writes a little to all their cache lines.
 const PACKED_COLUMNS: usize = 512;
 
+/// For the types that can be multiplied in more than one way.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(super) enum Arithmetic {
+    Usual,
+    NarrowSums,
+    Words,
+}
+
 /// The shape and format of a packed matrix.
 #[derive(Debug, Clone, Copy)]
 pub(crate) struct Layout {
     pub(super) dtype: DType,
-    pub(super) has_narrow_sums: bool,
+    pub(super) arithmetic: Arithmetic,
     pub(super) rows: usize,
     pub(super) cols: usize,
     /// How many such matrices follow each other.
@@ -60,11 +69,17 @@ impl Layout {
     pub fn new(spec: &TensorSpec, isa: Isa) -> Self {
         Self {
             dtype: spec.dtype,
-            has_narrow_sums: isa.has_narrow_sums(),
+            arithmetic: if isa.has_narrow_sums() { Arithmetic::NarrowSums } else { Arithmetic::Usual },
             rows: spec.rows,
             cols: spec.cols,
             experts: spec.experts.unwrap_or(1),
         }
+    }
+
+    /// The same matrix, multiplied in 16-bit integers if it is of 16-bit floats and its width allows.
+    pub fn in_words(self) -> Self {
+        let fits = matches!(self.dtype, DType::F16 | DType::BF16) && self.cols.is_multiple_of(words::COLUMNS);
+        if fits { Self { arithmetic: Arithmetic::Words, ..self } } else { self }
     }
 
     /// The form that its input must take.
@@ -153,12 +168,13 @@ impl Kernels {
             }
         };
         let span = row_bytes(dtype, PACKED_COLUMNS);
+        let packed_span = Layout { cols: PACKED_COLUMNS, ..layout }.strip_bytes();
         self.pool.run_chunks(packed, layout.strip_bytes(), |index, packed| {
             let (expert, first) = (index / layout.strips(), index % layout.strips() * BLOCK);
             let rows: [&[u8]; BLOCK] = std::array::from_fn(|row| {
                 if first + row < layout.rows { source(expert, first + row) } else { &[] }
             });
-            for (index, packed) in packed.chunks_mut(BLOCK * span).enumerate() {
+            for (index, packed) in packed.chunks_mut(packed_span).enumerate() {
                 for (row, source) in rows.iter().enumerate().filter(|(_, source)| !source.is_empty()) {
                     pack_row(dtype, &source[index * span..source.len().min((index + 1) * span)], row, packed);
                 }

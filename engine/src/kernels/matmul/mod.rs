@@ -14,6 +14,7 @@ mod small;
 mod task;
 #[cfg(test)]
 mod tests;
+mod words;
 
 use std::ops::Range;
 

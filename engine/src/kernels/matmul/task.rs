@@ -9,7 +9,7 @@ use super::codebooks::{CodebookStrip, ExpandCodebook};
 use super::format::{Blocks, Encoding, Weights};
 use super::input::Input;
 use super::levels::{ExpandLevels, LevelsStrip};
-use super::matrix::{Matrix, with_format};
+use super::matrix::{Arithmetic, Matrix, with_format};
 use super::q8::{Q8Narrow, Q8Quads};
 use crate::kernels::ahead::Ahead;
 use crate::kernels::math::{CLAMP, activate, min, silu};
@@ -64,12 +64,14 @@ impl Task<'_> {
         }
         let buffer = &self.input.expanded_strips[self.thread];
         if self.rows.end - self.tiles.start * TILE <= CodebookStrip::MOST_ROWS {
-            return match layout.has_narrow_sums {
+            return match layout.arithmetic {
                 _ if dtype.has_codebook() => {
                     product.run(CodebookStrip { cpu: self.cpu, dtype, strip, buffer })
                 }
-                true => product.run(LevelsStrip::<Q8Narrow> { dtype, strip, format: PhantomData }),
-                false => product.run(LevelsStrip::<Q8Quads> { dtype, strip, format: PhantomData }),
+                Arithmetic::NarrowSums => {
+                    product.run(LevelsStrip::<Q8Narrow> { dtype, strip, format: PhantomData })
+                }
+                _ => product.run(LevelsStrip::<Q8Quads> { dtype, strip, format: PhantomData }),
             };
         }
         // For more tokens it is expanded once, into a buffer that stays in this core's cache.

@@ -5,6 +5,7 @@ use plateau_models::gguf::dequantize;
 use plateau_models::synthetic::random_row;
 use plateau_models::{Activation, DType, Role, TensorSpec};
 
+use super::format::Form;
 use super::{Input, Layout, Matrix, Norm};
 use crate::kernels::{Kernels, Rows};
 use crate::memory::{Buffer, Memory};
@@ -25,11 +26,14 @@ impl Packed {
         rng: &mut Rng,
     ) -> Self {
         let spec = TensorSpec::matrix(Role::Up, "", [rows, cols], dtype);
-        let source: Vec<Vec<u8>> = (0..rows).map(|_| random_row(&spec, rng)).collect();
-        let layout = Layout::new(&spec, isa);
+        Self::with_layout(kernels, &spec, Layout::new(&spec, isa), rng)
+    }
+
+    fn with_layout(kernels: &mut Kernels, spec: &TensorSpec, layout: Layout, rng: &mut Rng) -> Self {
+        let source: Vec<Vec<u8>> = (0..spec.rows).map(|_| random_row(spec, rng)).collect();
         let mut data = Memory::new(false).scratch("matrix", layout.bytes()).unwrap();
         kernels.pack(layout, |_, row| &source[row], &mut data);
-        Self { layout, data, rows: source.iter().map(|row| dequantize(dtype, row)).collect() }
+        Self { layout, data, rows: source.iter().map(|row| dequantize(spec.dtype, row)).collect() }
     }
 
     fn matrix(&self) -> Matrix<'_> {
@@ -214,6 +218,44 @@ fn no_q8_sum_overflows() {
             kernels.project(&input, [(Matrix { layout, data: &data, bias: &[] }, &mut out)]);
             let expected: f64 = weights.zip(source.row(0)).map(|(w, x)| f64::from(w) * f64::from(*x)).sum();
             assert_close(out.row(0), [expected], 0.1 * expected.abs(), &format!("{isa} {:?}", source.row(0)));
+        }
+    }
+}
+
+/// The first token's activations are the first row's weights, which gives the largest sum that their lengths allow.
+#[test]
+fn products_in_words_are_as_close_as_rounding_to_f16_and_overflow_no_sum() {
+    let mut rng = Rng::with_seed(5);
+    for (isa, dtype) in Isa::available().flat_map(|isa| [(isa, DType::F16), (isa, DType::BF16)]) {
+        for tokens in 1..=13 {
+            let (mut kernels, memory) = (Kernels::new(isa, 2).unwrap(), &mut Memory::new(false));
+            let (rows, cols) = (rng.usize(1..100), 128 * rng.usize(1..10));
+            let spec = TensorSpec::matrix(Role::Up, "", [rows, cols], dtype);
+            let packed =
+                Packed::with_layout(&mut kernels, &spec, Layout::new(&spec, isa).in_words(), &mut rng);
+            assert_eq!(packed.layout.form(), Form::Words);
+            let [mut source, mut out] =
+                [cols, rows].map(|width| Rows::new(memory, "row", tokens, width).unwrap());
+            source.row_mut(0).copy_from_slice(&packed.rows[0]);
+            for token in 1..tokens {
+                source.row_mut(token).fill_with(|| 2.0 * rng.f32() - 1.0);
+                source.row_mut(token)[rng.usize(..cols)] = rng.choice([0.0, -30.0, 1e4]).unwrap();
+            }
+            let mut input = Input::new(memory, &[packed.layout], tokens, 2).unwrap();
+            kernels.prepare(&source, tokens, None, &mut input);
+            kernels.project(&input, [(packed.matrix(), &mut out)]);
+
+            let length = |values: &[f32]| f64::from(values.iter().map(|x| x * x).sum::<f32>().sqrt());
+            let typical_weight = length(&packed.rows[0]) / (cols as f64).sqrt();
+            for token in 0..tokens {
+                let tolerance = 2f64.powi(-11) * typical_weight * length(source.row(token));
+                assert_close(
+                    out.row(token),
+                    packed.times(source.row(token)),
+                    tolerance,
+                    &format!("{isa} {dtype:?}"),
+                );
+            }
         }
     }
 }

@@ -44,8 +44,11 @@ impl Weights {
         let mut indices = vec![[[None; 2]; Role::COUNT]; 1 + blueprint.config.layers.len()];
         for part in blueprint.parts() {
             let (spec, start) = (&part.spec, end.next_multiple_of(size_of::<Lanes>()));
-            let (layout, (count, length)) =
-                ((!spec.is_vector()).then(|| Layout::new(spec, isa)), spec.vectors());
+            // An encoder always has many tokens at once, so it is bound by arithmetic, and never by memory.
+            let is_in_words = blueprint.config.family.is_encoder() && spec.layer.is_some();
+            let layout = (!spec.is_vector()).then(|| Layout::new(spec, isa));
+            let layout = if is_in_words { layout.map(Layout::in_words) } else { layout };
+            let (count, length) = spec.vectors();
             end = start
                 + layout.map_or(count * length.next_multiple_of(BLOCK) * size_of::<f32>(), |layout| {
                     layout.bytes()

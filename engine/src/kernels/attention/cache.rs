@@ -212,6 +212,10 @@ impl Store<'_> {
         let mut buffer = Head::new(shape);
         for head in self.heads.clone() {
             for index in self.rows.clone() {
+                shape.fetch_head(self.new[0].row(index), head);
+                shape.fetch_head(self.new[1].row(index), head);
+            }
+            for index in self.rows.clone() {
                 let row = &self.batch.rows[index];
                 let (block, slot) = (
                     self.batch.table(row, self.layer)[row.position / BLOCK_TOKENS],

@@ -177,6 +177,11 @@ impl Task<'_> {
         let shape = cache.geometry.shape;
         let (record, tile_pairs) = (shape.record(), shape.vectors * LANES / 2);
         let mut heads = [Query::default(); QUERIES_PER_TASK];
+        for row in self.rows.clone() {
+            for member in 0..shape.group {
+                shape.fetch_head(self.inputs.queries.row(row), self.head * shape.group + member);
+            }
+        }
         let mut work = Workspace::new();
 
         // One turn, unless a KV head serves more queries than a task holds.

@@ -7,7 +7,7 @@ use plateau_models::{Attention, Config, RopeScaling};
 
 use super::record::RECORD_EXTRA;
 use crate::kernels::TILE;
-use crate::simd::{LANES, Lanes};
+use crate::simd::{LANES, Lanes, prefetch};
 
 /// Queries that share a pass over memory. Their records stay in the first-level cache.
 pub(super) const QUERIES_PER_TASK: usize = 8 * TILE;
@@ -50,6 +50,14 @@ impl Shape {
             _ => 1.0,
         };
         warmth * (step * LOG2_E * self.scale / self.divisor)
+    }
+
+    /// Asks for one head of a row. After a product the rows are in other cores' caches, too far apart for a CPU to foresee.
+    #[inline(always)]
+    pub fn fetch_head(&self, row: &[f32], head: usize) {
+        for vector in 0..self.vectors {
+            prefetch(row.as_ptr().wrapping_add(head * self.head_dim + vector * LANES).cast());
+        }
     }
 
     pub fn record(&self) -> usize {

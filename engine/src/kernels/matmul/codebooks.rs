@@ -2,17 +2,15 @@
 //!
 //! A strip has, for each block of columns, word n of each row's block together. So all 32 rows are decoded at once.
 
-use std::sync::Mutex;
-
 use half::f16;
 use plateau_models::DType;
 use plateau_models::gguf::codebooks::{self, Block, entries_in_group};
 
-use super::format::{Format, Sums, Weights};
+use super::format::{FEW_ROWS, Format, Sums, Weights};
+use super::input::Input;
 use super::k_quants::{Expanded, LongBlock, PIECES};
 use crate::kernels::ahead::Ahead;
 use crate::kernels::{BLOCK, TILE, unrolled};
-use crate::memory::Buffer;
 use crate::simd::words::Words;
 use crate::simd::{Cpu, Kernel, LANES, Simd};
 
@@ -44,12 +42,13 @@ pub(super) struct CodebookStrip<'a> {
     pub cpu: Cpu,
     pub dtype: DType,
     pub strip: &'a [u8],
-    pub buffer: &'a Mutex<Buffer<u8>>,
+    pub input: &'a Input,
+    pub thread: usize,
 }
 
 impl Weights for CodebookStrip<'_> {
     type Input = LongBlock;
-    const MOST_ROWS: usize = TILE / 2;
+    const MOST_ROWS: usize = FEW_ROWS;
 
     #[inline(always)]
     fn accumulate<S: Simd, const W: usize, const N: usize>(
@@ -60,7 +59,7 @@ impl Weights for CodebookStrip<'_> {
         sums: &mut Sums<S, W, N>,
         ahead: &mut Ahead,
     ) {
-        let mut buffer = self.buffer.lock().expect("a panic in a task ends the engine");
+        let mut buffer = self.input.expanded_strip(self.thread);
         let block = bytemuck::cast_slice_mut(&mut buffer[..size_of::<ExpandedBlock>()]);
         for (strip, inputs) in self.strip.chunks_exact(BLOCK * self.dtype.type_size()).zip(inputs) {
             self.cpu.run(ExpandCodebook { dtype: self.dtype, strip, out: block, ahead });

@@ -53,6 +53,9 @@ pub(super) trait Format {
     );
 }
 
+/// Up to this many tokens, a type with a table is expanded as it is multiplied. For more, a whole strip is expanded first.
+pub(super) const FEW_ROWS: usize = TILE / 2;
+
 /// A whole strip, as a product reads it.
 pub(super) trait Weights {
     type Input: Encoding;

@@ -1,6 +1,6 @@
 //! The right-hand side of a product: normalised and encoded once, however many matrices then read it.
 
-use std::sync::Mutex;
+use std::sync::{Mutex, MutexGuard};
 
 use super::floats::FloatBlock;
 use super::format::{Encoding, Form};
@@ -29,7 +29,7 @@ pub(crate) struct Input {
     /// A row for each thread.
     normalised: Buffer<Lanes>,
     /// For each thread, room for the largest strip that has to be expanded. There are none if no matrix does.
-    pub(super) expanded_strips: Vec<Mutex<Buffer<u8>>>,
+    expanded_strips: Vec<Mutex<Buffer<u8>>>,
     pub(super) rows: usize,
     pub(super) blocks: usize,
 }
@@ -64,6 +64,10 @@ impl Input {
             .map(|bytes| memory.scratch("an expanded strip", bytes).map(Mutex::new))
             .collect::<Result<_>>()?;
         Ok(Self { forms, normalised, expanded_strips, rows: 0, blocks: 0 })
+    }
+
+    pub(super) fn expanded_strip(&self, thread: usize) -> MutexGuard<'_, Buffer<u8>> {
+        self.expanded_strips[thread].lock().expect("a panic in a task ends the engine")
     }
 
     #[inline(always)]

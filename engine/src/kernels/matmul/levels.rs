@@ -11,7 +11,7 @@ use plateau_models::DType;
 use plateau_models::gguf::levels;
 
 use super::bits::{Line, Planes, QUADS};
-use super::format::{Format, Sums, Weights};
+use super::format::{FEW_ROWS, Format, Sums, Weights};
 use super::q8::{BIASED, NEGATED_HALF, Q8Weights};
 use crate::kernels::ahead::Ahead;
 use crate::kernels::{BLOCK, TILE, unrolled};
@@ -97,7 +97,7 @@ pub(super) struct LevelsStrip<'a, F> {
 
 impl<F: Format<Weights = Q8Weights>> Weights for LevelsStrip<'_, F> {
     type Input = F::Input;
-    const MOST_ROWS: usize = TILE / 2;
+    const MOST_ROWS: usize = FEW_ROWS;
 
     #[inline(always)]
     fn accumulate<S: Simd, const W: usize, const N: usize>(

@@ -6,7 +6,7 @@ use std::ops::Range;
 use plateau_models::Activation;
 
 use super::codebooks::{CodebookStrip, ExpandCodebook};
-use super::format::{Blocks, Encoding, Weights};
+use super::format::{Blocks, Encoding, FEW_ROWS, Weights};
 use super::input::Input;
 use super::levels::{ExpandLevels, LevelsStrip};
 use super::matrix::{Arithmetic, Matrix, with_format};
@@ -62,12 +62,15 @@ impl Task<'_> {
         if !dtype.uses_table() {
             return with_format!(layout, F => product.run(Blocks::<F>(bytemuck::cast_slice(strip))));
         }
-        let buffer = &self.input.expanded_strips[self.thread];
-        if self.rows.end - self.tiles.start * TILE <= CodebookStrip::MOST_ROWS {
+        if self.rows.end - self.tiles.start * TILE <= FEW_ROWS {
             return match layout.arithmetic {
-                _ if dtype.has_codebook() => {
-                    product.run(CodebookStrip { cpu: self.cpu, dtype, strip, buffer })
-                }
+                _ if dtype.has_codebook() => product.run(CodebookStrip {
+                    cpu: self.cpu,
+                    dtype,
+                    strip,
+                    input: self.input,
+                    thread: self.thread,
+                }),
                 Arithmetic::NarrowSums => {
                     product.run(LevelsStrip::<Q8Narrow> { dtype, strip, format: PhantomData })
                 }
@@ -75,7 +78,7 @@ impl Task<'_> {
             };
         }
         // For more tokens it is expanded once, into a buffer that stays in this core's cache.
-        let mut buffer = buffer.lock().expect("a panic in a task ends the engine");
+        let mut buffer = self.input.expanded_strip(self.thread);
         let expanded = &mut buffer[..layout.expanded_strip_bytes()];
         let ahead = &mut Ahead::new(strip.as_ptr(), strip.len(), strip.len() / self.input.blocks);
         match dtype.has_codebook() {

@@ -65,7 +65,13 @@ pub fn table(arguments: &Arguments, model: &Path, rows: &[Row]) -> Result<()> {
     let mut entries: Vec<Entry> =
         loads.into_iter().flat_map(|load| entry::entries(arguments, model, load)).collect();
     // A peer may not know the family, or may refuse a setting for it.
-    entries.retain_mut(|entry| entry.run().inspect_err(|error| eprintln!("left out: {error}")).is_ok());
+    for entry in &mut entries {
+        match entry.run() {
+            Err(error) if entry.peer != OURS => eprintln!("left out: {error}"),
+            result => result?,
+        }
+    }
+    entries.retain(|entry| !entry.runs.is_empty());
     for _ in 1..arguments.most_runs {
         for index in 0..entries.len() {
             if rows.iter().any(|row| entries[index].runs.len() < row.runs_wanted(&entries[index], &entries)) {

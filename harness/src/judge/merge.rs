@@ -157,7 +157,7 @@ fn absorb<'a>(main: &mut Case<'a>, other: Case<'a>) {
 }
 
 /// Merges the cases of one trial. A list of pointers may grow too little to count, so cases below the tolerance come
-/// along, and stay apart unless they have the holder of another.
+/// along, and stay apart unless they have the holder of another, or are the C library's records of leaked threads.
 pub(super) fn within_trial<'a>(mut cases: Vec<Case<'a>>, stacks: &Stacks) -> Vec<Case<'a>> {
     // Threads that end and are never joined leave the count flat, and their memory behind.
     if !cases.iter().any(is_leaked_threads)
@@ -179,7 +179,10 @@ pub(super) fn within_trial<'a>(mut cases: Vec<Case<'a>>, stacks: &Stacks) -> Vec
     for case in cases {
         let belongs = |main: &&mut Case| match case.rule {
             _ if main.rule == Rule::BelowTolerance => false,
-            Rule::BelowTolerance => main.is_open() && is_within_holder(&case, main),
+            Rule::BelowTolerance => {
+                main.is_open() && is_within_holder(&case, main)
+                    || is_leaked_threads(main) && is_of_a_thread(&case)
+            }
             _ => is_within_holder(&case, main) || belongs_to(&case, main, stacks),
         };
         match merged.iter_mut().find(belongs) {

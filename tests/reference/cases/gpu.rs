@@ -70,11 +70,7 @@ fn generate(mistake: &str) -> Watch {
 #[test]
 #[ignore = "needs PyTorch and transformers"]
 fn tensors_that_are_kept_inside_a_level_reserve_have_their_line_and_holder() {
-    for (mistake, code, holder) in [
-        ("graph", ".loss", "`history`, a global of generate.py"),
-        ("cache", "model.generate(", "`history`, a global of generate.py"),
-        ("method", "torch.ones(64, 1024)", "`.prefix`: functools.cache"),
-    ] {
+    for (mistake, code, holder) in super::KEPT_TENSORS {
         let seen = generate(mistake).ends(LEAK);
         seen.is_located_at(&watch::line_of("generate.py", code))
             .is_held_by(holder)

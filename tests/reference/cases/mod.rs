@@ -16,6 +16,13 @@ use watch::{CLEAN, LEAK, NOT_CLEAN, NOT_LEAK, Seen, Watch, case, compile, line_o
 use crate::outside_file;
 use crate::support::{Folder, Run, finding, free_port, harness};
 
+/// Ways in which generate.py keeps tensors, each with the code of its line and its holder.
+const KEPT_TENSORS: [(&str, &str, &str); 3] = [
+    ("graph", ".loss", "`history`, a global of generate.py"),
+    ("cache", "model.generate(", "`history`, a global of generate.py"),
+    ("method", "torch.ones(64, 1024)", "`.prefix`: functools.cache"),
+];
+
 fn generate(mistake: &str) -> Watch {
     Watch::new("").python("torch", "generate.py", mistake)
 }
@@ -29,12 +36,8 @@ fn a_flat_transformers_loop_is_clean() {
 #[test]
 #[ignore = "needs PyTorch and transformers"]
 fn each_way_to_keep_tensors_is_one_leak_at_its_line() {
-    for (mistake, code, holder) in [
-        ("graph", ".loss", "`history`, a global of generate.py"),
-        ("cache", "model.generate(", "`history`, a global of generate.py"),
-        ("method", "torch.ones(64, 1024)", "`.prefix`: functools.cache"),
-        ("hooks", "register_forward_hook", "`._forward_hooks`"),
-    ] {
+    let hooks = ("hooks", "register_forward_hook", "`._forward_hooks`");
+    for (mistake, code, holder) in KEPT_TENSORS.into_iter().chain([hooks]) {
         generate(mistake)
             .ends(LEAK)
             .has_leaks(1)

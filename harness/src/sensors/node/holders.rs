@@ -51,9 +51,9 @@ impl Comparison {
         };
         match Vec::from_iter(self.gains.iter().filter(is_alike))[..] {
             [only] => Some(only),
-            _ => self.dominant(|gain| gain.object_bytes).filter(|gain| {
-                line_bytes >= LEAST_BYTES && gain.object_bytes as f64 >= LEAST_SHOWN * line_bytes as f64
-            }),
+            _ => self
+                .dominant(|gain| gain.object_bytes)
+                .filter(|gain| gain.object_bytes as f64 >= LEAST_SHOWN * line_bytes as f64),
         }
     }
 

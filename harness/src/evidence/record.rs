@@ -97,6 +97,11 @@ impl Cohort {
     pub fn is_live_at(&self, reading: usize) -> bool {
         self.born as usize <= reading && self.died.is_none_or(|died| died as usize > reading)
     }
+
+    /// The readings at which it is live, in a record of so many.
+    pub fn life(&self, readings: usize) -> std::ops::Range<usize> {
+        self.born as usize..self.died.map_or(readings, |died| died as usize)
+    }
 }
 
 /// Blocks that were made during one call, and are still live.

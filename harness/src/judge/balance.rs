@@ -211,7 +211,7 @@ impl Sums {
     }
 
     fn add_cohort(&mut self, place: Place, cohort: &Cohort) {
-        let life = cohort.born as usize..cohort.died.map_or(self.readings, |died| died as usize);
+        let life = cohort.life(self.readings);
         self.entry(place)[life]
             .iter_mut()
             .for_each(|bytes| *bytes += (cohort.bytes - cohort.untouched_bytes) as i64);

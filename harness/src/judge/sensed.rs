@@ -49,7 +49,7 @@ fn garbage<'a>(context: &Context<'a, '_>) -> Option<Case<'a>> {
     let candidate = |site: &'a Site| {
         let mut kept = vec![site.collected_bytes as f64; readings.len()];
         for cohort in &site.garbage {
-            let life = cohort.born as usize..cohort.died.map_or(readings.len(), |died| died as usize);
+            let life = cohort.life(readings.len());
             kept[life].iter_mut().for_each(|bytes| *bytes += cohort.bytes as f64);
         }
         Candidate { source: Source::of(site), stack: Some(site.stack), kept, ..Candidate::default() }

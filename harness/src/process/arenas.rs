@@ -51,7 +51,7 @@ pub(super) fn fold(record: &mut Record, stacks: &Stacks, mut arena_of: impl FnMu
     for (name, sites) in arenas {
         let mut values = vec![0; record.readings.len()];
         for cohort in sites.iter().flat_map(|site| site.cohorts.iter().chain(&site.garbage)) {
-            let life = cohort.born as usize..cohort.died.map_or(values.len(), |died| died as usize);
+            let life = cohort.life(values.len());
             values[life]
                 .iter_mut()
                 .for_each(|value| *value += (cohort.bytes - cohort.untouched_bytes) as i64);

@@ -198,7 +198,7 @@ impl Node {
         let sites = inlining::undo(samples.sites(*heap_bytes, stacks), &record.readings, stacks);
         let mut live = vec![0; record.readings.len()];
         for cohort in sites.iter().flat_map(|site| &site.cohorts) {
-            let life = cohort.born as usize..cohort.died.map_or(live.len(), |died| died as usize);
+            let life = cohort.life(live.len());
             live[life].iter_mut().for_each(|bytes| *bytes += cohort.bytes);
         }
         record.sites.extend(sites);

@@ -89,9 +89,13 @@ fn main() -> Result<()> {
         Row::new("prefill, 256", Figure::Prefill, &[long]),
         Row::new("decode, 8", Figure::Decode, &[batch]),
         Row::new("decode, 1", Figure::Decode, &[long]),
-        Row::new("milliseconds from start to exit, for 16 + 1 tokens", Figure::Time, &[[1, 16, 1]]),
+        start_row(),
     ];
     arguments.large.iter().try_for_each(|model| table(&arguments, model, &rows))
+}
+
+fn start_row() -> Row {
+    Row::new("milliseconds from start to exit, for 16 + 1 tokens", Figure::Time, &[[1, 16, 1]])
 }
 
 fn time_shapes(arguments: &Arguments, names: &[String]) -> Result<()> {
@@ -101,7 +105,9 @@ fn time_shapes(arguments: &Arguments, names: &[String]) -> Result<()> {
         Row::new(format!("prefill, {prompt}"), Figure::Prefill, &[one]),
         Row::new(format!("decode, 1 at depth {prompt}"), Figure::Decode, &[one]),
     ];
-    rows.extend(arguments.depth.is_none().then(|| Row::new("decode, 8", Figure::Decode, &[[8, 8, 16]])));
+    if arguments.depth.is_none() {
+        rows.extend([Row::new("decode, 8", Figure::Decode, &[[8, 8, 16]]), start_row()]);
+    }
     let is_wanted = |shape: &str| names.is_empty() || names.iter().any(|name| shape.contains(name));
     for blueprint in shapes::all().iter().filter(|blueprint| is_wanted(&blueprint.name)) {
         table(arguments, &shapes::file(blueprint)?, &rows)?;

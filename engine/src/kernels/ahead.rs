@@ -13,6 +13,7 @@ const WINDOW: usize = STREAMS * STREAM_BYTES;
 const ROUND: usize = STREAMS * CACHE_LINE;
 
 /// For memory that will be read in order.
+#[derive(Clone)]
 pub(super) struct Ahead {
     /// How far the fetching has come, and should have, if it went in order too.
     next: *const u8,

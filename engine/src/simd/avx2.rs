@@ -19,28 +19,6 @@ impl<const VNNI: bool> Avx2<VNNI> {
     }
 }
 
-impl Avx2<false> {
-    pub fn run(self, kernel: impl Kernel) {
-        #[target_feature(enable = "avx2,fma,f16c")]
-        fn enabled(simd: Avx2<false>, kernel: impl Kernel) {
-            kernel.run(simd);
-        }
-        // SAFETY: `detect` found these features.
-        unsafe { enabled(self, kernel) }
-    }
-}
-
-impl Avx2<true> {
-    pub fn run(self, kernel: impl Kernel) {
-        #[target_feature(enable = "avx2,fma,f16c,avxvnni")]
-        fn enabled(simd: Avx2<true>, kernel: impl Kernel) {
-            kernel.run(simd);
-        }
-        // SAFETY: `detect` found these features.
-        unsafe { enabled(self, kernel) }
-    }
-}
-
 type F = [__m256; 2];
 type I = [__m256i; 2];
 
@@ -75,6 +53,21 @@ impl<const VNNI: bool> Simd for Avx2<VNNI> {
     type I = I;
     const WIDE: bool = false;
     const HAS_NARROW_SUMS: bool = !VNNI;
+
+    fn run(self, kernel: impl Kernel) {
+        #[inline(never)]
+        #[target_feature(enable = "avx2,fma,f16c")]
+        fn enabled(simd: impl Simd, kernel: impl Kernel) {
+            kernel.run(simd);
+        }
+        #[inline(never)]
+        #[target_feature(enable = "avx2,fma,f16c,avxvnni")]
+        fn with_vnni(simd: impl Simd, kernel: impl Kernel) {
+            kernel.run(simd);
+        }
+        // SAFETY: `detect` found these features.
+        unsafe { if const { VNNI } { with_vnni(self, kernel) } else { enabled(self, kernel) } }
+    }
 
     #[inline(always)]
     fn store(self, vector: F) -> Lanes {

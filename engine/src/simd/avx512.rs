@@ -18,8 +18,15 @@ impl Avx512 {
             && is_x86_feature_detected!("avx512vnni");
         present.then_some(Self(()))
     }
+}
 
-    pub fn run(self, kernel: impl Kernel) {
+impl Simd for Avx512 {
+    type F = __m512;
+    type I = __m512i;
+    const WIDE: bool = true;
+
+    fn run(self, kernel: impl Kernel) {
+        #[inline(never)]
         #[target_feature(enable = "avx512f,avx512bw,avx512dq,avx512vl,avx512vnni")]
         fn enabled(simd: Avx512, kernel: impl Kernel) {
             kernel.run(simd);
@@ -27,12 +34,6 @@ impl Avx512 {
         // SAFETY: `detect` found these features.
         unsafe { enabled(self, kernel) }
     }
-}
-
-impl Simd for Avx512 {
-    type F = __m512;
-    type I = __m512i;
-    const WIDE: bool = true;
 
     #[inline(always)]
     fn store(self, vector: __m512) -> Lanes {

@@ -2,7 +2,7 @@
 //!
 //! A value of a [`Simd`] type can be made only where its instructions exist, so its methods are safe.
 //! Kernels are generic and `#[inline(always)]`, and get their instructions from the function in
-//! [`Cpu::run`] that they are inlined into. They avoid closures, which would be compiled without them.
+//! [`Simd::run`] that they are inlined into. They avoid closures, which would be compiled without them.
 
 #[cfg(target_arch = "x86_64")]
 mod avx2;
@@ -33,6 +33,10 @@ pub(crate) trait Simd: Copy {
     const IS_NATIVE: bool = true;
     /// Whether sums of bytes' products are quicker in 16 bits, with the last three methods.
     const HAS_NARROW_SUMS: bool = false;
+
+    /// Runs a kernel in a function of its own, which has these instructions. The time to compile one function grows with
+    /// the square of its size, so a kernel with many variants runs each of them this way.
+    fn run(self, kernel: impl Kernel);
 
     fn splat(self, value: f32) -> Self::F;
     fn load(self, values: &Lanes) -> Self::F;
@@ -230,16 +234,10 @@ impl Cpu {
             #[cfg(target_arch = "aarch64")]
             Self::NeonDot(simd) => simd.run(kernel),
             #[cfg(target_arch = "aarch64")]
-            Self::Neon(simd) => run_out_of_line(simd, kernel),
-            Self::Portable => run_out_of_line(portable::Portable, kernel),
+            Self::Neon(simd) => simd.run(kernel),
+            Self::Portable => portable::Portable.run(kernel),
         }
     }
-}
-
-/// For instructions that need no enabling. Inlined, a kernel would be compiled again for each of its callers.
-#[inline(never)]
-fn run_out_of_line(simd: impl Simd, kernel: impl Kernel) {
-    kernel.run(simd);
 }
 
 /// Asks for the cache line at `address`, which need not be valid.

@@ -16,17 +16,6 @@ impl<const DOT: bool> Neon<DOT> {
     }
 }
 
-impl Neon<true> {
-    pub fn run(self, kernel: impl Kernel) {
-        #[target_feature(enable = "dotprod")]
-        fn enabled(simd: Neon<true>, kernel: impl Kernel) {
-            kernel.run(simd);
-        }
-        // SAFETY: `detect` found this feature.
-        unsafe { enabled(self, kernel) }
-    }
-}
-
 type F = [float32x4_t; 4];
 type I = [int32x4_t; 4];
 
@@ -47,6 +36,20 @@ impl<const DOT: bool> Simd for Neon<DOT> {
     type F = F;
     type I = I;
     const WIDE: bool = false;
+
+    #[inline(never)]
+    fn run(self, kernel: impl Kernel) {
+        #[target_feature(enable = "dotprod")]
+        fn with_dot(simd: impl Simd, kernel: impl Kernel) {
+            kernel.run(simd);
+        }
+        if const { DOT } {
+            // SAFETY: `detect` found this feature.
+            unsafe { with_dot(self, kernel) }
+        } else {
+            kernel.run(self);
+        }
+    }
 
     #[inline(always)]
     fn store(self, vector: F) -> Lanes {

@@ -5,7 +5,7 @@ use std::array::from_fn;
 use bytemuck::cast;
 use half::{bf16, f16};
 
-use super::{BYTE_BIAS, LANES, Lanes, Logic, Simd, WordArray, byte_mask};
+use super::{BYTE_BIAS, Kernel, LANES, Lanes, Logic, Simd, WordArray, byte_mask};
 
 #[derive(Clone, Copy)]
 pub(crate) struct Portable;
@@ -24,6 +24,11 @@ impl Simd for Portable {
     type I = Ints;
     const WIDE: bool = false;
     const IS_NATIVE: bool = false;
+
+    #[inline(never)]
+    fn run(self, kernel: impl Kernel) {
+        kernel.run(self);
+    }
 
     methods! {
         splat(value: f32) -> Lanes { [value; LANES] }

@@ -27,6 +27,7 @@ impl<'a, C: Cell> Page<'a, C> {
     }
 }
 
+#[derive(Clone)]
 pub(super) struct Segment<'a, C> {
     /// The position of its first token.
     pub start: usize,

@@ -12,7 +12,7 @@ use super::record::RECORD_EXTRA;
 use crate::capacity::BLOCK_TOKENS;
 use crate::kernels::math::{exp2, step};
 use crate::kernels::{TILE, unrolled};
-use crate::simd::{LANES, Lanes, Simd};
+use crate::simd::{Kernel, LANES, Lanes, Simd};
 
 /// 256 tokens × 4,095 × 2,047 is just below 2³¹.
 const WEIGHT_LIMIT: f32 = 4095.0;
@@ -28,6 +28,7 @@ pub(super) struct Query {
 }
 
 /// Up to [`TILE`] queries.
+#[derive(Clone)]
 pub(super) struct Queries<'a> {
     pub heads: &'a [Query],
     /// By pair of dimensions, then query.
@@ -57,37 +58,54 @@ pub(super) fn attend<S: Simd, C: Cell, const N: usize>(
     work: &mut Workspace,
     records: &mut [Lanes],
 ) {
-    let tokens = (queries.heads[N - 1].end - segment.start).min(SEGMENT);
-    for block in 0..tokens.div_ceil(BLOCK_TOKENS) {
-        if S::WIDE {
-            score::<S, C, 4, N>(s, queries, segment, block, 0, work);
-        } else if const { N <= TILE / 2 } {
-            for first in [0, 2] {
-                score::<S, C, 2, N>(s, queries, segment, block, first, work);
-            }
-        } else {
-            for first in 0..BLOCK_VECTORS {
-                score::<S, C, 1, N>(s, queries, segment, block, first, work);
+    s.run(Attend::<C, N> { queries, segment, work, records });
+}
+
+struct Attend<'a, C, const N: usize> {
+    queries: &'a Queries<'a>,
+    segment: &'a Segment<'a, C>,
+    work: &'a mut Workspace,
+    records: &'a mut [Lanes],
+}
+
+impl<C: Cell, const N: usize> Kernel for Attend<'_, C, N> {
+    #[inline(always)]
+    fn run<S: Simd>(self, s: S) {
+        // The compiler can tell that no store changes these copies.
+        let (queries, segment) = (&self.queries.clone(), &self.segment.clone());
+        let Self { work, records, .. } = self;
+        let tokens = (queries.heads[N - 1].end - segment.start).min(SEGMENT);
+        for block in 0..tokens.div_ceil(BLOCK_TOKENS) {
+            if S::WIDE {
+                score::<S, C, 4, N>(s, queries, segment, block, 0, work);
+            } else if const { N <= TILE / 2 } {
+                for first in [0, 2] {
+                    score::<S, C, 2, N>(s, queries, segment, block, first, work);
+                }
+            } else {
+                for first in 0..BLOCK_VECTORS {
+                    score::<S, C, 1, N>(s, queries, segment, block, first, work);
+                }
             }
         }
-    }
 
-    let vectors = queries.pairs.len() * 2 / LANES;
-    let mut steps = [0.0; N];
-    for (index, record) in records.chunks_exact_mut(vectors + RECORD_EXTRA).take(N).enumerate() {
-        let weights = &mut work.weights[index][..tokens.div_ceil(LANES)];
-        steps[index] =
-            softmax::<S, C, N>(s, queries, index, segment, &mut work.scores[index], weights, record);
-    }
+        let vectors = queries.pairs.len() * 2 / LANES;
+        let mut steps = [0.0; N];
+        for (index, record) in records.chunks_exact_mut(vectors + RECORD_EXTRA).take(N).enumerate() {
+            let weights = &mut work.weights[index][..tokens.div_ceil(LANES)];
+            steps[index] =
+                softmax::<S, C, N>(s, queries, index, segment, &mut work.scores[index], weights, record);
+        }
 
-    let mut first = 0;
-    while first < vectors {
-        let mix = Mix { segment, work, tokens, steps, vectors, first };
-        first += match vectors - first {
-            4.. if S::WIDE => mix.run::<S, 4>(s, records),
-            2.. if const { S::WIDE || N <= TILE / 2 } => mix.run::<S, 2>(s, records),
-            _ => mix.run::<S, 1>(s, records),
-        };
+        let mut first = 0;
+        while first < vectors {
+            let mix = Mix { segment, work, tokens, steps, vectors, first };
+            first += match vectors - first {
+                4.. if S::WIDE => mix.run::<S, 4>(s, records),
+                2.. if const { S::WIDE || N <= TILE / 2 } => mix.run::<S, 2>(s, records),
+                _ => mix.run::<S, 1>(s, records),
+            };
+        }
     }
 }
 

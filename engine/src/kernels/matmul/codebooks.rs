@@ -12,7 +12,7 @@ use super::k_quants::{Expanded, LongBlock, PIECES};
 use crate::kernels::ahead::Ahead;
 use crate::kernels::{BLOCK, TILE, unrolled};
 use crate::simd::words::Words;
-use crate::simd::{Cpu, Kernel, LANES, Simd};
+use crate::simd::{Kernel, LANES, Simd};
 
 /// A word for each row.
 type WordLine = [u16; BLOCK];
@@ -39,7 +39,6 @@ pub(super) fn read_row(dtype: DType, strip: &[u8], row: usize, out: &mut [f32]) 
 
 /// A strip that is read once. Each block is expanded just before its product, and never leaves the nearest cache.
 pub(super) struct CodebookStrip<'a> {
-    pub cpu: Cpu,
     pub dtype: DType,
     pub strip: &'a [u8],
     pub input: &'a Input,
@@ -62,7 +61,7 @@ impl Weights for CodebookStrip<'_> {
         let mut buffer = self.input.expanded_strip(self.thread);
         let block = bytemuck::cast_slice_mut(&mut buffer[..size_of::<ExpandedBlock>()]);
         for (strip, inputs) in self.strip.chunks_exact(BLOCK * self.dtype.type_size()).zip(inputs) {
-            self.cpu.run(ExpandCodebook { dtype: self.dtype, strip, out: block, ahead });
+            s.run(ExpandCodebook { dtype: self.dtype, strip, out: block, ahead });
             Expanded::accumulate(s, &block[0], first, inputs, sums, &mut Ahead::none());
         }
     }

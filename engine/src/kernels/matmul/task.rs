@@ -64,13 +64,9 @@ impl Task<'_> {
         }
         if self.rows.end - self.tiles.start * TILE <= FEW_ROWS {
             return match layout.arithmetic {
-                _ if dtype.has_codebook() => product.run(CodebookStrip {
-                    cpu: self.cpu,
-                    dtype,
-                    strip,
-                    input: self.input,
-                    thread: self.thread,
-                }),
+                _ if dtype.has_codebook() => {
+                    product.run(CodebookStrip { dtype, strip, input: self.input, thread: self.thread })
+                }
                 Arithmetic::NarrowSums => {
                     product.run(LevelsStrip::<Q8Narrow> { dtype, strip, format: PhantomData })
                 }
@@ -161,15 +157,19 @@ impl<F: Weights> Kernel for StripProduct<'_, F> {
         let size = stored.len();
         let next = stored.as_ptr().wrapping_add(if is_fetched { size } else { size - size / passes });
         let mut ahead = Ahead::new(next, size, size.div_ceil(passes * input.blocks));
-        for tile in tiles.clone() {
-            let count = rows.end - tile * TILE;
+        let full = tiles.start..tiles.end.min(rows.end / TILE);
+        if !full.is_empty() {
+            multiply_tiles::<S, F, TILE>(s, &self, full.clone(), &mut ahead);
+        }
+        if full.end < tiles.end {
+            let (last, count) = (full.end..tiles.end, rows.end % TILE);
             if const { S::IS_NATIVE } {
-                with_tile_rows!(count, multiply_tile::<S, F>(s, &self, tile, &mut ahead));
+                with_tile_rows!(count, multiply_tiles::<S, F>(s, &self, last, &mut ahead));
             } else if count == 1 {
-                multiply_tile::<S, F, 1>(s, &self, tile, &mut ahead);
+                multiply_tiles::<S, F, 1>(s, &self, last, &mut ahead);
             } else {
                 // Each size of tile takes long to compile without vector instructions, so a short one is computed as if full.
-                multiply_tile::<S, F, TILE>(s, &self, tile, &mut ahead);
+                multiply_tiles::<S, F, TILE>(s, &self, last, &mut ahead);
             }
         }
     }
@@ -182,20 +182,41 @@ const fn passes<S: Simd>(rows: usize) -> usize {
 }
 
 #[inline(always)]
-fn multiply_tile<S: Simd, F: Weights, const N: usize>(
+fn multiply_tiles<S: Simd, F: Weights, const N: usize>(
     s: S,
     product: &StripProduct<F>,
-    tile: usize,
+    tiles: Range<usize>,
     ahead: &mut Ahead,
 ) {
     if const { S::IS_NATIVE && N > F::MOST_ROWS } {
         unreachable!("these weights are not for so many tokens");
-    } else if const { passes::<S>(N) == 1 } {
-        multiply_vectors::<S, F, 2, N>(s, product, tile, 0, ahead);
     } else {
-        for first in 0..2 {
-            multiply_vectors::<S, F, 1, N>(s, product, tile, first, ahead);
+        s.run(Tiles::<F, N> { product, tiles, ahead });
+    }
+}
+
+/// The part of a product for some tiles that have `N` tokens each.
+struct Tiles<'a, F, const N: usize> {
+    product: &'a StripProduct<'a, F>,
+    tiles: Range<usize>,
+    ahead: &'a mut Ahead,
+}
+
+impl<F: Weights, const N: usize> Kernel for Tiles<'_, F, N> {
+    #[inline(always)]
+    fn run<S: Simd>(self, s: S) {
+        // A copy can stay in registers.
+        let mut ahead = self.ahead.clone();
+        for tile in self.tiles {
+            if const { passes::<S>(N) == 1 } {
+                multiply_vectors::<S, F, 2, N>(s, self.product, tile, 0, &mut ahead);
+            } else {
+                for first in 0..2 {
+                    multiply_vectors::<S, F, 1, N>(s, self.product, tile, first, &mut ahead);
+                }
+            }
         }
+        *self.ahead = ahead;
     }
 }
 

@@ -2,12 +2,13 @@
 //!
 //! A strip has, for each block of columns, word n of each row's block together. So all 32 rows are decoded at once.
 
+use std::cell::RefCell;
+
 use half::f16;
 use plateau_models::DType;
 use plateau_models::gguf::codebooks::{self, Block, entries_in_group};
 
 use super::format::{FEW_ROWS, Format, Sums, Weights};
-use super::input::Input;
 use super::k_quants::{Expanded, LongBlock, PIECES};
 use crate::kernels::ahead::Ahead;
 use crate::kernels::{BLOCK, TILE, unrolled};
@@ -41,8 +42,8 @@ pub(super) fn read_row(dtype: DType, strip: &[u8], row: usize, out: &mut [f32]) 
 pub(super) struct CodebookStrip<'a> {
     pub dtype: DType,
     pub strip: &'a [u8],
-    pub input: &'a Input,
-    pub thread: usize,
+    /// Room for one block, at least.
+    pub buffer: RefCell<&'a mut [u8]>,
 }
 
 impl Weights for CodebookStrip<'_> {
@@ -58,7 +59,7 @@ impl Weights for CodebookStrip<'_> {
         sums: &mut Sums<S, W, N>,
         ahead: &mut Ahead,
     ) {
-        let mut buffer = self.input.expanded_strip(self.thread);
+        let mut buffer = self.buffer.borrow_mut();
         let block = bytemuck::cast_slice_mut(&mut buffer[..size_of::<ExpandedBlock>()]);
         for (strip, inputs) in self.strip.chunks_exact(BLOCK * self.dtype.type_size()).zip(inputs) {
             s.run(ExpandCodebook { dtype: self.dtype, strip, out: block, ahead });

@@ -1,5 +1,6 @@
 //! One task of a product: a strip of a matrix by some tiles of tokens.
 
+use std::cell::RefCell;
 use std::marker::PhantomData;
 use std::ops::Range;
 
@@ -62,10 +63,11 @@ impl Task<'_> {
         if !dtype.uses_table() {
             return with_format!(layout, F => product.run(Blocks::<F>(bytemuck::cast_slice(strip))));
         }
+        let mut buffer = self.input.expanded_strip(self.thread);
         if self.rows.end - self.tiles.start * TILE <= FEW_ROWS {
             return match layout.arithmetic {
                 _ if dtype.has_codebook() => {
-                    product.run(CodebookStrip { dtype, strip, input: self.input, thread: self.thread })
+                    product.run(CodebookStrip { dtype, strip, buffer: RefCell::new(&mut buffer) })
                 }
                 Arithmetic::NarrowSums => {
                     product.run(LevelsStrip::<Q8Narrow> { dtype, strip, format: PhantomData })
@@ -74,7 +76,6 @@ impl Task<'_> {
             };
         }
         // For more tokens it is expanded once, into a buffer that stays in this core's cache.
-        let mut buffer = self.input.expanded_strip(self.thread);
         let expanded = &mut buffer[..layout.expanded_strip_bytes()];
         let ahead = &mut Ahead::new(strip.as_ptr(), strip.len(), strip.len() / self.input.blocks);
         match dtype.has_codebook() {

@@ -125,6 +125,8 @@ impl Search {
                     let is_stale = shape == Some(Shape::Type) && next_shape == Some(Shape::Other);
                     let step = match () {
                         _ if is_stale => DOUBT,
+                        // Frames hold only objects. This is the old address of one, which a native block has now.
+                        _ if graph.role(node) == Role::Frames && is_native(next) => Root::Stack.cost(),
                         _ if may_borrow && next_shape.is_some() || is_code => BORROWED,
                         _ if has_cap => CAPPED,
                         // A module is a root itself, and its globals are not those of whoever imports it.

@@ -118,6 +118,27 @@ for _ in range(1500):
     assert!(finding(&report, "leak")["bytes"].as_u64() > Some(4 << 20));
 }
 
+/// With so large a heap the searches are few, and the last is at exit, when `log` is gone and `recent` is left.
+#[test]
+fn a_local_list_that_leaks_is_not_excused_by_a_capped_global_with_the_same_entries() {
+    let script = "import collections, time
+recent, index = collections.deque(maxlen=100), [[row] for row in range(500_000)]
+class Request:
+    def __init__(self):
+        self.itself, self.buffer = self, bytearray(b'x') * 100_000
+def main():
+    log = []
+    for _ in range(900):
+        log.append(Request())
+        recent.append(log[-1])
+        time.sleep(0.004)
+main()
+";
+    let folder = Folder::new();
+    let ran = harness("watch -- python3").arg(folder.write("local.py", script)).run();
+    assert!(ran.code == 1 && !ran.out.contains("`recent`"), "{}", ran.out);
+}
+
 #[test]
 fn a_leak_that_becomes_garbage_as_the_program_ends_is_still_one() {
     let script = "import time

@@ -389,10 +389,43 @@ impl Census {
         groups.any(|group| group.born > reading.max(self.steady_since))
     }
 
+    pub(super) fn site_in(&self, slot: u32) -> Option<Key> {
+        self.group_in(slot).map(|group| group.key)
+    }
+
+    /// Those whose live blocks are all younger than some that they have freed.
+    pub(super) fn renewed_sites(&self) -> HashSet<Key> {
+        let mut ages = HashMap::new();
+        for (_, group, _) in self.live() {
+            let age = ages.entry(group.key).or_insert(0);
+            *age = (self.readings() - group.born).max(*age);
+        }
+        let has_freed_as_old = |(key, age): &(Key, u32)| {
+            let mut freed = self.sites[key].dead.in_use.iter();
+            freed.any(|cohort| cohort.life(self.clock.len()).len() >= *age as usize)
+        };
+        ages.into_iter().filter(has_freed_as_old).map(|(key, _)| key).collect()
+    }
+
+    /// As [`Self::move_to_garbage`], for all the garbage that a search found. What else it saw is in use.
+    pub(super) fn discard(&mut self, slots: &mut Vec<u32>, examined: u32, active_since: u32) {
+        let waiting = self.move_to_garbage(slots, examined, active_since);
+        for (_, site) in
+            self.sites.iter_mut().filter(|(key, site)| site.garbage.bytes > 0 && !waiting.contains(*key))
+        {
+            site.garbage.note_search(examined);
+        }
+    }
+
     /// Moves blocks to the garbage of their sites. A search that began after reading `examined` has
     /// found them to be garbage. Only those of sites that have made blocks since reading `active_since` go, and the slots
-    /// of the others are left in `slots`.
-    pub(super) fn discard(&mut self, slots: &mut Vec<u32>, examined: u32, active_since: u32) {
+    /// of the others are left in `slots`. Those others are returned.
+    pub(super) fn move_to_garbage(
+        &mut self,
+        slots: &mut Vec<u32>,
+        examined: u32,
+        active_since: u32,
+    ) -> HashSet<Key> {
         let (mut found, mut waiting) = (HashMap::new(), HashSet::default());
         // For each site and reading of birth, the group of its garbage.
         let mut garbage_groups = HashMap::new();
@@ -421,11 +454,7 @@ impl Census {
         for (key, (bytes, youngest)) in found {
             self.sites.entry(key).or_default().garbage.add(bytes, youngest, examined);
         }
-        for (_, site) in
-            self.sites.iter_mut().filter(|(key, site)| site.garbage.bytes > 0 && !waiting.contains(*key))
-        {
-            site.garbage.note_search(examined);
-        }
+        waiting
     }
 
     pub(super) fn large_blocks(&self) -> impl Iterator<Item = &Block> {

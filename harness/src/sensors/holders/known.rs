@@ -68,6 +68,18 @@ impl Known {
         self.sites.get(key).filter(is_due).is_some_and(|site| site.answer.as_ref().is_none_or(is_unnamed))
     }
 
+    /// Whether a site's holder has no cap, and has only lengthened for most of the time that it has been known.
+    pub fn has_a_growing_holder(&self, key: &Key) -> bool {
+        let holder = self.sites.get(key).and_then(|site| site.answer.as_ref()?.holder.as_ref());
+        holder.filter(|holder| holder.identity.cap.is_none()).is_some_and(|holder| {
+            let lengths = &self.holders[&holder.identity].lengths;
+            let rise = lengths.chunk_by(|before, after| before.entries <= after.entries).next();
+            rise.is_some_and(|rise| {
+                2 * rise.len() > lengths.len() && rise[0].entries < rise[rise.len() - 1].entries
+            })
+        })
+    }
+
     /// `answers` has the largest site first. If the search `may_miss_pointers`, it takes back no earlier holder.
     pub fn learn(
         &mut self,
@@ -140,7 +152,7 @@ impl Known {
 
     /// A site with only the fields that a search fills.
     pub fn site(&self, key: Key, resolver: &mut Resolver) -> Site {
-        let Some(Answer { fate, steps, is_chain, holder, counts }) =
+        let Some(Answer { fate, steps, is_chain, holder, counts, .. }) =
             self.sites.get(&key).and_then(|site| site.answer.as_ref())
         else {
             return Site::default();

@@ -50,6 +50,8 @@ pub(super) struct Answer {
     pub fate: Fate,
     pub steps: Vec<PathElement>,
     pub is_chain: bool,
+    /// Whether some of its blocks are garbage. The other fields tell of the rest.
+    pub has_garbage: bool,
     pub holder: Option<Dominator>,
     pub counts: Counts,
 }
@@ -121,7 +123,9 @@ fn answer(
         blocks.iter().filter(is_still_there).filter_map(|block| graph.containing(block.address)),
     );
     (2 * nodes.len() > blocks.len()).then_some(())?;
+    let found = nodes.len();
     nodes.retain(|node| fates[*node as usize] != Fate::Garbage);
+    let has_garbage = nodes.len() < found;
     let fate = common_fate(&Vec::from_iter(nodes.iter().map(|node| fates[*node as usize])));
     nodes.retain(|node| fate == Fate::Held && fates[*node as usize] == fate);
 
@@ -136,6 +140,7 @@ fn answer(
         // So no name is given that is of one block alone.
         steps: dominator::common_start(named.iter().map(Vec::as_slice).collect()),
         is_chain: paths.iter().any(|(_, path)| is_long(path)),
+        has_garbage,
         holder: dominator::of(graph, namer, &paths),
         counts: Counts::default(),
     })

@@ -1,6 +1,7 @@
 //! Who holds the blocks that a site has kept: follows pointers from a process's roots, in a copy of its memory.
 //! This file decides which sites call for a search, and runs it.
 
+mod at_exit;
 mod budget;
 mod containers;
 mod contents;
@@ -191,8 +192,12 @@ impl Holders {
             .as_ref()
             .map_or("it was given up".into(), |found| format!("{} blocks are garbage", found.garbage.len()));
         verbose!("process {} was searched for holders in {:.2} s; {outcome}", self.pid, cost.as_secs_f64());
-        let Ok(Found { answers, same_entries, cells, mut garbage, unowned }) = found else { return };
+        let Ok(Found { mut answers, same_entries, cells, mut garbage, unowned }) = found else { return };
 
+        if request.moment == Moment::AtExit {
+            let sites = request.sites.iter().map(|(key, _)| *key).zip(&mut answers);
+            at_exit::settle(sites, &self.known, &mut garbage, census);
+        }
         // A pointer that moves under a search is missed, and a program that is ending lets go of everything.
         let may_miss_pointers = request.is_concurrent || request.moment == Moment::AtExit;
         let answers = answers.into_iter().chain(std::iter::repeat_with(|| None));

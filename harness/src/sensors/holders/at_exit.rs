@@ -1,0 +1,34 @@
+//! What a search at exit may be believed in.
+//!
+//! The program's functions have returned by then. What their variables held has been freed or has become garbage, so a
+//! container with a cap can seem to be the only holder of a leak.
+
+use foldhash::HashSet;
+
+use super::known::Known;
+use super::look::Answer;
+use crate::sensors::census::{Census, Key};
+
+/// Drops the answers that may mislead, and counts the `garbage` that cannot have come from the program's ending.
+pub(super) fn settle<'a>(
+    sites: impl Iterator<Item = (Key, &'a mut Option<Answer>)>,
+    known: &Known,
+    garbage: &mut Vec<u32>,
+    census: &mut Census,
+) {
+    let (renewed, mut evicting) = (census.renewed_sites(), HashSet::default());
+    for (key, answer) in sites {
+        let Some(Answer { holder: Some(holder), has_garbage, .. }) = answer else { continue };
+        if holder.identity.cap.is_none() {
+            continue;
+        }
+        if known.has_a_growing_holder(&key) || *has_garbage && !renewed.contains(&key) {
+            *answer = None;
+        } else if *has_garbage {
+            // Blocks as old as these have been freed before, so these too wait for the collector.
+            evicting.insert(key);
+        }
+    }
+    garbage.retain(|slot| census.site_in(*slot).is_some_and(|key| evicting.contains(&key)));
+    census.move_to_garbage(garbage, census.readings() - 1, 0);
+}

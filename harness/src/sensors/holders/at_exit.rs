@@ -22,10 +22,11 @@ pub(super) fn settle<'a>(
         if holder.identity.cap.is_none() {
             continue;
         }
-        if known.has_a_growing_holder(&key) || *has_garbage && !renewed.contains(&key) {
+        // Its old entries were garbage before the end, if it had them alone or if blocks as old have been freed.
+        let evicts = known.holder_of(&key) == Some(&holder.identity) || renewed.contains(&key);
+        if known.has_a_growing_holder(&key) || *has_garbage && !evicts {
             *answer = None;
         } else if *has_garbage {
-            // Blocks as old as these have been freed before, so these too wait for the collector.
             evicting.insert(key);
         }
     }

@@ -68,11 +68,14 @@ impl Known {
         self.sites.get(key).filter(is_due).is_some_and(|site| site.answer.as_ref().is_none_or(is_unnamed))
     }
 
+    pub fn holder_of(&self, key: &Key) -> Option<&Identity> {
+        Some(&self.sites.get(key)?.answer.as_ref()?.holder.as_ref()?.identity)
+    }
+
     /// Whether a site's holder has no cap, and has only lengthened for most of the time that it has been known.
     pub fn has_a_growing_holder(&self, key: &Key) -> bool {
-        let holder = self.sites.get(key).and_then(|site| site.answer.as_ref()?.holder.as_ref());
-        holder.filter(|holder| holder.identity.cap.is_none()).is_some_and(|holder| {
-            let lengths = &self.holders[&holder.identity].lengths;
+        self.holder_of(key).filter(|holder| holder.cap.is_none()).is_some_and(|holder| {
+            let lengths = &self.holders[holder].lengths;
             let rise = lengths.chunk_by(|before, after| before.entries <= after.entries).next();
             rise.is_some_and(|rise| {
                 2 * rise.len() > lengths.len() && rise[0].entries < rise[rise.len() - 1].entries

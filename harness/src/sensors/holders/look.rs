@@ -50,7 +50,7 @@ pub(super) struct Answer {
     pub fate: Fate,
     pub steps: Vec<PathElement>,
     pub is_chain: bool,
-    /// Whether some of its blocks are garbage. The other fields tell of the rest.
+    /// Whether more of it is garbage than a stray block. The other fields tell of the rest.
     pub has_garbage: bool,
     pub holder: Option<Dominator>,
     pub counts: Counts,
@@ -123,9 +123,11 @@ fn answer(
         blocks.iter().filter(is_still_there).filter_map(|block| graph.containing(block.address)),
     );
     (2 * nodes.len() > blocks.len()).then_some(())?;
-    let found = nodes.len();
+    let bytes =
+        |nodes: &[NodeId]| nodes.iter().map(|node| graph.addresses(*node).len()).sum::<usize>() as f64;
+    let all_bytes = bytes(&nodes);
     nodes.retain(|node| fates[*node as usize] != Fate::Garbage);
-    let has_garbage = nodes.len() < found;
+    let has_garbage = bytes(&nodes) < HELD_SHARE * all_bytes;
     let fate = common_fate(&Vec::from_iter(nodes.iter().map(|node| fates[*node as usize])));
     nodes.retain(|node| fate == Fate::Held && fates[*node as usize] == fate);
 

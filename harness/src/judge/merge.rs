@@ -6,9 +6,10 @@ use std::collections::BTreeSet;
 use super::candidates::Source;
 use super::cases::Case;
 use super::cause::{Cause, Rule, Verdict};
+use super::structure;
 use super::trend::Direction;
-use crate::evidence::{Code, Experiment, FrameId, Quantity, Stacks};
-use crate::thresholds::{DWARFED, GPU_ROUNDING, GPU_SEGMENT_BYTES, THREAD_RECORD_BYTES};
+use crate::evidence::{Code, Experiment, FrameId, Quantity, Site, Stacks};
+use crate::thresholds::{DWARFED, GPU_ROUNDING, GPU_SEGMENT_BYTES, PAGE_TOLERANCE, THREAD_RECORD_BYTES};
 
 fn path(case: &Case, stacks: &Stacks) -> Vec<FrameId> {
     case.stack().map(|stack| stacks.path(stack)).unwrap_or_default()
@@ -156,6 +157,19 @@ fn absorb<'a>(main: &mut Case<'a>, other: Case<'a>) {
     main.processes.extend(new);
 }
 
+/// Whether `case` is the little that a library keeps for each new shape of input, going by an `arena` beside it that has
+/// not settled. Then the shapes have not all been seen, and the one is no more decided than the other.
+fn goes_with_new_shapes(case: &Case, arena: &Case, stacks: &Stacks) -> bool {
+    let may_settle = |site: &&Site| site.holding.is_none() || structure::may_be_settling(case.record, site);
+    (arena.source, arena.verdict()) == (Source::Gauge(Quantity::Arena), Verdict::Inconclusive)
+        && (case.source, case.rule, case.cause) == (Source::Heap, Rule::SteadyRise, Some(Cause::Leak))
+        && case.processes == arena.processes
+        && case.bytes * DWARFED <= arena.bytes
+        && case.bytes <= PAGE_TOLERANCE
+        && case.sites.iter().all(may_settle)
+        && share_a_cause(arena, case, stacks)
+}
+
 /// Merges the cases of one trial. A list of pointers may grow too little to count, so cases below the tolerance come
 /// along, and stay apart unless they have the holder of another, or are the C library's records of leaked threads.
 pub(super) fn within_trial<'a>(mut cases: Vec<Case<'a>>, stacks: &Stacks) -> Vec<Case<'a>> {
@@ -166,6 +180,11 @@ pub(super) fn within_trial<'a>(mut cases: Vec<Case<'a>>, stacks: &Stacks) -> Vec
     {
         (unjoined.source, unjoined.cause) = (Source::Gauge(Quantity::Threads), Some(Cause::ResourceLeak));
         unjoined.object = Some("threads that have ended and were never joined".into());
+    }
+    for index in 0..cases.len() {
+        if cases.iter().any(|arena| goes_with_new_shapes(&cases[index], arena, stacks)) {
+            cases[index] = cases[index].clone().ruled(Rule::Unsteady, Direction::Undecided, None);
+        }
     }
     // A GPU's total, or a collector's, comes after the blocks that may explain it.
     let is_a_total = |case: &Case| {

@@ -158,10 +158,11 @@ fn absorb<'a>(main: &mut Case<'a>, other: Case<'a>) {
 }
 
 /// Whether `case` is the little that a library keeps for each new shape of input, going by an `arena` beside it that has
-/// not settled. Then the shapes have not all been seen, and the one is no more decided than the other.
+/// grown without leaking. That shows that the shapes vary, so only a longer run can tell whether they run out.
 fn goes_with_new_shapes(case: &Case, arena: &Case, stacks: &Stacks) -> bool {
     let may_settle = |site: &&Site| site.holding.is_none() || structure::may_be_settling(case.record, site);
-    (arena.source, arena.verdict()) == (Source::Gauge(Quantity::Arena), Verdict::Inconclusive)
+    arena.source == Source::Gauge(Quantity::Arena)
+        && arena.verdict() != Verdict::Leak
         && (case.source, case.rule, case.cause) == (Source::Heap, Rule::SteadyRise, Some(Cause::Leak))
         && case.processes == arena.processes
         && case.bytes * DWARFED <= arena.bytes

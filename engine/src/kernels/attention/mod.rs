@@ -23,6 +23,7 @@ pub(crate) use rope::Rotations;
 use segment::{Queries, Query, Workspace, attend};
 use shape::{Head, QUERIES_PER_TASK, Shape};
 
+use super::ahead::Order;
 use super::{Kernels, Rows, TASKS_PER_THREAD, TILE, with_tile_rows};
 use crate::batch::{Batch, KvLayer};
 use crate::error::Result;
@@ -219,6 +220,7 @@ impl Task<'_> {
                     keys: inputs.pages(&cache.keys, own, number),
                     values: inputs.pages(&cache.values, own, number),
                     next_keys: Some(inputs.pages(&cache.keys, next, next_number)),
+                    order: Order::of_this_cpu(),
                 };
                 for (tile, heads) in heads.chunks(TILE).enumerate() {
                     if heads[heads.len() - 1].end <= segment.start {

@@ -5,9 +5,10 @@
 
 use super::cache::{Cell, Pairs, Scales};
 use crate::capacity::BLOCK_TOKENS;
+use crate::kernels::ahead::Order;
 use crate::simd::{LANES, prefetch};
 
-/// Each is fetched as a stream of its own. A segment is rounded as a whole, so the logits depend on this.
+/// They can be fetched as a stream each. A segment is rounded as a whole, so the logits depend on this.
 pub(super) const SEGMENT_BLOCKS: usize = 4;
 pub(super) const SEGMENT: usize = SEGMENT_BLOCKS * BLOCK_TOKENS;
 pub(super) const BLOCK_VECTORS: usize = BLOCK_TOKENS / LANES;
@@ -35,6 +36,7 @@ pub(super) struct Segment<'a, C> {
     pub values: [Page<'a, C>; SEGMENT_BLOCKS],
     /// The keys that come next, if this pass is the first over memory and should fetch ahead.
     pub next_keys: Option<[Page<'a, C>; SEGMENT_BLOCKS]>,
+    pub order: Order,
 }
 
 impl<C> Segment<'_, C> {
@@ -52,7 +54,7 @@ impl<C> Segment<'_, C> {
     #[inline(always)]
     pub fn fetch_while_scoring(&self, first: usize, count: usize) {
         if self.next_keys.is_some() {
-            fetch(&self.values, 3 * first, 3 * count);
+            self.fetch(&self.values, 3 * first, 3 * count);
         }
     }
 
@@ -61,8 +63,8 @@ impl<C> Segment<'_, C> {
     pub fn fetch_while_weighing(&self, turn: usize, turns: usize) {
         if let Some(next_keys) = &self.next_keys {
             let pace = self.quarter().div_ceil(turns);
-            fetch(&self.values, 3 * self.quarter() + turn * pace, pace);
-            fetch(next_keys, turn * pace, pace);
+            self.fetch(&self.values, 3 * self.quarter() + turn * pace, pace);
+            self.fetch(next_keys, turn * pace, pace);
         }
     }
 
@@ -70,7 +72,7 @@ impl<C> Segment<'_, C> {
     #[inline(always)]
     pub fn fetch_while_mixing(&self, first: usize, count: usize) {
         if let Some(next_keys) = &self.next_keys {
-            fetch(next_keys, self.quarter() + 3 * first, 3 * count);
+            self.fetch(next_keys, self.quarter() + 3 * first, 3 * count);
         }
     }
 
@@ -78,12 +80,19 @@ impl<C> Segment<'_, C> {
     fn quarter(&self) -> usize {
         SEGMENT_BLOCKS * self.values[0].cells.len() / 4
     }
-}
 
-/// Fetches some vectors of cells, counted across the pages first.
-#[inline(always)]
-fn fetch<C>(pages: &[Page<C>; SEGMENT_BLOCKS], first: usize, count: usize) {
-    for index in first..first + count {
-        prefetch(pages[index % SEGMENT_BLOCKS].cells.as_ptr().wrapping_add(index / SEGMENT_BLOCKS).cast());
+    /// Fetches some vectors of cells. In streams they are counted across the pages first.
+    #[inline(always)]
+    fn fetch(&self, pages: &[Page<C>; SEGMENT_BLOCKS], first: usize, count: usize) {
+        let fetch = |page: usize, index: usize| {
+            prefetch(pages[page % SEGMENT_BLOCKS].cells.as_ptr().wrapping_add(index).cast())
+        };
+        if self.order == Order::Streams {
+            return (first..first + count).for_each(|index| fetch(index, index / SEGMENT_BLOCKS));
+        }
+        // Division is quicker in 32 bits.
+        let (first, length) = (first as u32, pages[0].cells.len() as u32);
+        let (page, start) = ((first / length) as usize, (first % length) as usize);
+        (start..start + count).for_each(|index| fetch(page, index));
     }
 }

@@ -12,7 +12,7 @@ use crate::memory::Memory;
 use crate::options::Options;
 use crate::running::cuda;
 use crate::running::profile::Op;
-use crate::simd::{Isa, Kernel, LANES, Simd};
+use crate::simd::{Isa, Kernel, LANES, Simd, prefetch};
 use plateau_limits::Available;
 
 /// Several times the last-level cache that a core can reach.
@@ -63,8 +63,9 @@ impl Peaks {
         let stream = Memory::new(false)
             .scratch::<[f32; LANES]>("bandwidth test", bytes / size_of::<[f32; LANES]>())?;
         let share = stream.len() / threads;
-        let memory_bytes = best(bytes, &|task| cpu.run(Read(&stream[task * share..][..share])));
-        Ok(Self { matmul_macs, attention_macs, memory_bytes })
+        let in_streams = best(bytes, &|task| cpu.run(ReadStreams(&stream[task * share..][..share])));
+        let in_sequence = best(bytes, &|task| cpu.run(ReadSequence(&stream[task * share..][..share])));
+        Ok(Self { matmul_macs, attention_macs, memory_bytes: in_streams.max(in_sequence) })
     }
 
     /// The least time that compute alone, and memory alone, would take for this cost.
@@ -114,10 +115,10 @@ impl<const QUADS: bool> Kernel for Dots<QUADS> {
     }
 }
 
-/// Reads eight streams at once, which one core does faster than a single one.
-struct Read<'a>(&'a [[f32; LANES]]);
+/// Reads eight streams at once, which an Intel core does faster than a single one.
+struct ReadStreams<'a>(&'a [[f32; LANES]]);
 
-impl Kernel for Read<'_> {
+impl Kernel for ReadStreams<'_> {
     #[inline(always)]
     fn run<S: Simd>(self, s: S) {
         // Streams that are a power of two apart would compete for one set of each cache.
@@ -125,6 +126,23 @@ impl Kernel for Read<'_> {
         for index in 0..length {
             for stream in 0..8 {
                 sums[stream % 4] = s.add(sums[stream % 4], s.load(&self.0[stream * length + index]));
+            }
+        }
+        black_box(s.store(s.add(s.add(sums[0], sums[1]), s.add(sums[2], sums[3]))));
+    }
+}
+
+/// Reads one stream and prefetches a page ahead, which suits an AMD core.
+struct ReadSequence<'a>(&'a [[f32; LANES]]);
+
+impl Kernel for ReadSequence<'_> {
+    #[inline(always)]
+    fn run<S: Simd>(self, s: S) {
+        let mut sums = [s.splat(0.0); 4];
+        for lines in self.0.as_chunks::<4>().0 {
+            for (sum, line) in sums.iter_mut().zip(lines) {
+                prefetch(line.as_ptr().cast::<u8>().wrapping_add(4 << 10));
+                *sum = s.add(*sum, s.load(line));
             }
         }
         black_box(s.store(s.add(s.add(sums[0], sums[1]), s.add(sums[2], sums[3]))));

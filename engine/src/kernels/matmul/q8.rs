@@ -31,8 +31,9 @@ impl Q8Weights {
         for (block, [low, high, quants @ ..]) in strip.iter_mut().zip(source.as_chunks::<{ 2 + BLOCK }>().0) {
             block.scales.as_flattened_mut()[row] = f16::from_le_bytes([*low, *high]);
             for (group, columns) in quants.as_chunks::<4>().0.iter().enumerate() {
-                let flip = flips[4 * group / LANES];
-                block.quants.as_chunks_mut().0[group * BLOCK + row] = columns.map(|quant| quant ^ flip);
+                let flipped =
+                    u32::from_ne_bytes(*columns) ^ u32::from_ne_bytes([flips[4 * group / LANES]; 4]);
+                block.quants.as_chunks_mut().0[group * BLOCK + row] = flipped.to_ne_bytes();
             }
         }
     }

@@ -43,8 +43,10 @@ use with_tile_rows;
 macro_rules! unrolled {
     ($simd:ident, $index:ident in 0..4 $body:block) => { unrolled!($simd, $index in [0, 1, 2, 3] $body) };
     ($simd:ident, $index:ident in 0..8 $body:block) => { unrolled!($simd, $index in [0, 1, 2, 3, 4, 5, 6, 7] $body) };
-    ($simd:ident, $index:ident in [$($value:literal),*] $body:block) => {
-        if $simd::IS_NATIVE {
+    ($simd:ident, $index:ident in [$($value:literal),*] $body:block) => { unrolled!(if $simd::IS_NATIVE, $index in [$($value),*] $body) };
+    ($index:ident in 0..8 $body:block) => { unrolled!(if true, $index in [0, 1, 2, 3, 4, 5, 6, 7] $body) };
+    (if $is_unrolled:expr, $index:ident in [$($value:literal),*] $body:block) => {
+        if $is_unrolled {
             $({
                 let $index: usize = $value;
                 $body

@@ -4,7 +4,7 @@ use bytemuck::cast;
 use half::{bf16, f16};
 
 use super::words::Words;
-use super::{Kernel, LANES, Lanes, Logic, Simd, byte_mask, intrinsics};
+use super::{Kernel, LANES, Lanes, Logic, Simd, WordArray, byte_mask, intrinsics};
 
 #[derive(Clone, Copy)]
 pub(crate) struct Avx512(());
@@ -23,6 +23,7 @@ impl Avx512 {
 impl Simd for Avx512 {
     type F = __m512;
     type I = __m512i;
+    const LOOKS_UP_WORDS_IN_REGISTERS: bool = true;
     const WIDE: bool = true;
 
     fn run(self, kernel: impl Kernel) {
@@ -49,29 +50,24 @@ impl Simd for Avx512 {
 
     /// One permutation reads 64 entries. The indices' higher bits then choose among the results, by halves.
     #[inline(always)]
-    fn look_up_words<'a>(self, table: &[u16], vectors: impl Iterator<Item = &'a mut [u16; 2 * LANES]>) {
-        let mut parts = [[self.splat_int(0); 2]; 32];
-        for (part, entries) in parts.as_flattened_mut().iter_mut().zip(table.as_chunks().0) {
-            *part = Words::load(self, entries).1;
-        }
-        for vector in vectors {
-            let indices = Words::load(self, vector).1;
-            let (mut found, mut count) = ([indices; 32], table.len() / 64);
-            // SAFETY: `self` exists only where the CPU has these instructions.
-            unsafe {
-                for (found, [low, high]) in found.iter_mut().zip(&parts[..count]) {
-                    *found = _mm512_permutex2var_epi16(*low, indices, *high);
-                }
-                for bit in 6..table.len().ilog2() {
-                    let is_later = _mm512_test_epi16_mask(indices, _mm512_set1_epi16(1 << bit));
-                    count /= 2;
-                    for pair in 0..count {
-                        found[pair] = _mm512_mask_blend_epi16(is_later, found[2 * pair], found[2 * pair + 1]);
-                    }
+    fn look_up_words(self, table: &[u16], words: &mut WordArray) {
+        let indices = Words::load(self, words).1;
+        let (mut found, mut count) = ([indices; 32], table.len() / 64);
+        // SAFETY: `self` exists only where the CPU has these instructions.
+        unsafe {
+            for (found, [low, high]) in found.iter_mut().zip(table.as_chunks().0.as_chunks().0) {
+                *found =
+                    _mm512_permutex2var_epi16(Words::load(self, low).1, indices, Words::load(self, high).1);
+            }
+            for bit in 6..table.len().ilog2() {
+                let is_later = _mm512_test_epi16_mask(indices, _mm512_set1_epi16(1 << bit));
+                count /= 2;
+                for pair in 0..count {
+                    found[pair] = _mm512_mask_blend_epi16(is_later, found[2 * pair], found[2 * pair + 1]);
                 }
             }
-            *vector = Words(self, found[0]).store();
         }
+        *words = Words(self, found[0]).store();
     }
 
     intrinsics! {

@@ -21,23 +21,14 @@ pub(super) struct Planes {
 
 impl Planes {
     pub const fn lines(self) -> usize {
-        self.stored_bits() * self.quads / 4
-    }
-
-    /// Integers of seven bits take whole bytes.
-    const fn stored_bits(self) -> usize {
-        if self.bits == 7 { 8 } else { self.bits }
+        self.bits * self.quads / 4
     }
 
     /// Each plane's lowest bit and its width. The second may be empty.
     #[inline(always)]
     fn each(self) -> [(usize, usize); 2] {
-        let low = match self.bits {
-            7 => 8,
-            4.. => 4,
-            _ => 2,
-        };
-        [(0, low), (low, self.stored_bits() - low)]
+        let low = if self.bits >= 4 { 4 } else { 2 };
+        [(0, low), (low, self.bits - low)]
     }
 
     /// The line and the bit at which a plane has its share of a quad, for one half of the rows.
@@ -77,9 +68,6 @@ impl Planes {
     /// A quad of one half of the rows, as bytes that are shifted up by `raised` bits.
     #[inline(always)]
     pub fn load<S: Simd>(self, s: S, lines: &[Line], quad: usize, half: usize, raised: usize) -> S::I {
-        if self.bits == 7 {
-            return s.load_bytes(bytemuck::cast_ref(&lines[2 * quad + half]));
-        }
         let mut bytes = s.splat_int(0);
         for (first, width) in self.each() {
             if width > 0 {

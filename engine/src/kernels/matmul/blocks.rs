@@ -39,17 +39,21 @@ pub(super) fn k_quants(dtype: DType, block: &[u8], i: usize) -> [u8; BLOCK] {
     bytemuck::cast(from_fn::<u32, { BLOCK / 4 }, _>(|quad| low[quad] | high[quad] << width))
 }
 
-/// The `n`-th of its small scales, which its minimums follow if it has any. Those without are in two's complement.
+/// Four of its small scales, which its minimums follow if it has any. Those without are in two's complement.
 #[inline(always)]
-pub(super) fn k_factor(dtype: DType, block: &[u8], n: usize) -> u8 {
-    let bits = |at, shift, width| bits(block, at, shift, width);
-    match (dtype, n / 8, n % 8) {
-        (DType::Q2K, ..) => bits(n % 16, n / 16 * 4, 4),
-        (DType::Q3K, ..) => (bits(96 + n % 8, n / 8 * 4, 4) | bits(104 + n % 4, n / 4 * 2, 2) << 4) ^ 32,
+pub(super) fn k_factors(dtype: DType, block: &[u8], quad: usize) -> u32 {
+    let bits = |at: usize, shift: usize, width: usize| {
+        bytemuck::pod_read_unaligned::<u32>(&block[at..at + 4]) >> shift & (0x0101_0101 * ((1 << width) - 1))
+    };
+    match (dtype, quad / 2, quad % 2) {
+        (DType::Q2K, ..) => bits(quad % 4 * 4, quad / 4 * 4, 4),
+        (DType::Q3K, high, later) => {
+            (bits(96 + 4 * later, 4 * high, 4) | bits(104, 2 * quad, 2) << 4) ^ 0x2020_2020
+        }
         // Eight 6-bit scales and eight 6-bit minimums share twelve bytes.
-        (DType::Q4K | DType::Q5K, which, i @ ..4) => bits(4 + 4 * which + i, 0, 6),
-        (DType::Q4K | DType::Q5K, which, i) => bits(8 + i, 4 * which, 4) | bits(4 * which + i, 6, 2) << 4,
-        _ => block[192 + n],
+        (DType::Q4K | DType::Q5K, which, 0) => bits(4 + 4 * which, 0, 6),
+        (DType::Q4K | DType::Q5K, which, _) => bits(12, 4 * which, 4) | bits(4 + 4 * which, 6, 2) << 4,
+        _ => bits(192 + 4 * quad, 0, 8),
     }
 }
 

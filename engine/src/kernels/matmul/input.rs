@@ -4,7 +4,7 @@ use std::sync::{Mutex, MutexGuard};
 
 use super::floats::FloatBlock;
 use super::format::{Encoding, Form};
-use super::k_quants::LongBlock;
+use super::long_block::LongBlock;
 use super::matrix::Layout;
 use super::q8::{ByteBlock, GroupedBlock};
 use super::small::SummedBlock;
@@ -58,8 +58,8 @@ impl Input {
             buffer("float inputs", Form::Floats, size_of::<FloatBlock>())?,
         ];
         let normalised = memory.scratch("normalised rows", threads * blocks * BLOCK / LANES)?;
-        let compact = matrices.iter().filter(|matrix| matrix.dtype.uses_table());
-        let strip_bytes = compact.map(Layout::expanded_strip_bytes).max();
+        let expanded = matrices.iter().filter(|matrix| matrix.is_expanded());
+        let strip_bytes = expanded.map(Layout::expanded_strip_bytes).max();
         let expanded_strips = (strip_bytes.into_iter().flat_map(|bytes| std::iter::repeat_n(bytes, threads)))
             .map(|bytes| memory.scratch("an expanded strip", bytes).map(Mutex::new))
             .collect::<Result<_>>()?;

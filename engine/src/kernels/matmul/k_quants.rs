@@ -1,20 +1,16 @@
 //! The K-quants, at their size in the file. Their small scales stay integers, and activations have one scale for each
 //! 256, so a whole block is summed before anything is multiplied by a float.
 
-use bytemuck::{Pod, Zeroable};
 use plateau_models::DType;
 
 use super::bits::{Line, Planes, QUADS};
-use super::blocks::{k_factor, k_floats, k_quants};
-use super::format::{Encoding, Form, Format, Sums};
+use super::blocks::{k_factors, k_floats, k_quants};
+use super::expanded::ExpandedBlock;
+use super::format::{Format, Sums};
+use super::long_block::{LongBlock, PIECES, as_scale};
 use crate::kernels::ahead::Ahead;
-use crate::kernels::math::{largest_magnitude, reduce_each, round_product, step};
 use crate::kernels::{BLOCK, TILE, unrolled};
-use crate::simd::words::Words;
-use crate::simd::{LANES, Lanes, Simd};
-
-/// The blocks of 32 in one of 256.
-pub(super) const PIECES: usize = 8;
+use crate::simd::{Kernel, Simd};
 
 /// `BITS` a weight, and `PARTS` factors of `FACTOR_BITS` for each 32. With `MINIMUMS` each has a second, and without
 /// them weights are centred and factors signed. `LINES` is what that adds up to: floats, factors, and then weights.
@@ -26,67 +22,11 @@ pub(super) struct KQuants<
     const LINES: usize,
 >;
 
-#[repr(C)]
-#[derive(Clone, Copy, Pod, Zeroable)]
-pub(super) struct LongBlock {
-    quads: [[i32; QUADS]; PIECES],
-    /// Pairs of `i16`: the sums of each 32 bytes, which fill half, and of each 16.
-    sums: [[i32; PIECES]; 2],
-    scale: f32,
-}
-
-impl Encoding for LongBlock {
-    const FORM: Form = Form::LongBytes;
-    const SPAN: usize = PIECES;
-
-    #[inline(always)]
-    fn encode<S: Simd>(s: S, row: &[Lanes], token: usize, tile: &mut [[Self; TILE]]) {
-        for (values, block) in row.as_chunks::<LANES>().0.iter().zip(tile) {
-            let scale = step(largest_magnitude(s, values), 127.0);
-            let (mut whole, mut quants) = ([s.splat(0.0); LANES], [[0; LANES]; LANES]);
-            for index in 0..LANES {
-                whole[index] = round_product(s, s.load(&values[index]), scale.recip());
-                quants[index] = s.round_i8(whole[index]);
-            }
-            let halves = reduce_each::<S, false>(s, whole);
-            let [even, odd] = s.unzip(halves, halves);
-            let sums = [s.round_i16(s.add(even, odd)), s.round_i16(halves)];
-            block[token] = Self { quads: bytemuck::cast(quants), sums: bytemuck::cast(sums), scale };
-        }
-    }
-}
-
-/// What a strip of a type with a codebook is expanded to.
-pub(super) type Expanded = KQuants<7, 2, 8, false, 137>;
-
-impl Expanded {
-    /// How a weight is stored.
-    #[inline(always)]
-    pub fn biased(weight: i8) -> u8 {
-        (weight + Self::ZERO as i8).cast_unsigned()
-    }
-
-    /// Stores the factors of each piece's halves, and gives the lines for the weights. A lane of a factor has a word for the
-    /// row of that number, and one for the row 16 further on.
-    #[inline(always)]
-    pub fn put_factors<S: Simd>(factors: [[Words<S>; 2]; PIECES], lines: &mut [Line; 137]) -> &mut [Line] {
-        let (planes, pieces) = lines[Self::FLOATS..].split_at_mut(Self::FACTORS.lines());
-        // There is a plane of low nibbles and one of high nibbles, with two quads of factors in each vector.
-        for (vector, factors) in factors.as_flattened().as_chunks::<8>().0.iter().enumerate() {
-            for half in 0..2 {
-                let mut quads = [factors[0]; 2];
-                for (quad, [a, b, c, d]) in quads.iter_mut().zip(factors.as_chunks().0) {
-                    // In the order that `crossed` gives.
-                    *quad = (*a | *c << 8).pair(*b | *d << 8, half == 1);
-                }
-                let [low, high] = quads;
-                planes[2 * vector + half] = bytemuck::cast((low & 0x0F0F | high << 4 & 0xF0F0).store());
-                planes[4 + 2 * vector + half] = bytemuck::cast((low >> 4 & 0x0F0F | high & 0xF0F0).store());
-            }
-        }
-        pieces
-    }
-}
+pub(super) type Q2K = KQuants<2, 2, 4, true, 42>;
+pub(super) type Q3K = KQuants<3, 2, 6, false, 55>;
+pub(super) type Q4K = KQuants<4, 1, 6, true, 72>;
+pub(super) type Q5K = KQuants<5, 1, 6, true, 88>;
+pub(super) type Q6K = KQuants<6, 2, 8, false, 105>;
 
 /// Factors are stored so that the even bytes of a quad are neighbours, and so are the odd ones.
 #[inline(always)]
@@ -127,6 +67,48 @@ impl<
             pair % 2 == 1,
         )
     }
+
+    /// The minimums `2 * pair` and the next. Centred weights have their scales in place of those.
+    #[inline(always)]
+    fn minimums<S: Simd>(s: S, lines: &[Line; LINES], pair: usize, half: usize) -> S::I {
+        Self::factors(s, lines, usize::from(MINIMUMS) * PARTS * PIECES / 2 + pair, half)
+    }
+
+    /// What the scales are multiplied by, and what the minimums are.
+    #[inline(always)]
+    fn steps<S: Simd>(s: S, lines: &[Line; LINES], half: usize) -> [S::F; 2] {
+        let step = s.mul(s.load_f16(&lines[0].as_chunks().0[half]), s.splat(Self::LOWERING));
+        match MINIMUMS {
+            true => [step, s.mul(s.load_f16(&lines[1].as_chunks().0[half]), s.splat(-1.0))],
+            false => [step, s.mul(step, s.splat(-Self::ZERO))],
+        }
+    }
+
+    #[inline(always)]
+    fn expand<S: Simd>(s: S, ExpandKQuants { strip, out, ahead, .. }: ExpandKQuants) {
+        for (lines, out) in bytemuck::cast_slice::<u8, [Line; LINES]>(strip).iter().zip(out) {
+            for half in 0..2 {
+                let [step, lowest] = Self::steps(s, lines, half);
+                out.steps[half] = [s.store(step), s.store(lowest)];
+                unrolled!(S, pair in 0..8 {
+                    if pair < PARTS * PIECES / 2 {
+                        let words = Self::factors(s, lines, pair, half);
+                        out.set_scale(s, [2 * pair, half], words, 0);
+                        out.set_scale(s, [2 * pair + 1, half], words, 1);
+                        out.minimums[pair][half] = s.store_bytes(Self::minimums(s, lines, pair, half));
+                    }
+                });
+            }
+            for (piece, quads) in out.quants.iter_mut().enumerate() {
+                ahead.fetch();
+                unrolled!(S, quad in 0..8 {
+                    for half in 0..2 {
+                        quads[quad][half] = s.store_bytes(Self::QUANTS.load(s, Self::piece(lines, piece), quad, half, 0));
+                    }
+                });
+            }
+        }
+    }
 }
 
 impl<
@@ -142,20 +124,23 @@ impl<
 
     fn pack(_: DType, source: &[u8], row: usize, strip: &mut [Self::Weights]) {
         // As a constant, it leaves no branch in the loops.
-        let dtype = [DType::Q2K, DType::Q3K, DType::Q4K, DType::Q5K, DType::Q6K][BITS.min(6) - 2];
+        let dtype = [DType::Q2K, DType::Q3K, DType::Q4K, DType::Q5K, DType::Q6K][BITS - 2];
         for (lines, block) in strip.iter_mut().zip(source.chunks_exact(dtype.type_size())) {
             let (head, pieces) = lines.split_at_mut(Self::FIRST_PIECE);
             let (floats, factors) = head.split_at_mut(Self::FLOATS);
             floats.iter_mut().zip(k_floats(dtype, block)).for_each(|(line, float)| line[row] = float);
-            let mut values = [0; BLOCK];
-            let values = &mut values[..4 * Self::FACTORS.quads];
-            for (index, value) in values.iter_mut().enumerate() {
-                *value = k_factor(dtype, block, crossed(index));
+            let mut values = [[0; 4]; QUADS];
+            let values = &mut values[..Self::FACTORS.quads];
+            for (quad, values) in values.iter_mut().enumerate() {
+                let factors = k_factors(dtype, block, quad).to_le_bytes();
+                *values =
+                    [factors[crossed(0)], factors[crossed(1)], factors[crossed(2)], factors[crossed(3)]];
             }
-            Self::FACTORS.put(values, row, factors);
-            for (piece, lines) in (0..PIECES).zip(pieces.chunks_exact_mut(Self::QUANTS.lines())) {
-                Self::QUANTS.put(&k_quants(dtype, block, piece), row, lines);
-            }
+            Self::FACTORS.put(values.as_flattened(), row, factors);
+            // With a constant piece, each shift is a constant too, and the compiler uses vectors.
+            unrolled!(piece in 0..8 {
+                Self::QUANTS.put(&k_quants(dtype, block, piece), row, &mut pieces[piece * Self::QUANTS.lines()..]);
+            });
         }
     }
 
@@ -187,19 +172,12 @@ impl<
         ahead: &mut Ahead,
     ) {
         let (pairs, run) = (PARTS * PIECES / 2, Self::QUANTS.run::<S>(QUADS / PARTS));
-        // Each scale is made ready: in both words of a lane to widen narrow sums with, or else as a float.
-        let (mut words, mut floats) =
-            ([[[s.splat_int(0); W]; PARTS]; PIECES], [[[s.splat(0.0); W]; PARTS]; PIECES]);
+        let mut scales = [[[s.splat_int(0); W]; PARTS]; PIECES];
         unrolled!(S, pair in 0..8 {
             for w in 0..if pair < pairs { W } else { 0 } {
-                let scales = Self::factors(s, weights, pair, first + w);
+                let words = Self::factors(s, weights, pair, first + w);
                 for word in 0..2 {
-                    if S::HAS_NARROW_SUMS {
-                        words.as_flattened_mut()[2 * pair + word][w] = s.repeat_word(scales, word);
-                    } else {
-                        let alone = s.dot_pairs(s.splat_int(0), scales, s.splat_int(1 << (16 * word)));
-                        floats.as_flattened_mut()[2 * pair + word][w] = s.to_float(alone);
-                    }
+                    scales.as_flattened_mut()[2 * pair + word][w] = as_scale(s, words, word);
                 }
             }
         });
@@ -219,11 +197,11 @@ impl<
                     for w in 0..W {
                         if S::HAS_NARROW_SUMS {
                             whole[token][w] =
-                                s.dot_pairs(whole[token][w], dots[token][w], words[piece][part][w]);
+                                s.dot_pairs(whole[token][w], dots[token][w], scales[piece][part][w]);
                         } else {
                             rounded[token][w] = s.mul_add(
                                 s.to_float(dots[token][w]),
-                                floats[piece][part][w],
+                                s.as_float(scales[piece][part][w]),
                                 rounded[token][w],
                             );
                         }
@@ -235,7 +213,7 @@ impl<
         let mut minimums = [[s.splat_int(0); W]; N];
         unrolled!(S, pair in 0..8 {
             for w in 0..if pair < pairs { W } else { 0 } {
-                let factors = Self::factors(s, weights, usize::from(MINIMUMS) * pairs + pair, first + w);
+                let factors = Self::minimums(s, weights, pair, first + w);
                 for token in 0..N {
                     let input = s.splat_int(inputs[token].sums[PARTS - 1][pair]);
                     minimums[token][w] = s.dot_pairs(minimums[token][w], factors, input);
@@ -243,15 +221,35 @@ impl<
             }
         });
         for w in 0..W {
-            let step = s.mul(s.load_f16(&weights[0].as_chunks().0[first + w]), s.splat(Self::LOWERING));
-            let lowest = match MINIMUMS {
-                true => s.mul(s.load_f16(&weights[1].as_chunks().0[first + w]), s.splat(-1.0)),
-                false => s.mul(step, s.splat(-Self::ZERO)),
-            };
+            let steps = Self::steps(s, weights, first + w);
             for token in 0..N {
                 let total = if S::HAS_NARROW_SUMS { s.to_float(whole[token][w]) } else { rounded[token][w] };
-                let product = s.mul_add(total, step, s.mul(s.to_float(minimums[token][w]), lowest));
-                sums[token][w] = s.mul_add(product, s.splat(inputs[token].scale), sums[token][w]);
+                sums[token][w] =
+                    inputs[token].add_product(s, total, minimums[token][w], steps, sums[token][w]);
+            }
+        }
+    }
+}
+
+pub(super) struct ExpandKQuants<'a> {
+    pub dtype: DType,
+    pub strip: &'a [u8],
+    pub out: &'a mut [ExpandedBlock],
+    pub ahead: &'a mut Ahead,
+}
+
+impl Kernel for ExpandKQuants<'_> {
+    #[inline(always)]
+    fn run<S: Simd>(self, s: S) {
+        if const { !S::HAS_NARROW_SUMS } {
+            unreachable!("K-quants are expanded only for narrow sums");
+        } else {
+            match self.dtype {
+                DType::Q2K => Q2K::expand(s, self),
+                DType::Q3K => Q3K::expand(s, self),
+                DType::Q4K => Q4K::expand(s, self),
+                DType::Q5K => Q5K::expand(s, self),
+                _ => Q6K::expand(s, self),
             }
         }
     }

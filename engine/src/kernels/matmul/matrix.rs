@@ -5,19 +5,21 @@ use crate::simd::{Isa, Lanes};
 use plateau_models::gguf::row_bytes;
 use plateau_models::{DType, TensorSpec};
 
+use super::expanded::ExpandedBlock;
 use super::format::{Encoding, Form, Format};
+use super::long_block::PIECES;
 use super::{codebooks, levels, words};
 
-/// Evaluates an expression with `$format` standing for the [`Format`] that a [`Layout`] is multiplied in.
+/// Evaluates an expression with `$format` standing for the [`Format`] that a [`Layout`] is multiplied in. The types with
+/// a codebook have none: see [`ExpandedBlock`].
 macro_rules! with_format {
     ($layout:expr, $format:ident => $value:expr) => {{
         use plateau_models::DType::*;
         use $crate::kernels::matmul::matrix::Arithmetic;
-        use $crate::kernels::matmul::{floats::Floats, k_quants::*, q8::*, small::Small, words::WordPairs};
+        use $crate::kernels::matmul::{floats::Floats, k_quants, q8::*, small::Small, words::WordPairs};
         with_format!(@match ($layout.dtype, $layout.arithmetic), $format, $value,
             (Q8_0 | Iq4Nl | Iq4Xs | Mxfp4, Arithmetic::NarrowSums) => Q8Narrow,
             (Q8_0 | Iq4Nl | Iq4Xs | Mxfp4, _) => Q8Quads,
-            (Iq1S | Iq1M | Iq2Xxs | Iq2Xs | Iq2S | Iq3Xxs | Iq3S, _) => Expanded,
             (F32, _) => Floats<f32>,
             (F16 | BF16, Arithmetic::Words) => WordPairs,
             (F16, _) => Floats<half::f16>,
@@ -26,11 +28,11 @@ macro_rules! with_format {
             (Q4_1, _) => Small<4, true, 10>,
             (Q5_0, _) => Small<5, false, 11>,
             (Q5_1, _) => Small<5, true, 12>,
-            (Q2K, _) => KQuants<2, 2, 4, true, 42>,
-            (Q3K, _) => KQuants<3, 2, 6, false, 55>,
-            (Q4K, _) => KQuants<4, 1, 6, true, 72>,
-            (Q5K, _) => KQuants<5, 1, 6, true, 88>,
-            (Q6K, _) => KQuants<6, 2, 8, false, 105>)
+            (Q2K, _) => k_quants::Q2K,
+            (Q3K, _) => k_quants::Q3K,
+            (Q4K, _) => k_quants::Q4K,
+            (Q5K, _) => k_quants::Q5K,
+            (Q6K, _) => k_quants::Q6K)
     }};
     (@match $key:expr, $format:ident, $value:expr, $($pattern:pat => $type:ty),*) => {
         match $key {
@@ -38,6 +40,7 @@ macro_rules! with_format {
                 type $format = $type;
                 $value
             })*
+            (Iq1S | Iq1M | Iq2Xxs | Iq2Xs | Iq2S | Iq3Xxs | Iq3S, _) => unreachable!("a codebook has no format"),
         }
     };
 }
@@ -84,7 +87,10 @@ impl Layout {
 
     /// The form that its input must take.
     pub fn form(&self) -> Form {
-        with_format!(self, F => <F as Format>::Input::FORM)
+        match self.dtype.has_codebook() {
+            true => Form::LongBytes,
+            false => with_format!(self, F => <F as Format>::Input::FORM),
+        }
     }
 
     pub fn bytes(&self) -> usize {
@@ -100,13 +106,26 @@ impl Layout {
         if self.dtype.uses_table() {
             BLOCK * row_bytes(self.dtype, self.cols)
         } else {
-            self.expanded_strip_bytes()
+            self.formatted_strip_bytes()
         }
     }
 
-    /// The size of a strip in the format that it is multiplied in.
+    /// Whether a strip is expanded into a buffer when it meets many tokens.
+    #[inline]
+    pub(super) fn is_expanded(&self) -> bool {
+        self.dtype.uses_table() || self.arithmetic == Arithmetic::NarrowSums && self.form() == Form::LongBytes
+    }
+
     #[inline]
     pub(super) fn expanded_strip_bytes(&self) -> usize {
+        match self.form() {
+            Form::LongBytes => self.cols / (PIECES * BLOCK) * size_of::<ExpandedBlock>(),
+            _ => self.formatted_strip_bytes(),
+        }
+    }
+
+    #[inline]
+    fn formatted_strip_bytes(&self) -> usize {
         with_format!(self, F => self.cols.div_ceil(BLOCK * <F as Format>::Input::SPAN) * size_of::<<F as Format>::Weights>())
     }
 }

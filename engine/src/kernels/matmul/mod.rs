@@ -3,11 +3,13 @@
 mod bits;
 mod blocks;
 mod codebooks;
+mod expanded;
 mod floats;
 mod format;
 mod input;
 mod k_quants;
 mod levels;
+mod long_block;
 mod matrix;
 mod q8;
 mod small;

@@ -1,22 +1,26 @@
 //! One task of a product: a strip of a matrix by some tiles of tokens.
 
-use std::cell::RefCell;
 use std::marker::PhantomData;
 use std::ops::Range;
 
-use plateau_models::Activation;
+use plateau_models::{Activation, DType};
 
 use super::codebooks::{CodebookStrip, ExpandCodebook};
+use super::expanded::ExpandedStrip;
 use super::format::{Blocks, Encoding, FEW_ROWS, Weights};
 use super::input::Input;
+use super::k_quants::ExpandKQuants;
 use super::levels::{ExpandLevels, LevelsStrip};
-use super::matrix::{Arithmetic, Matrix, with_format};
+use super::matrix::{Arithmetic, Layout, Matrix, with_format};
 use super::q8::{Q8Narrow, Q8Quads};
 use crate::kernels::ahead::Ahead;
 use crate::kernels::math::{CLAMP, activate, min, silu};
 use crate::kernels::{BLOCK, Rows, TILE, with_tile_rows};
 use crate::simd::{Cpu, Kernel, Lanes, Simd, prefetch};
 use crate::threads::Disjoint;
+
+/// Up to this many tokens, expanding a strip of K-quants costs more than it saves.
+const FEW_K_QUANT_ROWS: usize = 2 * TILE;
 
 /// What becomes of a product and the value already in its place.
 #[derive(Clone, Copy)]
@@ -58,36 +62,46 @@ impl Task<'_> {
         let (layout, strip, dtype) = (matrix.layout, matrix.strip(self.strip), matrix.layout.dtype);
         assert_eq!(layout.cols.div_ceil(BLOCK), self.input.blocks);
         let bias = matrix.bias.as_chunks().0.get(self.strip);
-        let mut product =
+        let product =
             Product { task: self, stored: strip, is_fetched: false, unit: dtype.unit(), bias, out, finish };
-        if !dtype.uses_table() {
-            return with_format!(layout, F => product.run(Blocks::<F>(bytemuck::cast_slice(strip))));
+        let few = if dtype.uses_table() { FEW_ROWS } else { FEW_K_QUANT_ROWS };
+        if layout.is_expanded() && self.rows.end - self.tiles.start * TILE > few {
+            return self.multiply_expanded(layout, Product { is_fetched: true, ..product });
         }
-        let mut buffer = self.input.expanded_strip(self.thread);
-        if self.rows.end - self.tiles.start * TILE <= FEW_ROWS {
-            return match layout.arithmetic {
-                _ if dtype.has_codebook() => {
-                    product.run(CodebookStrip { dtype, strip, buffer: RefCell::new(&mut buffer) })
-                }
-                Arithmetic::NarrowSums => {
-                    product.run(LevelsStrip::<Q8Narrow> { dtype, strip, format: PhantomData })
-                }
-                _ => product.run(LevelsStrip::<Q8Quads> { dtype, strip, format: PhantomData }),
-            };
+        match layout.arithmetic {
+            _ if dtype.has_codebook() => product.run(CodebookStrip { dtype, strip }),
+            Arithmetic::NarrowSums if dtype.has_levels() => {
+                product.run(LevelsStrip::<Q8Narrow> { dtype, strip, format: PhantomData })
+            }
+            _ if dtype.has_levels() => {
+                product.run(LevelsStrip::<Q8Quads> { dtype, strip, format: PhantomData })
+            }
+            _ => with_format!(layout, F => product.run(Blocks::<F>(bytemuck::cast_slice(strip)))),
         }
-        // For more tokens it is expanded once, into a buffer that stays in this core's cache.
-        let expanded = &mut buffer[..layout.expanded_strip_bytes()];
+    }
+
+    /// Expands the strip once for all its tokens, into a buffer that stays in this core's cache.
+    fn multiply_expanded(&self, layout: Layout, product: Product) {
+        let (dtype, strip, mut buffer) =
+            (layout.dtype, product.stored, self.input.expanded_strip(self.thread));
+        let buffer = &mut buffer[..layout.expanded_strip_bytes()];
         let ahead = &mut Ahead::new(strip.as_ptr(), strip.len(), strip.len() / self.input.blocks);
-        match dtype.has_codebook() {
-            true => {
-                self.cpu.run(ExpandCodebook { dtype, strip, out: bytemuck::cast_slice_mut(expanded), ahead })
-            }
-            false => {
-                self.cpu.run(ExpandLevels { dtype, strip, out: bytemuck::cast_slice_mut(expanded), ahead })
-            }
+        if dtype.has_levels() {
+            self.cpu.run(ExpandLevels { dtype, strip, out: bytemuck::cast_slice_mut(buffer), ahead });
+            return with_format!(layout, F => product.run(Blocks::<F>(bytemuck::cast_slice(buffer))));
         }
-        product.is_fetched = true;
-        with_format!(layout, F => product.run(Blocks::<F>(bytemuck::cast_slice(expanded))));
+        let out = bytemuck::cast_slice_mut(buffer);
+        match dtype.has_codebook() {
+            true => self.cpu.run(ExpandCodebook { dtype, strip, out, ahead }),
+            false => self.cpu.run(ExpandKQuants { dtype, strip, out, ahead }),
+        }
+        match dtype {
+            DType::Q2K | DType::Q3K => product.run(ExpandedStrip::<2, 4>(out)),
+            DType::Q4K => product.run(ExpandedStrip::<1, 8>(out)),
+            DType::Q5K => product.run(ExpandedStrip::<1, 4>(out)),
+            DType::Q6K => product.run(ExpandedStrip::<2, 2>(out)),
+            _ => product.run(ExpandedStrip::<2, 1>(out)),
+        }
     }
 
     /// Applies the activation to its outputs, and then multiplies them by their products with `up`.

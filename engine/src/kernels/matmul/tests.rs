@@ -107,17 +107,17 @@ fn products_match_a_naive_reference_at_ragged_sizes() {
     }
 }
 
-/// Types with a table take another path for a few tokens than for many.
+/// Types with a table, and K-quants on AVX2, take another path for a few tokens than for many.
 #[test]
 fn a_token_gets_the_same_bits_in_a_batch_of_any_size() {
     let mut rng = Rng::with_seed(4);
     for (isa, dtype) in Isa::available().flat_map(|isa| DType::all().map(move |dtype| (isa, dtype))) {
         let (mut kernels, memory) = (Kernels::new(isa, 1).unwrap(), &mut Memory::new(false));
         let packed = Packed::random(&mut kernels, isa, dtype, [160, 1280], &mut rng);
-        let [mut source, mut out] = [1280, 160].map(|width| Rows::new(memory, "row", 8, width).unwrap());
-        source.first_mut(8).fill_with(|| 2.0 * rng.f32() - 1.0);
-        let mut input = Input::new(memory, &[packed.layout], 8, 1).unwrap();
-        let results = [1, 2, 3, 4, 8].map(|tokens| {
+        let [mut source, mut out] = [1280, 160].map(|width| Rows::new(memory, "row", 20, width).unwrap());
+        source.first_mut(20).fill_with(|| 2.0 * rng.f32() - 1.0);
+        let mut input = Input::new(memory, &[packed.layout], 20, 1).unwrap();
+        let results = [1, 2, 3, 4, 8, 13, 20].map(|tokens| {
             kernels.prepare(&source, tokens, None, &mut input);
             kernels.project(&input, [(packed.matrix(), &mut out)]);
             out.row(0).to_vec()
@@ -182,13 +182,21 @@ fn the_largest_weights_by_the_largest_activations_overflow_no_sum() {
             (Kernels::new(isa, 1).unwrap(), &mut Memory::new(false), Layout::new(&spec, isa));
         let mut data = memory.scratch("matrix", layout.bytes()).unwrap();
         kernels.pack(layout, |_, _| &row, &mut data);
-        let [mut source, mut out] = [256, 1].map(|width| Rows::new(memory, "row", 1, width).unwrap());
-        let mut input = Input::new(memory, &[layout], 1, 1).unwrap();
-        source.row_mut(0).fill(-1.0);
-        kernels.prepare(&source, 1, None, &mut input);
-        kernels.project(&input, [(Matrix { layout, data: &data, bias: &[] }, &mut out)]);
         let expected = -dequantize(dtype, &row).into_iter().map(f64::from).sum::<f64>();
-        assert_close(out.row(0), [expected], 1e-4 * expected.abs(), &format!("{isa} {dtype:?}"));
+        for tokens in [1, 18] {
+            let [mut source, mut out] =
+                [256, 1].map(|width| Rows::new(memory, "row", tokens, width).unwrap());
+            let mut input = Input::new(memory, &[layout], tokens, 1).unwrap();
+            source.first_mut(tokens).fill(-1.0);
+            kernels.prepare(&source, tokens, None, &mut input);
+            kernels.project(&input, [(Matrix { layout, data: &data, bias: &[] }, &mut out)]);
+            assert_close(
+                out.row(0),
+                [expected],
+                1e-4 * expected.abs(),
+                &format!("{isa} {dtype:?} × {tokens}"),
+            );
+        }
     }
 }
 

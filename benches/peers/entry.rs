@@ -10,6 +10,9 @@ use super::{Arguments, OURS, Result};
 /// Sequences, prompt tokens and decode steps.
 pub type Load = [usize; 3];
 
+/// The load that times a start.
+pub const START: Load = [1, 16, 1];
+
 #[derive(Clone, Copy, PartialEq)]
 pub enum Figure {
     Prefill,
@@ -17,11 +20,14 @@ pub enum Figure {
     PeakRss,
     /// The whole run, in milliseconds.
     Time,
+    /// The same for a run that follows another at once. A virtual machine may hand free memory back to its host, and
+    /// is then slow to give it to a program.
+    RepeatedTime,
 }
 
 impl Figure {
     pub fn is_cost(self) -> bool {
-        matches!(self, Self::PeakRss | Self::Time)
+        matches!(self, Self::PeakRss | Self::Time | Self::RepeatedTime)
     }
 }
 
@@ -32,11 +38,20 @@ pub struct Entry {
     pub load: Load,
     command: Command,
     /// For each run, by [`Figure`].
-    pub runs: Vec<[f64; 4]>,
+    pub runs: Vec<[f64; 5]>,
 }
 
 impl Entry {
     pub fn run(&mut self) -> Result<()> {
+        let [prefill, decode, rss, time] = self.run_once()?;
+        let [.., repeated_time] = if self.load == START { self.run_once()? } else { [f64::NAN; 4] };
+        self.runs.push([prefill, decode, rss, time, repeated_time]);
+        Ok(())
+    }
+
+    fn run_once(&mut self) -> Result<[f64; 4]> {
+        // A child's peak RSS begins at its parent's, which this resets.
+        std::fs::write("/proc/self/clear_refs", "5")?;
         let start = Instant::now();
         let mut child = self.command.stdout(Stdio::piped()).stderr(Stdio::piped()).spawn()?;
         let (mut out, mut errors) =
@@ -59,16 +74,7 @@ impl Entry {
             .ok_or_else(|| format!("no figures from {:?}:\n{errors}", self.command))?;
         let (Self { peer, setting, load, .. }, rss) = (&*self, usage.ru_maxrss as f64 / 1024.0);
         eprintln!("{peer:13}{setting:24}{load:?}: prefill {prefill:.1}, decode {decode:.1}, {rss:.0} MiB");
-        self.runs.push([prefill, decode, rss, milliseconds]);
-        Ok(())
-    }
-
-    /// For prefill and decode: the least time that the machine's measured limits allow, over the time that it takes us.
-    pub fn shares_of_limit(mut self) -> Result<[f64; 2]> {
-        let json: serde_json::Value =
-            serde_json::from_slice(&self.command.arg("--profile").output()?.stdout)?;
-        Ok(["prefill", "decode"]
-            .map(|phase| json["profile"][phase]["share_of_limit"].as_f64().unwrap_or(f64::NAN)))
+        Ok([prefill, decode, rss, milliseconds])
     }
 
     /// The lowest, the median and the highest.

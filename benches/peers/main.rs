@@ -3,6 +3,7 @@
 //! where each BENCH is that project's `llama-batched-bench`.
 
 mod entry;
+mod limits;
 mod shapes;
 mod table;
 
@@ -10,7 +11,7 @@ use std::error::Error;
 use std::path::PathBuf;
 
 use clap::Parser;
-use entry::Figure;
+use entry::{Figure, START};
 use plateau_engine::Isa;
 use plateau_models::{DEFAULT_MODEL, Source};
 use table::{Row, table};
@@ -85,17 +86,20 @@ fn main() -> Result<()> {
         table(&arguments, &model, &rows)?;
     }
     let [long, batch] = [[1, 256, 16], [8, 8, 16]];
-    let rows = [
+    let mut rows = vec![
         Row::new("prefill, 256", Figure::Prefill, &[long]),
         Row::new("decode, 8", Figure::Decode, &[batch]),
         Row::new("decode, 1", Figure::Decode, &[long]),
-        start_row(),
     ];
+    rows.extend(start_rows());
     arguments.large.iter().try_for_each(|model| table(&arguments, model, &rows))
 }
 
-fn start_row() -> Row {
-    Row::new("milliseconds from start to exit, for 16 + 1 tokens", Figure::Time, &[[1, 16, 1]])
+fn start_rows() -> [Row; 2] {
+    [
+        Row::new("milliseconds from start to exit, for 16 + 1 tokens", Figure::Time, &[START]),
+        Row::new("the same, again at once", Figure::RepeatedTime, &[START]),
+    ]
 }
 
 fn time_shapes(arguments: &Arguments, names: &[String]) -> Result<()> {
@@ -106,7 +110,8 @@ fn time_shapes(arguments: &Arguments, names: &[String]) -> Result<()> {
         Row::new(format!("decode, 1 at depth {prompt}"), Figure::Decode, &[one]),
     ];
     if arguments.depth.is_none() {
-        rows.extend([Row::new("decode, 8", Figure::Decode, &[[8, 8, 16]]), start_row()]);
+        rows.push(Row::new("decode, 8", Figure::Decode, &[[8, 8, 16]]));
+        rows.extend(start_rows());
     }
     let is_wanted = |shape: &str| names.is_empty() || names.iter().any(|name| shape.contains(name));
     for blueprint in shapes::all().iter().filter(|blueprint| is_wanted(&blueprint.name)) {

@@ -5,6 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::path::Path;
 
 use super::entry::{self, Entry, Figure, Load};
+use super::limits::Limits;
 use super::{Arguments, OURS, Result};
 
 /// A setting further than this from the best of its peer is not run again.
@@ -64,9 +65,18 @@ pub fn table(arguments: &Arguments, model: &Path, rows: &[Row]) -> Result<()> {
     let loads = BTreeSet::from_iter(rows.iter().flat_map(|row| row.loads.iter().copied()));
     let mut entries: Vec<Entry> =
         loads.into_iter().flat_map(|load| entry::entries(arguments, model, load)).collect();
+    let (mut limits, has_rates) = (Limits::new(arguments), rows.iter().any(|row| !row.figure.is_cost()));
+    let mut run = |entry: &mut Entry| {
+        entry.run()?;
+        if has_rates && entry.peer == OURS && entry.load == rows[0].loads[0] {
+            limits.measure()
+        } else {
+            Ok(())
+        }
+    };
     // A peer may not know the family, or may refuse a setting for it.
     for entry in &mut entries {
-        match entry.run() {
+        match run(entry) {
             Err(error) if entry.peer != OURS => eprintln!("left out: {error}"),
             result => result?,
         }
@@ -75,7 +85,7 @@ pub fn table(arguments: &Arguments, model: &Path, rows: &[Row]) -> Result<()> {
     for _ in 1..arguments.most_runs {
         for index in 0..entries.len() {
             if rows.iter().any(|row| entries[index].runs.len() < row.runs_wanted(&entries[index], &entries)) {
-                entries[index].run()?;
+                run(&mut entries[index])?;
             }
         }
     }
@@ -84,11 +94,10 @@ pub fn table(arguments: &Arguments, model: &Path, rows: &[Row]) -> Result<()> {
         peers.extend((!peers.contains(&peer)).then_some(peer));
         peers
     });
-    let mut shares = BTreeMap::new();
+    let mut highest_rates = BTreeMap::new();
     for row in rows.iter().filter(|row| !row.figure.is_cost()) {
-        if let Vacant(place) = shares.entry(row.loads[0]) {
-            let ours = entry::entries(arguments, model, row.loads[0]).swap_remove(0);
-            place.insert(ours.shares_of_limit()?);
+        if let Vacant(place) = highest_rates.entry(row.loads[0]) {
+            place.insert(limits.highest_rates(model, row.loads[0])?);
         }
     }
     println!(
@@ -107,14 +116,20 @@ pub fn table(arguments: &Arguments, model: &Path, rows: &[Row]) -> Result<()> {
         let ratio = row
             .margin(&entries)
             .map(|margin| if row.figure == Figure::PeakRss { margin.recip() } else { margin });
-        let share = shares.get(&row.loads[0]).and_then(|shares| shares.get(row.figure as usize));
-        let share = share.map_or(String::new(), |share| format!("{:.0}%", 100.0 * share));
+        let highest = highest_rates.get(&row.loads[0]).and_then(|rates| rates.get(row.figure as usize));
+        let share =
+            highest.zip(row.best(&entries, |peer| peer == OURS)).map_or(String::new(), |(highest, ours)| {
+                format!("{:.0}%", 100.0 * ours.merit(row.figure) / highest)
+            });
         println!(
             "| {} | {} | {} | {share} |",
             row.title,
             peers.iter().map(cell).collect::<Vec<_>>().join(" | "),
             ratio.map_or(String::new(), |ratio| format!("{ratio:.2}×"))
         );
+    }
+    if has_rates {
+        println!("\nLimits: {}", limits.median());
     }
     Ok(())
 }

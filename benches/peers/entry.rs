@@ -43,10 +43,15 @@ pub struct Entry {
 
 impl Entry {
     pub fn run(&mut self) -> Result<()> {
-        let [prefill, decode, rss, time] = self.run_once()?;
-        let [.., repeated_time] = if self.load == START { self.run_once()? } else { [f64::NAN; 4] };
+        let [prefill, decode, rss, time] = self.figures()?;
+        let [.., repeated_time] = if self.load == START { self.figures()? } else { [f64::NAN; 4] };
         self.runs.push([prefill, decode, rss, time, repeated_time]);
         Ok(())
+    }
+
+    /// llama.cpp prints from another thread, and now and then exits before that has.
+    fn figures(&mut self) -> Result<[f64; 4]> {
+        self.run_once().or_else(|_| self.run_once()).or_else(|_| self.run_once())
     }
 
     fn run_once(&mut self) -> Result<[f64; 4]> {

@@ -23,7 +23,7 @@ impl Avx512 {
 impl Simd for Avx512 {
     type F = __m512;
     type I = __m512i;
-    const LOOKS_UP_WORDS_IN_REGISTERS: bool = true;
+    const MOST_WORDS_IN_REGISTERS: usize = 512;
     const WIDE: bool = true;
 
     fn run(self, kernel: impl Kernel) {

@@ -27,8 +27,8 @@ pub(crate) const BYTE_BIAS: u8 = if cfg!(target_arch = "aarch64") { 0 } else { 1
 pub(crate) trait Simd: Copy {
     type F: Copy;
     type I: Copy;
-    /// Whether [`Self::look_up_words`] is faster than a load and a store for each word.
-    const LOOKS_UP_WORDS_IN_REGISTERS: bool = false;
+    /// The longest table for which [`Self::look_up_words`] is faster than [`words::look_up_each`].
+    const MOST_WORDS_IN_REGISTERS: usize = 0;
     /// Whether a vector is one register of 32, rather than two of 16.
     const WIDE: bool;
     /// Whether an operation is a few instructions. If it is dozens, unrolling only makes the program large.
@@ -92,12 +92,7 @@ pub(crate) trait Simd: Copy {
     /// Replaces each word with that entry of the table, whose length is a power of two from 64 to 2,048.
     #[inline(always)]
     fn look_up_words(self, table: &[u16], words: &mut WordArray) {
-        for word in words {
-            // LLVM would load the words as a vector and extract each, which takes twice as long.
-            // SAFETY: it is read through a reference.
-            let index = unsafe { std::ptr::read_volatile(word) };
-            *word = table[usize::from(index) & (table.len() - 1)];
-        }
+        words::look_up_each(table, words);
     }
 
     /// Adds to each `i16` the dot product of its two `u8` in `a` and two `i8` in `b`.

@@ -25,6 +25,17 @@ impl<S: Simd> Words<S> {
     }
 }
 
+/// As [`Simd::look_up_words`], a word at a time.
+#[inline(always)]
+pub(crate) fn look_up_each(table: &[u16], words: &mut WordArray) {
+    for word in words {
+        // LLVM would load the words as a vector and extract each, which takes twice as long.
+        // SAFETY: it is read through a reference.
+        let index = unsafe { std::ptr::read_volatile(word) };
+        *word = table[usize::from(index) & (table.len() - 1)];
+    }
+}
+
 macro_rules! operators {
     ($($name:ident<$other:ty>::$method:ident = |$s:ident, $a:ident, $b:ident| $value:expr;)*) => {$(
         impl<S: Simd> $name<$other> for Words<S> {

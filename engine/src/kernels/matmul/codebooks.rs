@@ -12,7 +12,7 @@ use super::format::{FEW_ROWS, Sums, Weights};
 use super::long_block::{LongBlock, PIECES};
 use crate::kernels::ahead::Ahead;
 use crate::kernels::{BLOCK, TILE, unrolled};
-use crate::simd::words::Words;
+use crate::simd::words::{Words, look_up_each};
 use crate::simd::{Kernel, LANES, Simd};
 
 /// A word for each row.
@@ -182,7 +182,7 @@ impl<S: Simd> Rows<'_, S> {
             unrolled!(S, group in 0..4 {
                 if let Some(groups) = pieces.get_mut(next) {
                     for line in &mut groups[group][..count] {
-                        s.look_up_words(codebooks::codebook(dtype), line);
+                        look_up_each(codebooks::codebook(dtype), line);
                     }
                 }
                 if let Some(piece) = next.checked_sub(1) {
@@ -206,7 +206,9 @@ impl ExpandCodebook<'_> {
             let rows = Rows(s, block);
             rows.put_scales(dtype, out);
             let pieces = bytemuck::cast_mut(&mut out.quants);
-            if const { S::LOOKS_UP_WORDS_IN_REGISTERS } {
+            if const { S::MOST_WORDS_IN_REGISTERS > 0 }
+                && codebooks::codebook(dtype).len() <= S::MOST_WORDS_IN_REGISTERS
+            {
                 rows.put_weights(dtype, &table, pieces, &mut ahead);
             } else {
                 rows.put_weights_in_stages(dtype, &table, pieces, &mut ahead);

@@ -139,6 +139,31 @@ main()
     assert!(ran.code == 1 && !ran.out.contains("`recent`"), "{}", ran.out);
 }
 
+/// Building `index` uses up the time for searches, so the work is first searched at exit, unless the machine is slow.
+#[test]
+fn a_capped_global_that_is_first_seen_at_exit_is_believed_only_if_no_growing_local_is_gone() {
+    let script = "import collections, sys, time
+recent, index = collections.deque(maxlen=int(sys.argv[1])), [[row] for row in range(1_000_000)]
+def main():
+    log = []
+    for _ in range(600):
+        log.append(bytearray(b'x') * 100_000)
+        recent.append(log[-1] if sys.argv[2] == 'keep' else log.pop())
+        time.sleep(0.004)
+main()
+";
+    let folder = Folder::new();
+    let script = folder.write("local.py", script);
+    for (arguments, is_clean) in [(["5000", "keep"], false), (["5000", "pop"], true)] {
+        let ran = harness("watch -- python3").arg(&script).args(arguments).run();
+        assert!(
+            if is_clean { ran.code == 0 } else { [1, 3].contains(&ran.code) },
+            "{arguments:?}: {}",
+            ran.out
+        );
+    }
+}
+
 #[test]
 fn a_leak_that_becomes_garbage_as_the_program_ends_is_still_one() {
     let script = "import time

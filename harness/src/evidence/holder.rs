@@ -100,6 +100,10 @@ pub(crate) struct Contents {
     /// If its holder has a cap, the bytes that this does not bound: those that something else holds, and those that were
     /// added to an entry long after it was made.
     pub bytes_outside_cap: u64,
+    /// Whether its capped holder was found only after something that had been growing was freed, as a function's list is when
+    /// that function returns.
+    #[serde(default)]
+    pub may_have_had_another_holder: bool,
 }
 
 /// Why a process's holders are not known.

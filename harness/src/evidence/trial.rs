@@ -48,6 +48,8 @@ pub(crate) enum InconclusiveReason {
     UnreadGpu(String),
     /// The collector ran too seldom to show what it leaves.
     FewCollections,
+    /// What a capped container seems to bound may have had another holder until the program ended.
+    CapSeenTooLate,
     /// A planned workload was not run.
     Skipped(usize),
     /// There were only so many marks.

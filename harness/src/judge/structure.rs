@@ -79,6 +79,13 @@ pub(super) fn bound(
         .then_some(Rule::FullContainer)
 }
 
+/// Whether more than `tolerance` of what a cap seems to bound at these sites may have had another holder too.
+pub(super) fn is_cap_in_doubt(sites: &[&Site], window: &Window, tolerance: u64) -> bool {
+    let in_doubt =
+        Vec::from_iter(sites.iter().copied().filter(|site| site.contents.may_have_had_another_holder));
+    !in_doubt.is_empty() && candidates::of_sites(&in_doubt, window).bytes() > tolerance as f64
+}
+
 /// Whether it stepped up only as one of a few threads began. Each has its stack, its arena and libraries' buffers.
 pub(super) fn follows_new_threads(record: &Record, candidate: &Candidate, window: &Window) -> bool {
     let Some(threads) = record.gauge(Quantity::Threads).filter(|_| !candidate.source.is_count()) else {

@@ -168,6 +168,11 @@ impl<'a> Outcome<'a> {
             } else {
                 0.0
             };
+            if case.rule == Rule::Cap
+                && structure::is_cap_in_doubt(&case.sites, of_sites.window, whole.tolerance.blocks)
+            {
+                self.reasons.push(InconclusiveReason::CapSeenTooLate);
+            }
             self.cases.push(match case.rule {
                 Rule::Plateau | Rule::Unsteady
                     if is_lost && whole.trial.experiment == Experiment::Observed =>

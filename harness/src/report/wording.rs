@@ -108,6 +108,11 @@ impl Report {
             InconclusiveReason::FewCollections => {
                 "its collector hardly ran, so what it would leave is not known; give it more work".into()
             }
+            InconclusiveReason::CapSeenTooLate => {
+                "a container with a cap was first searched as the program ended, when a growing variable that may have had \
+                 the same entries was gone; let the program work for longer"
+                    .into()
+            }
             InconclusiveReason::IdleUnderLoad => {
                 "the program was no busier under the load than without it; check where the load \
                                    sends its requests"

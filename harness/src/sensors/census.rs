@@ -3,6 +3,8 @@
 //! It reads only the slots that have changed, and keeps 12 bytes for each. All else is kept by group: the blocks of one
 //! site that the same reading first saw.
 
+use std::collections::BTreeMap;
+
 use foldhash::{HashMap, HashMapExt, HashSet};
 use plateau_tracer::Table;
 use plateau_tracer::sys::page_size;
@@ -19,6 +21,8 @@ const BLOCK_OVERHEAD: u64 = 16;
 const FREE: u32 = 0;
 /// A site that gains this much between two readings is followed even during start-up, so that it can be shown.
 const FOLLOWED_BYTES: u64 = 64 << 10;
+/// Work in flight may happen to be larger at a second reading than at the first.
+const RISES_OF_GROWTH: usize = 3;
 /// In place of the kind of a small block, which is otherwise on the heap.
 const POOLED: u32 = 1 << 30;
 const ON_GPU: u32 = 1 << 31;
@@ -405,6 +409,20 @@ impl Census {
             freed.any(|cohort| cohort.life(self.clock.len()).len() >= *age as usize)
         };
         ages.into_iter().filter(has_freed_as_old).map(|(key, _)| key).collect()
+    }
+
+    /// Whether something that only ever grew, as a list or a chain of objects does, was freed by this reading or a later one.
+    pub(super) fn has_freed_growth_at(&self, reading: u32) -> bool {
+        self.sites.values().any(|site| {
+            let (freed, mut changes) = (&site.dead.in_use, BTreeMap::<u32, i64>::new());
+            for cohort in freed {
+                *changes.entry(cohort.born).or_default() += cohort.bytes as i64;
+                *changes.entry(cohort.died.unwrap_or(reading)).or_default() -= cohort.bytes as i64;
+            }
+            let before = || changes.range(..reading).map(|(_, change)| *change);
+            before().all(|change| change >= 0)
+                && before().filter(|change| *change > 0).count() >= RISES_OF_GROWTH
+        })
     }
 
     /// As [`Self::move_to_garbage`], for all the garbage that a search found. What else it saw is in use.

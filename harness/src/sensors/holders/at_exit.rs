@@ -3,6 +3,8 @@
 //! The program's functions have returned by then. What their variables held has been freed or has become garbage, so a
 //! container with a cap can seem to be the only holder of a leak.
 
+use std::cell::LazyCell;
+
 use foldhash::HashSet;
 
 use super::known::Known;
@@ -32,4 +34,22 @@ pub(super) fn settle<'a>(
     }
     garbage.retain(|slot| census.site_in(*slot).is_some_and(|key| evicting.contains(&key)));
     census.move_to_garbage(garbage, census.readings() - 1, 0);
+}
+
+/// For a search that began after `reading`, and may have seen the program's end. If something that had been growing was
+/// freed by then, it may have had the entries of any capped holder that no earlier search saw alone with them.
+pub(super) fn doubt_caps<'a>(
+    sites: impl Iterator<Item = (Key, &'a mut Option<Answer>)>,
+    known: &Known,
+    census: &Census,
+    reading: u32,
+) {
+    let has_freed_growth = LazyCell::new(|| census.has_freed_growth_at(reading));
+    for (key, answer) in sites {
+        if let Some(Answer { holder: Some(holder), may_have_had_another_holder, .. }) = answer
+            && holder.identity.cap.is_some()
+        {
+            *may_have_had_another_holder = !known.has_confirmed(&key, &holder.identity) && *has_freed_growth;
+        }
+    }
 }

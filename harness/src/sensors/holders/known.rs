@@ -72,6 +72,13 @@ impl Known {
         Some(&self.sites.get(key)?.answer.as_ref()?.holder.as_ref()?.identity)
     }
 
+    /// Whether this was a site's holder at its last search, and the only one.
+    pub fn has_confirmed(&self, key: &Key, holder: &Identity) -> bool {
+        let answer = self.sites.get(key).and_then(|site| site.answer.as_ref());
+        self.holder_of(key) == Some(holder)
+            && answer.is_some_and(|answer| !answer.may_have_had_another_holder)
+    }
+
     /// Whether a site's holder has no cap, and has only lengthened for most of the time that it has been known.
     pub fn has_a_growing_holder(&self, key: &Key) -> bool {
         self.holder_of(key).filter(|holder| holder.cap.is_none()).is_some_and(|holder| {
@@ -155,7 +162,7 @@ impl Known {
 
     /// A site with only the fields that a search fills.
     pub fn site(&self, key: Key, resolver: &mut Resolver) -> Site {
-        let Some(Answer { fate, steps, is_chain, holder, counts, .. }) =
+        let Some(Answer { fate, steps, is_chain, holder, counts, may_have_had_another_holder, .. }) =
             self.sites.get(&key).and_then(|site| site.answer.as_ref())
         else {
             return Site::default();
@@ -193,6 +200,7 @@ impl Known {
                 blocks: counts.blocks,
                 objects: objects.into_iter().collect(),
                 bytes_outside_cap: counts.bytes_outside_cap,
+                may_have_had_another_holder: *may_have_had_another_holder,
             },
             ..Site::default()
         }

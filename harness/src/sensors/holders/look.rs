@@ -54,6 +54,8 @@ pub(super) struct Answer {
     pub has_garbage: bool,
     pub holder: Option<Dominator>,
     pub counts: Counts,
+    /// See [`Contents::may_have_had_another_holder`](crate::evidence::Contents::may_have_had_another_holder).
+    pub may_have_had_another_holder: bool,
 }
 
 pub(super) struct Found {
@@ -145,6 +147,7 @@ fn answer(
         has_garbage,
         holder: dominator::of(graph, namer, &paths),
         counts: Counts::default(),
+        may_have_had_another_holder: false,
     })
 }
 

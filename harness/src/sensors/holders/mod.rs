@@ -200,6 +200,10 @@ impl Holders {
         }
         // A pointer that moves under a search is missed, and a program that is ending lets go of everything.
         let may_miss_pointers = request.is_concurrent || request.moment == Moment::AtExit;
+        if may_miss_pointers {
+            let sites = request.sites.iter().map(|(key, _)| *key).zip(&mut answers);
+            at_exit::doubt_caps(sites, &self.known, census, request.reading);
+        }
         let answers = answers.into_iter().chain(std::iter::repeat_with(|| None));
         self.known.learn(
             request.sites.into_iter().zip(answers),

@@ -117,7 +117,7 @@ impl Comparison {
             let contents = Contents {
                 blocks,
                 objects: gain.objects.clone().into_iter().collect(),
-                bytes_outside_cap: 0,
+                ..Contents::default()
             };
             sites.into_iter().for_each(|site| site.contents = contents.clone());
         }

@@ -75,7 +75,7 @@ impl ExpandedBlock {
                     let scales = s.load_bytes(&self.scales[piece * PARTS + quad * PARTS / QUADS][first + w]);
                     for token in 0..inputs.len() {
                         let input = s.splat_int(inputs[token].quads[piece][quad]);
-                        let before = (quad % run > 0).then_some(dots[token][w]);
+                        let before = (!quad.is_multiple_of(run)).then_some(dots[token][w]);
                         let dot = match S::HAS_NARROW_SUMS {
                             true => s.dot_narrow(before, weights, input),
                             false => s.dot_quads(before.unwrap_or(zero), weights, input),

@@ -90,7 +90,12 @@ pub fn seeds(times: u64) -> std::ops::Range<u64> {
 
 /// A port on loopback that nothing listens on.
 pub fn free_port() -> u16 {
-    std::net::TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap().port()
+    let listener = std::net::TcpListener::bind("127.0.0.1:0").unwrap();
+    let port = listener.local_addr().unwrap().port();
+    // A child that another test is starting has a copy of the socket until it execs, which would go on listening.
+    let socket = std::net::TcpStream::from(std::os::fd::OwnedFd::from(listener));
+    socket.shutdown(std::net::Shutdown::Both).unwrap();
+    port
 }
 
 /// `FILE:LINE` of the first line of a file's `source` that has `code`.

@@ -141,8 +141,9 @@ impl Counter<'_> {
         }
         for step in unplaced.into_iter().rev() {
             // The dict or the deque in which a cache or a queue has its entries is as old as the holder, and is no entry.
+            // Nor does a tuple date one: nothing can be added to it, and CPython reuses those that it has freed.
             if matches!(place, Place::InHolder)
-                && self.graph.kind(step).is_some()
+                && self.graph.kind(step).is_some_and(|kind| kind.shape != Shape::Tuple)
                 && !own_parts.contains(&step)
             {
                 place = Place::InEntry(step);

@@ -6,6 +6,9 @@
 use crate::evidence::Cohort;
 use crate::thresholds::{GARBAGE_REACH, LEAST_READINGS};
 
+/// The survivors of a single reading, among this many times as much garbage, are put down to a stale pointer.
+const GARBAGE_FOR_A_STRAY: u64 = 100;
+
 #[derive(Default)]
 pub(super) struct Garbage {
     /// All that has been found.
@@ -52,7 +55,8 @@ impl Garbage {
             .map(|cohort| cohort.bytes)
             .sum();
         let share = f64::max(share, 1.0 - (GARBAGE_REACH * self.bytes) as f64 / untold as f64);
-        for cohort in cohorts.iter_mut().filter(|cohort| !is_told(cohort)) {
+        let is_stray = survivors().count() == 1 && kept * GARBAGE_FOR_A_STRAY <= self.bytes;
+        for cohort in cohorts.iter_mut().filter(|cohort| !is_told(cohort) || is_stray && cohort.born > 0) {
             let take = |all: &mut u64| {
                 let taken = *all - (*all as f64 * share).ceil() as u64;
                 *all -= taken;
@@ -86,6 +90,12 @@ mod tests {
     fn a_leak_among_garbage_goes_on_at_its_pace_and_one_stray_survivor_does_not() {
         assert_eq!(left(1..5, 120), [10, 10, 10, 10, 25, 25]);
         assert_eq!(left(1..2, 120), [10]);
+    }
+
+    #[test]
+    fn among_very_much_garbage_one_survivor_is_a_stray_and_two_are_not() {
+        assert_eq!(left(1..2, 5000), [0; 0]);
+        assert_eq!(left(1..3, 5000), [10, 10]);
     }
 
     #[test]

@@ -46,8 +46,10 @@ pub(super) fn doubt_caps<'a>(
 ) {
     let has_freed_growth = LazyCell::new(|| census.has_freed_growth_at(reading));
     for (key, answer) in sites {
+        // A library's native cache has no node, and no variable of the program's has its entries.
         if let Some(Answer { holder: Some(holder), may_have_had_another_holder, .. }) = answer
             && holder.identity.cap.is_some()
+            && holder.node.is_some()
         {
             *may_have_had_another_holder = !known.has_confirmed(&key, &holder.identity) && *has_freed_growth;
         }

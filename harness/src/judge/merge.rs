@@ -20,8 +20,12 @@ fn is_within_holder(case: &Case, main: &Case) -> bool {
     case.holder.zip(main.holder).is_some_and(|(own, outer)| {
         let is_inside =
             own.steps.starts_with(&outer.steps) && !outer.lengths.is_empty() && case.bytes <= main.bytes;
+        // Some of a holder's entries may have a few pages that were mapped for them.
+        let is_a_detail = case.source == Source::Mapping
+            && case.verdict() == main.verdict()
+            && case.bytes * DWARFED <= main.bytes;
         (own.steps == outer.steps && own.cap == outer.cap || is_inside)
-            && (case.verdict() < main.verdict() || case.cause == main.cause)
+            && (case.verdict() < main.verdict() || case.cause == main.cause || is_a_detail)
     })
 }
 

@@ -19,10 +19,16 @@ impl Line {
         self.births.iter().filter(|(time, _)| from < *time && *time <= to).map(|(_, samples)| samples).sum()
     }
 
-    /// Whether `caller` went on at about this line's rate when this one stopped, having kept little before.
+    /// Whether `caller` went on at about this line's rate in its longest pause, having kept little before. The pause ends
+    /// if V8 drops the optimised code.
     fn is_continued_by(&self, caller: &Self, start: f64) -> bool {
-        let last = |line: &Self| line.births.iter().map(|(time, _)| *time).fold(start, f64::max);
-        let (stop, end) = (last(self), last(caller));
+        let last = caller.births.iter().map(|(time, _)| *time).fold(start, f64::max);
+        let mut times = Vec::from_iter(self.births.iter().map(|(time, _)| *time).chain([last]));
+        times.sort_by(f64::total_cmp);
+        let pauses = times.windows(2).map(|pair| (pair[0], pair[1]));
+        let Some((stop, end)) = pauses.max_by(|a, b| (a.1 - a.0).total_cmp(&(b.1 - b.0))) else {
+            return false;
+        };
         let [own, before, after] = [
             self.samples_within(start, stop),
             caller.samples_within(start, stop),
@@ -56,4 +62,23 @@ pub(super) fn undo(mut sites: Vec<Site>, readings: &[Reading], stacks: &Stacks) 
         (later.stack == kept.stack).then(|| kept.cohorts.append(&mut later.cohorts)).is_some()
     });
     sites
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn line(seconds: impl IntoIterator<Item = u32>) -> Line {
+        Line {
+            births: seconds.into_iter().map(|second| (f64::from(second), 10)).collect(),
+            ..Line::default()
+        }
+    }
+
+    #[test]
+    fn a_caller_continues_a_line_that_pauses_or_stops_but_not_one_that_goes_on() {
+        assert!(line(1..=3).is_continued_by(&line(4..=20), 0.0));
+        assert!(line([1, 2, 3, 17, 18]).is_continued_by(&line((4..=16).chain([19, 20])), 0.0));
+        assert!(!line(1..=20).is_continued_by(&line(1..=20), 0.0));
+    }
 }
